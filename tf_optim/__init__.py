@@ -1,0 +1,28 @@
+"""Optimizers for TensorFlow and Keras: fused by XLA, sparse-aware, grouped, and safe to resume."""
+
+from . import _backend  # noqa: F401  (first, so that its message comes before any other failure)
+
+# isort: split
+from . import algorithms, callbacks, ops, schedules
+from .algorithms import *  # noqa: F403
+from .convert import from_keras
+from .factory import create_optimizer
+from .loss_scale import LossScaleOptimizer
+from .optimizer import Optimizer
+from .range_test import find_learning_rate
+from .registry import list_optimizers
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LossScaleOptimizer",
+    "Optimizer",
+    "callbacks",
+    "create_optimizer",
+    "find_learning_rate",
+    "from_keras",
+    "list_optimizers",
+    "ops",
+    "schedules",
+]
+__all__ += algorithms.__all__

@@ -1,0 +1,86 @@
+"""Prodigy (Mishchenko and Defazio, 2024): Adam that estimates its own rate."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ..arguments import (
+    FLAG,
+    POSITIVE,
+)
+from ..engine.rule import (
+    Pool,
+    Result,
+    Rule,
+    Settings,
+    State,
+    Tensor,
+    keeps,
+)
+from ..optimizer import Optimizer
+from ..registry import register
+from .adam import MOMENT_RANGES, moments
+
+
+def _derive(h: Settings) -> State:
+    return {"corrected_lr": h.lr * h.beta_1.gain * tf.math.rsqrt(h.beta_2.gain), "beta_3": tf.sqrt(h.beta_2.rate)}
+
+
+def _gradient_sum(g: Tensor, s: State, h: Settings) -> Tensor:
+    """s ← β₃s + k·d·g/d₀, with d for k if `safeguard_warmup`."""
+    k = h.d if h.safeguard_warmup else h.d * h.corrected_lr
+    return h.beta_3 * s["gradient_sum"] + (k * h.d / h.d0) * g
+
+
+def _measure(w: Tensor, g: Tensor, s: State, h: Settings) -> list[Tensor]:
+    return [h.corrected_lr * tf.reduce_sum(g * s["way_back"]), tf.reduce_sum(tf.abs(_gradient_sum(g, s, h)))]
+
+
+def _combine(totals: Any, h: Settings) -> State:
+    """r ← β₃r + (d/d₀)·k·⟨g, w₀ - w⟩;  d ← max(d, d_coef·r/‖s‖₁), both sums over all variables."""
+    r = h.beta_3 * h.r + h.d * h.d / h.d0 * totals[0]
+    return {"d": tf.maximum(h.d, tf.math.divide_no_nan(h.d_coef * r, totals[1])), "r": r}
+
+
+def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
+    """m and v average d·g and its square;  k = d·lr·√(1-β₂ᵗ)/(1-β₁ᵗ);  w ← w - k·(m / (√v + d'ε) + wd·w)."""
+    m, v = moments(h.d * g, s, h)
+    step = (h.d * h.corrected_lr) * (m / (tf.sqrt(v) + h.next_d * h.epsilon) + h.weight_decay * w)
+    state = {"momentum": m, "velocity": v, "gradient_sum": _gradient_sum(g, s, h), "way_back": s["way_back"] + step}
+    return w - step, state
+
+
+@register("newer")
+class Prodigy(Optimizer):
+    """As in optax. Leave `learning_rate` at 1, or give a schedule that peaks at 1: it multiplies the estimate."""
+
+    rule = Rule(
+        prodigy,
+        keeps("momentum", "velocity", "gradient_sum", "way_back"),  # the last is w₀ - w
+        _derive,
+        rowwise=False,
+        decays_inside=True,
+        pool=Pool(lambda h: {"d": h.d0, "r": 0.0}, _measure, _combine, settings=("beta_2", "d0", "d_coef")),
+    )
+    ranges = {**MOMENT_RANGES, "d0": POSITIVE, "d_coef": POSITIVE, "safeguard_warmup": FLAG}
+
+    def __init__(
+        self,
+        learning_rate: Any = 1.0,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        safeguard_warmup: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(d0=d0, d_coef=d_coef, safeguard_warmup=safeguard_warmup)
+        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+
+    @property
+    def d(self) -> Any:
+        """The estimated rate, a variable."""
+        return self.core.store.scalars["d"]

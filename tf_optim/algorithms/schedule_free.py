@@ -1,0 +1,84 @@
+"""Schedule-free AdamW (Defazio et al., 2024).
+
+The algorithm has three sequences: z takes the steps, x is its weighted average and is the model to serve, and
+gradients are taken at y = β₁x + (1-β₁)z. The variable holds y, or x when it is `serving`. The state is the
+lead z - y, which stays valid when weights are loaded or constrained.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ..arguments import (
+    STEPS,
+    Number,
+)
+from ..engine.rule import (
+    Result,
+    Rule,
+    Settings,
+    Slot,
+    State,
+    Tensor,
+    scalar_slot,
+)
+from ..optimizer import Optimizer
+from ..registry import register
+from .adam import MOMENT_RANGES
+
+
+def _gap(s: State, h: Settings) -> Tensor:
+    """y - x."""
+    return h.beta_1.rest / h.beta_1.rate * s["lead"]
+
+
+def serve(w: Tensor, s: State, h: Settings) -> Result:
+    return w - (1 - s["serving"]) * _gap(s, h), {"serving": tf.ones_like(s["serving"])}
+
+
+def train(w: Tensor, s: State, h: Settings) -> Result:
+    return w + s["serving"] * _gap(s, h), {"serving": tf.zeros_like(s["serving"])}
+
+
+def schedule_free_adamw(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
+    """z ← z - γ·(g / (√v̂ + ε) + wd·y);  x ← (1-c)x + cz, with c = γ²/Σγ² and γ the largest rate so far in c."""
+    y, state = train(w, s, h)
+    rate = h.lr * tf.minimum(h.t / tf.maximum(h.warmup_steps, 1.0), 1.0)
+    peak = tf.maximum(s["peak_rate"], rate)
+    # Σγ²/γ², the number of steps that the average is worth, keeps its precision where Σγ² would not.
+    worth = 1 + s["worth"] * tf.square(tf.math.divide_no_nan(s["peak_rate"], peak))
+    v = h.beta_2.average(s["velocity"], g * g)
+    step = -rate * (g / (tf.sqrt(v * h.beta_2.gain) + h.epsilon) + h.weight_decay * y)
+    move = s["lead"] / worth + (h.beta_1.rest + h.beta_1.rate / worth) * step
+    return y + move, {**state, "velocity": v, "lead": s["lead"] + step - move, "peak_rate": peak, "worth": worth}
+
+
+@register("newer")
+class ScheduleFreeAdamW(Optimizer):
+    """AdamW that needs a warm-up but no decay of the rate. The model holds the average after `fit`.
+
+    Use `callbacks.AveragedWeights` to validate on the average, and `averaged_weights()` in custom loops.
+    """
+
+    rule = Rule(
+        schedule_free_adamw,
+        lambda h, shape: [Slot("velocity"), Slot("lead"), *map(scalar_slot, ("serving", "peak_rate", "worth"))],
+        decays_inside=True,
+        evaluate=serve,
+        resume=train,
+    )
+    ranges = {**MOMENT_RANGES, "beta_1": Number(0.0, 1.0, "()", decay=True), "warmup_steps": STEPS}
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.0025,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        warmup_steps: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(warmup_steps=warmup_steps)
+        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)

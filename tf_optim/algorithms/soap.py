@@ -1,0 +1,148 @@
+"""SOAP (Vyas et al., 2024): Adam in the eigenbasis of Shampoo's preconditioner."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ..arguments import (
+    COUNT,
+    FRACTION,
+    optional,
+    static,
+)
+from ..engine.rule import (
+    Result,
+    Role,
+    Rule,
+    Settings,
+    Shape,
+    Slot,
+    State,
+    Tensor,
+)
+from ..optimizer import Optimizer
+from ..registry import register
+from .adam import MOMENT_RANGES, direction, moments
+from .matrices import matrix_shape
+
+SIDES = ("left", "right")
+# Where a factor is singular its eigenvectors are arbitrary, and rounding would pick them. These small terms,
+# relative to the factor's trace, make the choice continuous, so that runs agree across devices.
+NEGLIGIBLE, DAMPING = 1e-9, 1e-4
+
+
+def _gram(g: Tensor, side: str) -> Tensor:
+    return tf.matmul(g, g, transpose_a=side == "right", transpose_b=side == "left")
+
+
+def _rotate(x: Tensor, s: State, back: bool = False) -> Tensor:
+    """Q_Lᵀ·x·Q_R, or its inverse. A side without a basis is left alone."""
+    if "left_basis" in s:
+        x = tf.matmul(s["left_basis"], x, transpose_a=not back)
+    return tf.matmul(x, s["right_basis"], transpose_b=back) if "right_basis" in s else x
+
+
+def soap(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
+    """With ' for the rotation into the bases: m ← β₁m + (1-β₁)g;  v ← β₂v + (1-β₂)g'².
+
+    w ← w - lr·rotated back(m̂' / (max(√v̂, noise_floor·rms(√v̂)) + ε));  L and R average ggᵀ and gᵀg by β₂.
+    """
+    if not h.refreshes:
+        m, v = moments(g, s, h)
+        return w - h.lr * direction(m, v, h), {"momentum": m, "velocity": v}
+    m = h.beta_1.average(s["momentum"], g)
+    g = tf.reshape(g, h.matrix)
+    v = h.beta_2.average(tf.reshape(s["velocity"], h.matrix), tf.square(_rotate(g, s)))
+    floor = tf.square(h.noise_floor) * tf.reduce_mean(v)
+    step = _rotate(direction(_rotate(tf.reshape(m, h.matrix), s), tf.maximum(v, floor), h), s, back=True)
+    factors = {side: h.beta_2.average(s[side], _gram(g, side)) for side in SIDES if side in s}
+    return w - h.lr * tf.reshape(step, w.shape), {"momentum": m, "velocity": tf.reshape(v, w.shape), **factors}
+
+
+def _unit_trace(x: Tensor) -> Tensor:
+    return tf.math.divide_no_nan(x, tf.linalg.trace(x))
+
+
+def _eigenvectors(factor: Tensor) -> Tensor:
+    """By falling eigenvalue. The null space gets distinct negative eigenvalues, which fix its basis."""
+    size = factor.shape[0]
+    null = NEGLIGIBLE * tf.linalg.inv(factor + NEGLIGIBLE * tf.eye(size, dtype=factor.dtype))
+    ramp = tf.range(1, size + 1, dtype=factor.dtype) / size
+    return tf.linalg.eigh(factor - (null * ramp) @ null)[1][:, ::-1]
+
+
+def _refresh(g: Tensor, s: State, h: Settings) -> State:
+    """The eigenvectors of the first gradient's factors; later, one power iteration and a QR decomposition."""
+    state = {}
+    for side in (side for side in SIDES if side in s):
+        basis = s[f"{side}_basis"]
+
+        def decompose(side: str = side) -> Tensor:
+            factor = _unit_trace(_gram(tf.cast(tf.reshape(g, h.matrix), tf.float64), side))
+            return tf.cast(_eigenvectors(factor), g.dtype)
+
+        def iterate(side: str = side, basis: Tensor = basis) -> Tensor:
+            return tf.linalg.qr(_unit_trace(s[side]) @ basis + DAMPING * basis)[0]
+
+        state[f"{side}_basis"] = tf.cond(tf.reduce_any(tf.not_equal(basis, 0)), iterate, decompose)
+    return state
+
+
+def _choose(h: Settings, role: Role) -> dict[str, Any]:
+    if role.is_bias_or_norm or not all(role.shape):
+        return {"matrix": None, "refreshes": False, "rule": "AdamW"}
+    matrix = matrix_shape(role, h.input_axes)
+    refreshes = min(matrix) <= h.max_precondition_dim
+    return {"matrix": matrix, "refreshes": refreshes, "rule": "Soap" if refreshes else "AdamW"}
+
+
+def _slots(h: Settings, shape: Shape) -> list[Slot]:
+    slots = [Slot("momentum"), Slot("velocity")]
+    for side, size in zip(SIDES, h.matrix or (), strict=False):
+        if size <= h.max_precondition_dim:
+            slots += [Slot(name, shape=(size, size), per_row=False, exact=True) for name in (side, f"{side}_basis")]
+    return slots
+
+
+def _due(h: Settings) -> State:
+    return {"refresh": tf.cast(tf.equal(tf.math.floormod(h.t - 1, h.precondition_frequency), 0), tf.float64)}
+
+
+@register("newer")
+class Soap(Optimizer):
+    """SOAP, with AdamW for biases and norms.
+
+    Args:
+        precondition_frequency: steps between refreshes of the bases.
+        max_precondition_dim: a longer side of a matrix is not rotated. A side of n costs 2n² floats of state.
+        noise_floor: directions whose gradient is below this share of the typical one are not amplified to a
+            full step, since they hold rounding noise only. 0 gives the paper's rule.
+        input_axes: how many leading axes of a kernel are inputs, where the default view is wrong.
+    """
+
+    rule = Rule(soap, _slots, _due, _choose, rowwise=False, refresh=_refresh)
+    ranges = {
+        **MOMENT_RANGES,
+        "precondition_frequency": COUNT,
+        "max_precondition_dim": static(COUNT),
+        "noise_floor": FRACTION,
+        "input_axes": static(optional(COUNT)),
+    }
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.003,
+        beta_1: float = 0.95,
+        beta_2: float = 0.95,
+        epsilon: float = 1e-8,
+        precondition_frequency: int = 10,
+        max_precondition_dim: int = 2048,
+        noise_floor: float = 1e-3,
+        input_axes: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(precondition_frequency=precondition_frequency, max_precondition_dim=max_precondition_dim)
+        kwargs.update(noise_floor=noise_floor, input_axes=input_axes)
+        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)

@@ -1,0 +1,147 @@
+"""One description of each argument's range. Constructors, groups and later assignments all check by it."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Number:
+    """A finite number in an interval. `ends` says which ends belong to it."""
+
+    low: float = 0.0
+    high: float = math.inf
+    ends: str = "[)"
+    optional: bool = False
+    integer: bool = False
+    decay: bool = False  # reaches the rule as a `Decay`
+    static: bool = False  # shapes the kernel or the state, so it reaches the rule as a Python value
+
+    def __str__(self) -> str:
+        kind = "an integer" if self.integer else "a number"
+        return f"{kind} in {self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}" + " or None" * self.optional
+
+    def check(self, name: str, value: Any) -> Any:
+        if value is None and self.optional:
+            return None
+        plain = value.numpy() if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value) else value
+        plain = plain.item() if isinstance(plain, np.ndarray | np.generic) and plain.size == 1 else plain
+        fault = f"`{name}` must be {self}; got {value!r}."
+        if isinstance(plain, bool) or not isinstance(plain, numbers.Real):
+            raise TypeError(fault)
+        number = float(plain)
+        above = number >= self.low if self.ends[0] == "[" else number > self.low
+        below = number <= self.high if self.ends[1] == "]" else number < self.high
+        if not (above and below) or (self.integer and not number.is_integer()):
+            raise ValueError(fault)
+        return int(number) if self.integer else number
+
+
+@dataclass(frozen=True)
+class Flag:
+    optional: bool = False
+
+    def __str__(self) -> str:
+        return "True, False or None" if self.optional else "True or False"
+
+    def check(self, name: str, value: Any) -> Any:
+        if value is None and self.optional:
+            return None
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"`{name}` must be {self}; got {value!r}.")
+        return bool(value)
+
+
+@dataclass(frozen=True)
+class Choice:
+    choices: tuple[str | None, ...]
+
+    def __str__(self) -> str:
+        return "one of " + ", ".join(map(repr, self.choices))
+
+    def check(self, name: str, value: Any) -> Any:
+        plain = value.name if isinstance(value, tf.DType) else value
+        if not isinstance(plain, str | None) or plain not in self.choices:
+            raise ValueError(f"`{name}` must be {self}; got {value!r}.")
+        return plain
+
+
+Range: TypeAlias = Number | Flag | Choice
+
+FLAG = Flag()
+NON_NEGATIVE = Number()
+POSITIVE = Number(ends="()")
+NON_POSITIVE = Number(-math.inf, 0.0, "(]")
+FRACTION = Number(0.0, 1.0, "[]")
+DECAY = Number(0.0, 1.0, decay=True)
+COUNT = Number(1, integer=True)
+STEPS = Number(0, integer=True)
+
+
+def optional(number: Number) -> Number:
+    return replace(number, optional=True)
+
+
+def static(number: Number) -> Number:
+    return replace(number, static=True)
+
+
+# The arguments of every class, with their defaults. Keras's come first, in its positional order.
+COMMON: Mapping[str, tuple[Range, Any]] = {
+    "weight_decay": (optional(NON_NEGATIVE), None),
+    "clipnorm": (optional(POSITIVE), None),
+    "clipvalue": (optional(POSITIVE), None),
+    "global_clipnorm": (optional(POSITIVE), None),
+    "use_ema": (FLAG, False),
+    "ema_momentum": (FRACTION, 0.99),
+    "ema_overwrite_frequency": (optional(COUNT), None),
+    "loss_scale_factor": (optional(POSITIVE), None),
+    "gradient_accumulation_steps": (Number(2, integer=True, optional=True), None),
+    "lazy": (FLAG, False),
+    "weight_decay_mode": (Choice(("decoupled", "l2")), "decoupled"),
+    "grad_centralization": (FLAG, False),
+    "skip_nonfinite": (FLAG, False),
+    "state_dtype": (Choice((None, "float32", "bfloat16")), None),
+    "shard_state": (FLAG, False),
+    "jit_compile": (FLAG, True),
+    "adaptive_clip": (optional(POSITIVE), None),
+    "cautious": (FLAG, False),
+    "lookahead_steps": (optional(COUNT), None),
+    "lookahead_alpha": (Number(0.0, 1.0, "(]"), 0.5),
+    "swa_start": (optional(STEPS), None),
+    "swa_frequency": (COUNT, 1),
+}
+POSITIONAL = (*list(COMMON)[:9], "name")
+PER_GROUP = ("weight_decay", "weight_decay_mode", "grad_centralization", "lazy", "adaptive_clip", "cautious")
+
+
+def check_combination(settings: Mapping[str, Any]) -> None:
+    """Refuses common arguments that contradict each other, or that would have no effect."""
+    clips = [name for name in ("clipnorm", "clipvalue", "global_clipnorm") if settings[name] is not None]
+    if len(clips) > 1:
+        raise ValueError(f"Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set; got {clips}.")
+    if settings["use_ema"] and settings["swa_start"] is not None:
+        raise ValueError("`use_ema` and `swa_start` each ask for a weight average; choose one.")
+    for name, needs, present in (
+        ("ema_overwrite_frequency", "use_ema=True", settings["use_ema"]),
+        ("lookahead_alpha", "lookahead_steps", settings["lookahead_steps"]),
+        ("swa_frequency", "swa_start", settings["swa_start"] is not None),
+    ):
+        if not present and settings[name] != COMMON[name][1]:
+            raise ValueError(f"`{name}={settings[name]}` has no effect without `{needs}`.")
+
+
+def unknown(what: str, name: Any, known: Iterable[str]) -> str:
+    """The message for a name that is not among `known`, with the nearest one that is."""
+    known = list(known)
+    near = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return f"Unknown {what} {name!r}.{hint} Allowed: {', '.join(known)}."

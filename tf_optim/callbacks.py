@@ -1,0 +1,151 @@
+"""Keras callbacks: validation on averaged weights, and a view of what the optimizer does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+
+from .core import Core
+from .engine import averages
+from .engine.monitor import Monitor
+from .groups.depth import all_layers
+from .optimizer import Optimizer
+from .plan import group_names
+
+__all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
+
+Logs = dict[str, Any] | None
+
+
+def core_of(model: keras.Model, user: str) -> Core:
+    optimizer = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"{user} needs a model compiled with a tf_optim optimizer; got {type(optimizer).__name__}.")
+    return optimizer.core
+
+
+def _input_batches(data: Any, batch_size: int) -> Iterator[Any]:
+    parts = keras.tree.flatten(data) if isinstance(data, list | tuple | dict) else [data]
+    if all(hasattr(part, "shape") for part in parts):
+        for start in range(0, len(parts[0]), batch_size):
+            yield keras.tree.map_structure(lambda x, start=start: x[start : start + batch_size], data)
+        return
+    batches = (data[i] for i in range(len(data))) if isinstance(data, keras.utils.PyDataset) else data
+    for batch in batches:
+        yield batch[0] if isinstance(batch, tuple) else batch
+
+
+def refresh_batch_norm(model: keras.Model, data: Any, batch_size: int = 32) -> None:
+    """Recomputes BatchNormalization's statistics for the weights that the model holds, such as an average.
+
+    `data` is the model's input as arrays, or a finite dataset of batches, with or without targets.
+    """
+    layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
+    layers = [layer for layer in layers if layer.trainable]
+    momenta, seen = [layer.momentum for layer in layers], 0
+    weights = set(map(id, model.weights))
+    seeds = [(v, v.numpy()) for v in model.variables if id(v) not in weights]
+    try:
+        for batch in _input_batches(data, batch_size) if layers else ():
+            size = len(keras.tree.flatten(batch)[0])
+            for layer in layers:
+                layer.momentum = seen / (seen + size)  # the mean over all examples so far
+            model(batch, training=True)
+            seen += size
+    finally:
+        for layer, momentum in zip(layers, momenta, strict=True):
+            layer.momentum = momentum
+        for variable, value in seeds:  # Dropout draws the same numbers afterwards as it would have
+            variable.assign(value)
+    if layers and not seen:
+        raise ValueError("`data` holds no batch.")
+
+
+class AveragedWeights(keras.callbacks.Callback):
+    """Validation, prediction and end-of-epoch checkpoints use the optimizer's averaged weights.
+
+    Training goes on from the training weights, bit for bit. A checkpoint holds them too, so a `fit` with this
+    callback resumes from it exactly. List this callback before `ModelCheckpoint` and `EarlyStopping`.
+
+    Args:
+        batch_norm_data: inputs from which `refresh_batch_norm` recomputes the statistics when `fit` ends.
+    """
+
+    def __init__(self, batch_norm_data: Iterable[Any] | None = None) -> None:
+        super().__init__()
+        self.batch_norm_data = batch_norm_data
+        self._training = self._resumed = self._swapped = False
+
+    @property
+    def _store(self) -> Any:
+        store = core_of(self.model, "AveragedWeights").store
+        averages.require(store)
+        return store
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._training, self._resumed = self._store is not None, False
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if not self._resumed:
+            store = self._store
+            if not store.entries:  # state that was loaded early waits for this
+                self.model.optimizer.build(self.model.trainable_variables)
+            averages.resume(store)
+            self._resumed = True
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self.on_test_begin()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._training = False
+        if self.batch_norm_data is not None:
+            refresh_batch_norm(self.model, self.batch_norm_data)
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        self._swapped, self._resumed = averages.swap_in(self._store), False
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        if self._swapped and not self._training:
+            averages.swap_out(self._store)
+
+    on_predict_begin = on_test_begin
+    on_predict_end = on_test_end
+
+
+class OptimizerMonitor(keras.callbacks.Callback):
+    """Adds what the optimizer did to each epoch's logs. List it before `CSVLogger` and `TensorBoard`.
+
+    For each group, with "default" for the variables in none:
+
+    - `<group>/learning_rate`: at the last step; with layer decay, the group's highest.
+    - `<group>/gradient_norm`: the mean norm of its gradient, unscaled and before clipping.
+    - `<group>/update_ratio`: the mean of ‖step‖ / ‖weights‖; for a lazy table, over the rows in the batch.
+
+    And `clipped_share`, the share of steps that `clipnorm`, `global_clipnorm` or `clipvalue` changed, and
+    `skipped_steps`, the number so far. Without this callback a step computes none of them.
+    """
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        core = core_of(self.model, "OptimizerMonitor")
+        core.store.monitor = Monitor(len(group_names(core)), core.store.strategy)
+        self.model.make_train_function(force=True)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        core = core_of(self.model, "OptimizerMonitor")
+        monitor, names = core.store.monitor, group_names(core)
+        if monitor is None or logs is None:
+            return
+        readings = monitor.readings()
+        monitor.clear()
+        for group in sorted({entry.settings["group"] for entry in core.store.entries.values()}):
+            for name in ("learning_rate", "gradient_norm", "update_ratio"):
+                logs[f"{names[group]}/{name}"] = getattr(readings.get(group), name, float("nan"))
+        logs["clipped_share"] = max((reading.clipped for reading in readings.values()), default=0.0)
+        logs["skipped_steps"] = core.store.scalars.values()["skipped_steps"]
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        core_of(self.model, "OptimizerMonitor").store.monitor = None
+        self.model.make_train_function(force=True)

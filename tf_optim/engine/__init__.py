@@ -1,0 +1,1 @@
+"""Runs any pure rule: gradient preparation, kernels, row updates, replicas and state."""

@@ -1,0 +1,210 @@
+"""A real step, given the gradients summed over replicas: picks each variable's kernel and launches it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from . import kernels, scalars
+from .entry import Entry
+from .kernels import Form, Outcome, Task
+from .launch import Body, Job, launch, launch_all, when, write
+from .recipe import AVERAGE, SLOW
+from .replicas import Replicas
+from .rows import Gradient, Masked, Rows, values_of
+from .rule import Tensor
+from .store import Store
+
+# For each variable, its gradient on each local replica.
+Gradients: TypeAlias = Mapping[Entry, Sequence[Gradient]]
+
+
+def warn_once(store: Store, message: str) -> None:
+    if message not in store.warned:
+        store.warned.add(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def norms_of(store: Store, replicas: Replicas, gradients: Gradients, replica: int = 0) -> Tensor:
+    """The float64 norm of each gradient on one replica."""
+    jobs = [
+        Job(None, [values_of(copies[replica])], replicas.copies(entry.value)[replica].device, entry.recipe.size)
+        for entry, copies in gradients.items()
+    ]
+    return tf.stack(launch_all(kernels.gradient_norm, jobs, store.mode)) if jobs else tf.zeros([0], tf.float64)
+
+
+def _form(store: Store, entry: Entry, gradient: Gradient) -> Form:
+    recipe = entry.recipe
+    if isinstance(gradient, Masked):
+        return "masked"
+    if not isinstance(gradient, Rows):
+        return "dense"
+    if not entry.takes_rows:
+        return "exact" if recipe.rowwise and entry.homes[0].owner is None and not store.monitor else "spread"
+    return "rows" if recipe.rowwise and SLOW not in recipe.names else "frozen"
+
+
+def _constraint(entry: Entry) -> Any:
+    return getattr(entry.variable, "constraint", None)
+
+
+class Descent:
+    """The launches of one real step. `entries` are all the variables that it touches."""
+
+    def __init__(self, store: Store, replicas: Replicas, entries: Sequence[Entry], table: Tensor) -> None:
+        self.store, self.replicas, self.entries = store, replicas, entries
+        self.places = {entry: place for place, entry in enumerate(entries)}
+        self._set_coefficients(table, ())
+
+    @classmethod
+    def start(
+        cls,
+        store: Store,
+        replicas: Replicas,
+        entries: Sequence[Entry],
+        rates: Tensor,
+        unscale: Tensor,
+        norms: Tensor,
+    ) -> Descent:
+        assert store.table is not None
+        table = replicas.copies(store.table)[0]
+        settings = tf.raw_ops.ReadVariableOp(resource=table.handle, dtype=tf.float64)
+        settings = tf.gather(settings, [entry.row for entry in entries])
+        settings.set_shape((len(entries), store.table.shape[1]))
+        steps = replicas.read(store.scalars["iteration"].value)
+        steps = steps // store.accumulation if store.accumulation > 1 else steps
+        with tf.device(table.device):
+            tensors = [settings, rates, steps, unscale, norms]
+            return cls(store, replicas, entries, launch(scalars.coefficients, store.algorithm, tensors, store.mode))
+
+    def _set_coefficients(self, table: Tensor, pooled: tuple[str, ...]) -> None:
+        self.table, self.pooled = table, pooled
+        self._rows: dict[str, list[Tensor]] = {}
+
+    def column(self, name: str) -> Tensor:
+        return self.table[:, scalars.coefficient_names(self.store.algorithm).index(name)]
+
+    def _jobs(self, entry: Entry, gradient: Sequence[Gradient] | None, **task: Any) -> list[Job]:
+        """One job for each replica, or, with sharded state, for each piece."""
+        form = "none" if gradient is None else _form(self.store, entry, gradient[0])
+        weights = self.replicas.copies(entry.value)
+        jobs = []
+        for home, slots in entry.pieces:
+            static = Task(entry.recipe, form, self.pooled, home.span, home.owner is not None, **task)
+            if home.owner is not None and len(weights) == 1:
+                raise RuntimeError("shard_state=True cannot run inside a step that XLA compiles per replica.")
+            copies = [self.replicas.copies(slot.value) for slot in slots.values()]
+            for replica in range(len(weights)) if home.owner is None else [home.owner]:
+                device = weights[replica].device
+                if device not in self._rows:
+                    with tf.device(device):
+                        self._rows[device] = tf.unstack(self.table)
+                tensors = [self._rows[device][self.places[entry]], weights[replica].handle]
+                tensors += [copy[replica if home.owner is None else 0].handle for copy in copies]
+                if gradient is not None:
+                    tensors += [gradient[replica]] if form == "dense" else gradient[replica]
+                jobs.append(Job(static, tensors, device, entry.recipe.size))
+        return jobs
+
+    def _launch(self, body: Body, jobs: Mapping[Entry, Sequence[Job]]) -> dict[Entry, list[Outcome]]:
+        """Runs the jobs and hands new weights over. Returns one outcome for each piece."""
+        results = iter(launch_all(body, [job for each in jobs.values() for job in each], self.store.mode))
+        outcomes = {entry: [next(results) for _ in each][: len(entry.pieces)] for entry, each in jobs.items()}
+        for entry, each in outcomes.items():
+            if not each[0].handed:
+                continue
+            for copy in self.replicas.copies(entry.value):
+                with tf.device(copy.device):
+                    parts = zip(*(outcome.handed for outcome in each), strict=True)
+                    handed = [tf.concat(part, 0) if len(part) > 1 else part[0] for part in parts]
+                    if len(handed) == 1:
+                        write(copy.handle, handed[0])
+                    else:
+                        static = (entry.role.shape, self.store.mode)
+                        launch(kernels.receive_rows, static, [copy.handle, *handed], self.store.mode)
+        return outcomes
+
+    def convert(self, body: Body) -> None:
+        """Runs a kernel that takes no gradient on every entry."""
+        self._launch(body, {entry: self._jobs(entry, None) for entry in self.entries})
+
+    def _append(self, values: Mapping[str, Tensor]) -> None:
+        columns = tf.tile(tf.stack(list(values.values()))[None], [len(self.entries), 1])
+        self._set_coefficients(tf.concat([self.table, columns], 1), self.pooled + tuple(values))
+
+    def _pool(self, gradients: Gradients) -> None:
+        store, pool = self.store, self.store.algorithm.rule.pool
+        assert pool
+        self._append({name: self.replicas.read(store.scalars[name].value) for name in store.pooled})
+        jobs = [self._jobs(entry, gradient)[0] for entry, gradient in gradients.items()]
+        totals = tf.unstack(tf.reduce_sum(tf.stack(launch_all(kernels.measure, jobs, store.mode)), 0))
+        names = scalars.coefficient_names(store.algorithm) + self.pooled
+        h = scalars.as_settings(store.algorithm, dict(zip(names, tf.unstack(self.table[0]), strict=True)))
+        new = pool.combine(totals, h)
+        for name, value in new.items():
+            self.replicas.assign(store.scalars[name].value, value)
+        self._append({f"next_{name}": value for name, value in new.items()})
+
+    def _refresh(self, gradients: Gradients) -> None:
+        due = tf.unstack(self.column("refresh") > 0)
+        for entry, gradient in gradients.items():
+            jobs = self._jobs(entry, gradient)
+
+            def refresh(jobs: Sequence[Job] = jobs) -> None:
+                launch_all(kernels.refresh, jobs, "graph" if self.store.mode == "xla" else "python")
+
+            if dict(entry.recipe.options).get("refreshes"):
+                when(due[self.places[entry]], refresh)
+
+    def _constrain(self, entry: Entry) -> None:
+        # A constraint is the user's code: it need not compile, and it runs once so that copies stay equal.
+        with tf.device(self.replicas.copies(entry.value)[0].device):
+            value = _constraint(entry)(self.replicas.read(entry.value))
+            value = tf.ensure_shape(tf.cast(value, entry.value.dtype), entry.role.shape)
+        self.replicas.assign(entry.value, value)
+
+    def _warn_if_not_lazy(self, entry: Entry, gradient: Gradient) -> None:
+        dense = not isinstance(gradient, Rows | Masked)
+        if not entry.settings["lazy"] or (dense and not entry.role.is_embedding):
+            return
+        for cause, present in (
+            ("its gradient is dense (from a regularizer, or from output weights tied to it)", dense),
+            ("of its weight average", AVERAGE in entry.recipe.names),
+            ("of its constraint", _constraint(entry)),
+            ("of lookahead_steps", SLOW in entry.recipe.names),
+            (f"of {entry.recipe.coupled_by}", entry.recipe.coupled_by),
+        ):
+            if present:
+                warn_once(
+                    self.store,
+                    f"{entry.role.path} is lazy, but every step touches all its rows because {cause}.",
+                )
+
+    def run(self, gradients: Gradients) -> dict[Entry, Tensor]:
+        """Updates the variables. With a monitor, returns the squared norms of each step and variable."""
+        rule, monitored = self.store.algorithm.rule, self.store.monitor is not None
+        if rule.pool and gradients:
+            self._pool(gradients)
+        if rule.refresh:
+            self._refresh(gradients)
+        jobs, later = {}, {}
+        for entry in self.entries:
+            if entry not in gradients:
+                jobs[entry] = self._jobs(entry, None)
+                continue
+            gradient = gradients[entry]
+            self._warn_if_not_lazy(entry, gradient[0])
+            fused = not _constraint(entry) and _form(self.store, entry, gradient[0]) != "rows"
+            jobs[entry] = self._jobs(entry, gradient, averaging=fused, monitored=monitored)
+            if not fused and AVERAGE in entry.recipe.names:
+                later[entry] = self._jobs(entry, None, looking_ahead=False)
+        outcomes = self._launch(kernels.apply, jobs)
+        for entry in gradients:
+            if _constraint(entry):
+                self._constrain(entry)
+        self._launch(kernels.apply, later)
+        return {e: tf.add_n([outcome.movement for outcome in outcomes[e]]) for e in gradients if monitored}

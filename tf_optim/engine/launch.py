@@ -1,0 +1,121 @@
+"""Compiles functions of tensors once and calls them from any context: eager, graph or XLA.
+
+Kernels take resource handles, never variables. A traced kernel therefore refers to no variable and can
+serve every optimizer in the process, and `tf.function` cannot mistake one mirrored variable for another.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import tensorflow as tf
+
+from .rule import Shape, Tensor
+
+T = TypeVar("T")
+Mode: TypeAlias = Literal["xla", "graph", "python"]
+Body: TypeAlias = Callable[..., Any]  # (static, *tensors) -> tensors
+Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...]], ...]
+
+# A launch costs as much as updating some 20,000 weights, so small tensors share one. Compile time grows
+# with the tensors in a launch, hence the second limit.
+LAUNCH_WEIGHTS = 1 << 18
+LAUNCH_TENSORS = 10
+
+
+def detached(function: Callable[[], T]) -> T:
+    """Runs `function` eagerly, outside the caller's trace and its device, name and strategy scopes.
+
+    All of those belong to a thread, and a strategy's scope cannot be left by any other means.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+def read(handle: Tensor, dtype: tf.DType, shape: Shape) -> Tensor:
+    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+    value.set_shape(shape)
+    return value
+
+
+def write(handle: Tensor, value: Tensor) -> None:
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def when(condition: Tensor | None, action: Callable[[], None]) -> None:
+    """Runs `action` if `condition` holds or is None.
+
+    Choosing between old and new values with `tf.where` instead makes XLA copy the state.
+    """
+    if condition is None:
+        action()
+    else:
+        tf.cond(condition, action, lambda: None)
+
+
+def _signature(tensors: Sequence[Tensor]) -> Signature:
+    return tuple((x.dtype, () if x.dtype is tf.resource else tuple(x.shape)) for x in tensors)
+
+
+@functools.lru_cache(maxsize=2048)
+def _traced(body: Body, static: Hashable, signature: Signature, mode: Mode) -> Any:
+    def kernel(*tensors: Tensor) -> Any:
+        return body(static, *tensors)
+
+    kernel.__name__ = f"tf_optim_{body.__name__.lstrip('_')}"
+    function = tf.function(kernel, jit_compile=(mode == "xla") or None, autograph=False)
+    specs = [tf.TensorSpec(shape, dtype) for dtype, shape in signature]
+    return detached(lambda: function.get_concrete_function(*specs))
+
+
+def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode) -> Any:
+    """`body(static, *tensors)`, traced once for each `static` and each set of shapes."""
+    if mode == "python":
+        return body(static, *tensors)
+    return _traced(body, static, _signature(tensors), mode)(*tensors)
+
+
+class Job(NamedTuple):
+    """One tensor's share of a launch."""
+
+    static: Hashable
+    tensors: Sequence[Tensor]
+    device: str
+    weights: int
+
+
+def _several(static: tuple[Body, Hashable, int, Mode], *tensors: Tensor) -> list[Any]:
+    body, inner, width, mode = static
+    return [launch(body, inner, tensors[i : i + width], mode) for i in range(0, len(tensors), width)]
+
+
+def _launch_size(count: int, weights: int) -> int:
+    """How many of `count` like tensors go in one launch; a divisor spares a kernel for the remainder."""
+    most = max(1, min(LAUNCH_TENSORS, LAUNCH_WEIGHTS // max(weights, 1), count))
+    return next((size for size in range(most, most // 2, -1) if count % size == 0), most)
+
+
+def launch_all(body: Body, jobs: Sequence[Job], mode: Mode) -> list[Any]:
+    """The result of `body` for each job. Small jobs of one kind run in one launch."""
+    kinds: dict[Hashable, list[int]] = defaultdict(list)
+    for index, job in enumerate(jobs):
+        kinds[job.static, job.device, _signature(job.tensors)].append(index)
+    results: list[Any] = [None] * len(jobs)
+    for indices in kinds.values():
+        first = jobs[indices[0]]
+        size = _launch_size(len(indices), first.weights)
+        shared = len(indices) // size * size if size > 1 else 0
+        with tf.device(first.device):
+            for start in range(0, shared, size):
+                chunk = indices[start : start + size]
+                tensors = [x for index in chunk for x in jobs[index].tensors]
+                outputs = launch(_several, (body, first.static, len(first.tensors), mode), tensors, mode)
+                for index, output in zip(chunk, outputs, strict=True):
+                    results[index] = output
+            for index in indices[shared:]:
+                results[index] = launch(body, first.static, jobs[index].tensors, mode)
+    return results

@@ -1,0 +1,140 @@
+"""What an algorithm is to the engine: a pure function of tensors and a description of its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+Tensor: TypeAlias = tf.Tensor
+Shape: TypeAlias = tuple[int, ...]
+State: TypeAlias = Mapping[str, Tensor]
+Result: TypeAlias = tuple[Tensor, State]
+
+
+class Settings(SimpleNamespace):
+    """One variable's settings, by their constructor names.
+
+    A rule sees numbers as scalar tensors, decay rates as `Decay`, and flags as Python values. It also gets
+    `lr`, `weight_decay`, `t` (this variable's step, from 1) and `first` (whether `t` is 1).
+    The hooks that describe state see Python values only.
+    """
+
+    def replace(self, **changes: Any) -> Settings:
+        return Settings(**{**vars(self), **changes})
+
+
+class Decay(NamedTuple):
+    """A decay rate β with the terms that float32 cannot derive from it accurately."""
+
+    rate: Tensor
+    rest: Tensor  # 1 - β
+    gain: Tensor  # 1 / (1 - βᵗ): the bias correction
+
+    def average(self, old: Tensor, new: Tensor) -> Tensor:
+        """β·old + (1-β)·new."""
+        return self.rate * old + self.rest * new
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of state that a rule keeps for each variable."""
+
+    name: str
+    initial: float = 0.0
+    shape: Shape | None = None  # None: the variable's
+    per_row: bool = True  # axis 0 is the variable's axis 0, so rows can be updated alone
+    exact: bool = False  # keeps full precision whatever `state_dtype` says
+
+
+def scalar_slot(name: str, initial: float = 0.0) -> Slot:
+    return Slot(name, initial, shape=(), per_row=False, exact=True)
+
+
+class Role(NamedTuple):
+    """What is known of a variable's place in its model."""
+
+    path: str
+    shape: Shape
+    head: bool = False
+
+    @property
+    def is_bias_or_norm(self) -> bool:
+        words = self.path.rsplit("/", 1)[-1].replace(".", "_").split("_")
+        return len(self.shape) <= 1 or not {"bias", "gamma", "beta"}.isdisjoint(words)
+
+    @property
+    def is_embedding(self) -> bool:
+        return "embedding" in self.path.rsplit("/", 1)[-1].lower()
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Scalars that all variables share, and that move with sums over all of them.
+
+    The rule reads the old value of a scalar `x` as `h.x` and the new one as `h.next_x`.
+    """
+
+    initial: Callable[[Settings], Mapping[str, float]]
+    measure: Callable[[Tensor, Tensor, State, Settings], Sequence[Tensor]]
+    combine: Callable[[Sequence[Tensor], Settings], State]
+    settings: tuple[str, ...] = ()  # those that a group cannot vary
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An algorithm. Only `update` and `slots` are needed; the rest asks the engine for more.
+
+    Attributes:
+        update: `(w, g, state, h) -> (w, state)`. State that it does not return stays as it is.
+        slots: the state to keep for a variable of a given shape.
+        derive: further scalars for `h`, computed in float64, for all variables at once.
+        specialize: further Python values for `h`; each distinct result gets its own kernel.
+        rowwise: rows are independent, so `lazy` and splitting by rows are possible.
+        rests: given its slots' names, whether a zero gradient changes nothing.
+        decays_inside: `update` applies `h.weight_decay` itself.
+        steps: `update` adds a step to `w`, which `cautious` can mask.
+        pool: see `Pool`.
+        refresh: `(g, state, h) -> state`, run before `update` and outside XLA where `h.refresh` is set.
+        evaluate: `(w, state, h) -> (w, state)`: turns the training weights into the ones to serve.
+        resume: the inverse of `evaluate`.
+    """
+
+    update: Callable[[Tensor, Tensor, State, Settings], Result]
+    slots: Callable[[Settings, Shape], Sequence[Slot]]
+    derive: Callable[[Settings], State] | None = None
+    specialize: Callable[[Settings, Role], Mapping[str, Any]] | None = None
+    rowwise: bool = True
+    rests: Callable[[Collection[str]], bool] = lambda slots: False
+    decays_inside: bool = False
+    steps: bool = True
+    pool: Pool | None = None
+    refresh: Callable[[Tensor, State, Settings], State] | None = None
+    evaluate: Callable[[Tensor, State, Settings], Result] | None = None
+    resume: Callable[[Tensor, State, Settings], Result] | None = None
+
+
+def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:
+    """The `slots` of a rule whose state is shaped like the variable and starts at zero."""
+    return lambda h, shape: [Slot(name) for name in names]
+
+
+def norm64(x: Tensor) -> Tensor:
+    """The L2 norm in float64. It is finite exactly when all of `x` is."""
+    if x.dtype != tf.float64:
+        return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64))))
+    largest = tf.maximum(tf.reduce_max(tf.abs(x)), 1.0)
+    unit = tf.minimum(largest, 1e300)  # its reciprocal stays a normal number
+    return unit * tf.sqrt(tf.reduce_sum(tf.square(x / unit)))
+
+
+def norm(x: Tensor) -> Tensor:
+    """The L2 norm in the type of `x`, without overflow in the squares."""
+    return tf.cast(norm64(x), x.dtype)
+
+
+def rms(x: Tensor) -> Tensor:
+    return tf.cast(norm64(x) / max(x.shape.num_elements(), 1) ** 0.5, x.dtype)

@@ -1,0 +1,161 @@
+"""Recognizes saved variables in a rebuilt model.
+
+A path alone will not do. It may repeat, it gains or loses its leading parts depending on how the model was
+built, and automatic layer names change (`dense` becomes `dense_7`) while keeping their order.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from .engine.checks import path_of, storage
+from .engine.launch import detached
+from .engine.rule import Shape
+
+SAMPLE = 32  # weights in a fingerprint
+
+Pairs = dict[int, int]
+
+
+class Identity(NamedTuple):
+    path: str
+    shape: Shape
+    dtype: str
+    trainable: bool = True
+    fingerprint: int | None = None  # of the weights: it settles doubts where they have been loaded already
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.dtype}, shape {self.shape})"
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self._asdict(), "shape": list(self.shape)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Identity:
+        return cls(**{name: data[name] for name in cls._fields})._replace(shape=tuple(data["shape"]))
+
+
+def _fingerprint(value: tf.Variable) -> int | None:
+    try:
+        return zlib.crc32(tf.reshape(value, [-1])[:SAMPLE].numpy().tobytes())
+    except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):  # created by the trace under way
+        return None
+
+
+def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Identity]:
+    values = [storage(variable) for variable in variables]
+    prints = detached(lambda: [_fingerprint(v) if fingerprints else None for v in values])
+    return [
+        Identity(path_of(variable), tuple(value.shape), value.dtype.name, bool(variable.trainable), mark)
+        for variable, value, mark in zip(variables, values, prints, strict=True)
+    ]
+
+
+def _parts(path: str) -> list[tuple[str, int]]:
+    """From the last part to the first, each as its stem and its automatic number."""
+    found = (re.fullmatch(r"(.*?)(?:_(\d+))?", part, re.DOTALL) for part in reversed(path.split("/")))
+    return [(match[1], int(match[2] or 0)) for match in found if match]
+
+
+def _kind(identity: Identity) -> Hashable:
+    return tuple(stem for stem, _ in _parts(identity.path)[:2]), identity.shape, identity.dtype
+
+
+def _same_path(a: str, b: str) -> bool:
+    return f"/{a}".endswith(f"/{b}") or f"/{b}".endswith(f"/{a}")
+
+
+def _index(keys: Iterable[tuple[int, Hashable]]) -> dict[Hashable, list[int]]:
+    index: dict[Hashable, list[int]] = defaultdict(list)
+    for i, key in keys:
+        index[key].append(i)
+    return index
+
+
+class _Matcher:
+    """Pairs run from an index of `current` to one of `saved`; `now` and `then` are lists of those."""
+
+    def __init__(self, saved: Sequence[Identity], current: Sequence[Identity]) -> None:
+        self.saved, self.current = saved, current
+
+    def _unique(
+        self, now: list[int], then: list[int], key: Callable[[Identity], Hashable], by_path: bool = False
+    ) -> Pairs:
+        index = _index((j, key(self.saved[j])) for j in then)
+        pairs = {}
+        for i in now:
+            found = index.get(key(self.current[i]), [])
+            if by_path:
+                path = self.current[i].path
+                exact = [j for j in found if self.saved[j].path == path]
+                found = exact or [j for j in found if _same_path(self.saved[j].path, path)]
+            if len(found) == 1 and key(self.current[i]) is not None:
+                pairs[i] = found[0]
+        takers = _index(pairs.items())
+        return {i: j for i, j in pairs.items() if len(takers[j]) == 1}
+
+    def by_path(self, now: list[int], then: list[int]) -> Pairs:
+        return self._unique(now, then, lambda x: tuple(x.path.split("/")[-2:]), by_path=True)
+
+    def by_weights(self, now: list[int], then: list[int]) -> Pairs:
+        return self._unique(now, then, lambda x: x.fingerprint and (x.fingerprint, x.shape, x.dtype))
+
+    def by_order(self, now: list[int], then: list[int]) -> Pairs:
+        now = sorted(now, key=lambda i: _parts(self.current[i].path))
+        return dict(zip(now, sorted(then, key=lambda j: _parts(self.saved[j].path)), strict=True))
+
+    def within_kind(self, now: list[int], then: list[int], renamed: bool) -> Pairs:
+        named, weighed = self.by_path(now, then), self.by_weights(now, then)
+        fewer = min(len(now), len(then))
+        if len(named) == len(now) == len(then):
+            return named
+        if len(weighed) == fewer:
+            return weighed
+        if len(now) == len(then):
+            candidates = [self.by_order(now, then)]
+        else:
+            # Frozen variables are left out of a rebuilt optimizer, so the trainable ones may be all that came.
+            active = [j for j in then if self.saved[j].trainable]
+            candidates = [self.by_order(now, active)] if len(active) == len(now) else []
+            candidates += [named] if len(named) == fewer and not (renamed and candidates) else []
+            candidates = [] if renamed and candidates == [named] and len(active) != len(now) else candidates
+        candidates = [c for c in candidates if all(c.get(i) == j for i, j in weighed.items())]
+        if candidates and all(candidate == candidates[0] for candidate in candidates):
+            return candidates[0]
+        if weighed and all(named.get(i) == j for i, j in weighed.items()):
+            return named
+        raise ValueError(
+            f"The match for {self.current[now[0]]} is ambiguous: it could be any of the saved "
+            f"{[self.saved[j].path for j in then[:4]]}, as automatic names change from one model to the next. "
+            "Give the layers names, or freeze the same layers as when the state was saved."
+        )
+
+
+def match(saved: Sequence[Identity], current: Sequence[Identity]) -> Pairs:
+    """For each index of `current` that has one, its index in `saved`. Raises where that would be a guess.
+
+    Either side may have variables that the other lacks, since layers get frozen and unfrozen.
+    """
+    matcher = _Matcher(saved, current)
+    then = _index((j, _kind(x)) for j, x in enumerate(saved))
+    kinds = [(now, then[kind]) for kind, now in _index((i, _kind(x)) for i, x in enumerate(current)).items()]
+    kinds = [(now, old) for now, old in kinds if old]
+    renamed = any(len(now) == len(old) == 1 and not matcher.by_path(now, old) for now, old in kinds)
+    pairs: Pairs = {}
+    for now, old in kinds:
+        pairs.update(matcher.within_kind(now, old, renamed))
+
+    def unpaired() -> tuple[list[int], list[int]]:
+        taken = set(pairs.values())
+        return [i for i in range(len(current)) if i not in pairs], [j for j in range(len(saved)) if j not in taken]
+
+    pairs.update(matcher.by_weights(*unpaired()))  # layers that were given other names
+    for i, j in matcher.by_path(*unpaired()).items():
+        raise ValueError(f"The variable {current[i]} does not match the saved {saved[j]}.")
+    return pairs

@@ -1,0 +1,137 @@
+"""Dynamic loss scaling inside the engine's own step."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from .arguments import COUNT, POSITIVE
+from .engine.replicas import Replicas
+from .engine.step import DynamicScale
+from .engine.store import Scalars
+from .optimizer import Optimizer
+from .saving.snapshot import FORMAT_VERSION, check_version
+
+# The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.
+LOWEST_SCALE, HIGHEST_SCALE = 2.0**-24, 2.0**100
+_STATE = ("step_counter", "dynamic_scale")
+
+
+@keras.saving.register_keras_serializable("tf_optim")
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Scales the loss for float16 gradients; `compile` takes it in place of Keras's wrapper.
+
+    A step with a NaN or infinite gradient on any replica is skipped and halves the scale on all of them;
+    `dynamic_growth_steps` good steps in a row double it. Sparse gradients stay sparse, and the scale and the
+    inner optimizer's state resume exactly. Other attributes, such as `summary`, are the inner optimizer's.
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(inner_optimizer, Optimizer):
+            raise TypeError(
+                f"`inner_optimizer` must be a tf_optim optimizer; got {type(inner_optimizer).__name__}. "
+                "tf_optim.from_keras converts one of Keras's."
+            )
+        if inner_optimizer.loss_scale_factor is not None:
+            raise ValueError("The inner optimizer has a fixed `loss_scale_factor`; a dynamic scale replaces it.")
+        initial_scale = POSITIVE.check("initial_scale", initial_scale)
+        super().__init__(
+            inner_optimizer, initial_scale, COUNT.check("dynamic_growth_steps", dynamic_growth_steps), name=name
+        )
+        self.__dict__["_scalars"] = Scalars(self.name, {"step_counter": 0, "dynamic_scale": initial_scale})
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _STATE and "_scalars" in self.__dict__:
+            return self._scalars[name]
+        if name in ("summary", "plan", "skipped_steps", "averaged_weights", "use_training_weights"):
+            return getattr(self.inner_optimizer, name)
+        return object.__getattribute__(self, name)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*self._scalars.variables.values(), *self.inner_optimizer.variables]
+
+    def build(self, var_list: Iterable[Any]) -> None:
+        self.inner_optimizer.build(var_list)
+        self._scalars.move(self.inner_optimizer.core.store.strategy)
+        self.built = True
+
+    def scale_loss(self, loss: Any) -> Any:
+        loss = tf.convert_to_tensor(loss)
+        loss = tf.cast(loss, tf.float32) if loss.dtype == tf.float16 else loss
+        return loss * tf.cast(self.dynamic_scale.value, loss.dtype)
+
+    def _adjust(self, replicas: Replicas, finite: tf.Tensor) -> None:
+        counter, scale = (replicas.read(self._scalars[name].value) for name in _STATE)
+        grow = finite & (counter + 1 >= self.dynamic_growth_steps)
+        changed = tf.where(finite, tf.minimum(scale * 2, HIGHEST_SCALE), tf.maximum(scale / 2, LOWEST_SCALE))
+        replicas.assign(self.dynamic_scale.value, tf.where(grow | ~finite, changed, scale))
+        replicas.assign(self.step_counter.value, tf.where(grow | ~finite, tf.zeros_like(counter), counter + 1))
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        inner = self.inner_optimizer
+        scale = DynamicScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
+        if not self.built:
+            trainable_variables = None if trainable_variables is None else list(trainable_variables)
+            self.build(inner.core.default_variables() if trainable_variables is None else trainable_variables)
+        inner.core.apply(grads, trainable_variables, scale)
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+        pairs = list(grads_and_vars)
+        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+        return self.iterations
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def reset_state(self) -> None:
+        self._scalars.assign(self._scalars.initial)
+        self.inner_optimizer.reset_state()
+
+    def get_weights(self) -> list[Any]:
+        """The inner optimizer's, then the count of good steps and the scale."""
+        weights: list[Any] = self.inner_optimizer.get_weights()
+        weights.extend(self._scalars[name].numpy() for name in _STATE)
+        return weights
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        inner = copy.copy(weights) if isinstance(weights, list) else list(weights)  # a copy keeps the manifest
+        del inner[-len(_STATE) :]
+        self.inner_optimizer.set_weights(inner)
+        self._scalars.assign(dict(zip(_STATE, map(np.asarray, weights[-len(_STATE) :]), strict=True)))
+
+    def save_own_variables(self, store: Any) -> None:
+        """Keras saves the inner optimizer by itself, as an attribute of this one."""
+        store["format_version"] = np.array(FORMAT_VERSION)
+        for name, value in self._scalars.values().items():
+            store[name] = np.array(value)
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = set(store.keys())
+        if keys >= {"format_version", *_STATE}:
+            check_version(np.asarray(store["format_version"]).item(), "state")
+            self._scalars.assign({name: np.asarray(store[name]).item() for name in _STATE})
+        elif keys:
+            warnings.warn("The file holds another optimizer's state; the loss scale was not loaded.", stacklevel=2)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = (self.inner_optimizer, self.initial_scale, self.dynamic_growth_steps, self.name)
+        return type(self), arguments, self._scalars.values()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._scalars.assign(state)
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        return {"inner_optimizer": self.inner_optimizer, **self._scalars.variables}

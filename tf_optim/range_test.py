@@ -1,0 +1,165 @@
+"""`find_learning_rate`: Smith's range test, on a copy of the optimizer."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from .arguments import POSITIVE, Number
+from .callbacks import Logs
+from .loss_scale import LossScaleOptimizer
+from .optimizer import Optimizer
+
+SMOOTHING = 0.8
+DIVERGED = 3.0  # the test ends when the loss has risen above its lowest by this many times its start
+MARGIN = 10.0  # the suggestion is this far below the rate with the lowest loss, which is on the brink
+
+
+@dataclass(frozen=True)
+class RangeTest:
+    """The rates that were tried, the loss after each, and the rate to start from."""
+
+    rates: list[float]
+    losses: list[float]
+    smoothed: list[float]
+    suggestion: float
+
+    def __float__(self) -> float:
+        return self.suggestion
+
+    def __repr__(self) -> str:
+        return f"RangeTest(suggestion={self.suggestion:.3g}, {len(self.rates)} rates tried)"
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of the loss over the rate, saved to `path` if one is given."""
+        try:
+            from matplotlib.figure import Figure  # noqa: PLC0415
+        except ImportError as error:
+            raise ImportError("The plot needs matplotlib, which is in tf-optim's `plot` extra.") from error
+        figure = Figure(figsize=(6, 4), layout="constrained")
+        axes = figure.subplots()
+        axes.semilogx(self.rates, self.losses, color="0.75", label="loss")
+        axes.semilogx(self.rates, self.smoothed, label="smoothed")
+        axes.axvline(self.suggestion, color="C1", linestyle="--", label=f"suggestion: {self.suggestion:.2g}")
+        low, start = min(self.smoothed), self.smoothed[0]
+        room = (start - low) or 1.0
+        axes.set(xlabel="learning rate", ylabel="loss", ylim=(low - 0.2 * room, start + room))
+        axes.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+
+class _Sweep(keras.callbacks.Callback):
+    def __init__(self, rates: list[float], verbose: int) -> None:
+        super().__init__()
+        self.rates, self.bar = (
+            rates,
+            keras.utils.Progbar(len(rates), verbose=verbose, stateful_metrics=["rate", "loss"]),
+        )
+        self.losses: list[float] = []
+        self.smoothed: list[float] = []
+        self._mean = 0.0
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self.model.reset_metrics()  # so that the logs hold this batch's loss, not the epoch's mean
+        self.model.optimizer.learning_rate = self.rates[len(self.losses)]
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        loss, done = float((logs or {})["loss"]), True
+        if math.isfinite(loss):
+            self.losses.append(loss)
+            self._mean = SMOOTHING * self._mean + (1 - SMOOTHING) * loss
+            self.smoothed.append(self._mean / (1 - SMOOTHING ** len(self.losses)))
+            diverged = self.smoothed[-1] - min(self.smoothed) > DIVERGED * abs(self.smoothed[0])
+            done = diverged or len(self.losses) == len(self.rates)
+        count = len(self.losses)
+        self.bar.update(count, [("rate", self.rates[max(count - 1, 0)]), ("loss", loss)], finalize=done)
+        self.model.stop_training = done
+
+
+def _fresh_copy(optimizer: Any) -> Any:
+    """The same algorithm and groups, without state, and with every rate following the one that is swept."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        inner, scale = _fresh_copy(optimizer.inner_optimizer), getattr(optimizer, "dynamic_scale", None)
+        wrapper = LossScaleOptimizer if isinstance(inner, Optimizer) else type(optimizer)
+        return wrapper(inner, optimizer.initial_scale if scale is None else float(scale.numpy()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The learning rate is a Python callable")
+        config = {**optimizer.get_config(), "learning_rate": 1.0}
+    groups = config.get("groups") or {}
+    for group in groups.get("groups", ()):
+        if isinstance(group.get("lr"), dict) or ("lr" in group and not groups["reference_rate"]):
+            del group["lr"]
+    return type(optimizer).from_config(config)
+
+
+def find_learning_rate(
+    model: keras.Model,
+    data: Any,
+    y: Any = None,
+    *,
+    min_lr: float = 1e-6,
+    max_lr: float = 10.0,
+    steps: int = 100,
+    batch_size: int | None = None,
+    verbose: int = 1,
+) -> RangeTest:
+    """Trains for up to `steps` batches at geometrically rising rates, then puts everything back.
+
+    The model's weights, random state, metrics and history, and its optimizer, are afterwards as they were.
+
+    Args:
+        model: a compiled model.
+        data: what `fit` takes as `x`, or a pair of arrays `(x, y)`. It is repeated if it is too short.
+        y: the targets, if `data` is arrays.
+        min_lr: the first rate.
+        max_lr: the last rate, unless the loss diverges before.
+        steps: the number of rates.
+        batch_size: for arrays.
+        verbose: 0 hides the progress bar.
+
+    Returns:
+        The curve, with `suggestion` and `plot()`.
+    """
+    if getattr(model, "optimizer", None) is None:
+        raise ValueError("`find_learning_rate` needs a compiled model.")
+    if not model.built:
+        raise ValueError("`find_learning_rate` needs a built model, to put its weights back: call it on a batch first.")
+    low = POSITIVE.check("min_lr", min_lr)
+    high, steps = Number(low, ends="()").check("max_lr", max_lr), Number(2, integer=True).check("steps", steps)
+    if y is None and isinstance(data, tuple) and len(data) == 2:
+        data, y = data
+    sweep = _Sweep(np.geomspace(low, high, steps).tolist(), verbose)
+
+    names = ("optimizer", "train_function", "steps_per_execution", "history", "stop_training")
+    attributes = {name: getattr(model, name) for name in names if hasattr(model, name)}
+    saved = [(variable, variable.numpy()) for variable in (*model.variables, *model.metrics_variables)]
+    try:
+        with model.distribute_strategy.scope():
+            model.optimizer = _fresh_copy(model.optimizer)
+        model.train_function, model.steps_per_execution = None, 1
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The last steps .* were skipped")
+            model.fit(data, y, batch_size=batch_size, epochs=steps, callbacks=[sweep], verbose=0)
+    finally:
+        model.reset_metrics()
+        for variable, value in saved:
+            variable.assign(value)
+        for name in names:
+            if name in attributes:
+                setattr(model, name, attributes[name])
+            elif name in vars(model):
+                delattr(model, name)
+    if not sweep.losses:
+        raise ValueError("The loss of the very first batch is not finite, so no rate can be tested.")
+    # A batch's loss is measured before its step, so it speaks of the rate before.
+    best = max(int(np.argmin(sweep.smoothed)) - 1, 0)
+    rates = sweep.rates[: len(sweep.losses)]
+    return RangeTest(rates, sweep.losses, sweep.smoothed, max(rates[best] / MARGIN, low))

@@ -1,0 +1,1 @@
+"""Optimizer state as saved data, the same in every container."""

@@ -1,0 +1,103 @@
+"""The saved form of an optimizer's state: a JSON manifest and named arrays. See docs/saving.md."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..identity import Identity
+
+FORMAT_VERSION = 1
+MANIFEST = "tf_optim"
+
+
+def check_version(version: Any, what: str) -> None:
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+        raise ValueError(
+            f"This optimizer {what} has format version {version!r}, and this release of tf_optim reads versions "
+            f"up to {FORMAT_VERSION}. Upgrade tf_optim."
+        )
+
+
+@dataclass
+class Record:
+    """One variable's state, as one device would hold it. Values are arrays, tensors or variables."""
+
+    identity: Identity
+    slots: dict[str, Any]
+    first_step: int = 0
+    excluded: bool = False
+    stash: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Snapshot:
+    optimizer: str
+    accumulation: int
+    scalars: dict[str, Any]
+    records: list[Record]
+    groups: list[str] = field(default_factory=list)
+
+    def arrays(self) -> dict[str, Any]:
+        arrays = {f"scalar.{name}": value for name, value in self.scalars.items()}
+        for index, record in enumerate(self.records):
+            arrays.update({f"{index}.{name}": value for name, value in record.slots.items()})
+            arrays.update({f"{index}.stash.{name}": value for name, value in record.stash.items()})
+        return arrays
+
+    def manifest(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "optimizer": self.optimizer,
+            "accumulation": self.accumulation,
+            "groups": self.groups,
+            "scalars": list(self.scalars),
+            "variables": [
+                {
+                    **record.identity.to_json(),
+                    "first_step": record.first_step,
+                    "excluded": record.excluded,
+                    "slots": list(record.slots),
+                    "stash": list(record.stash),
+                }
+                for record in self.records
+            ],
+        }
+
+    @classmethod
+    def assemble(cls, manifest: Mapping[str, Any], array: Callable[[str], Any]) -> Snapshot:
+        """The inverse of `manifest` and `arrays`."""
+        check_version(manifest.get("format_version"), "state")
+        try:
+            records = [
+                Record(
+                    Identity.from_json(line),
+                    {name: array(f"{index}.{name}") for name in line["slots"]},
+                    line["first_step"],
+                    line["excluded"],
+                    {name: array(f"{index}.stash.{name}") for name in line["stash"]},
+                )
+                for index, line in enumerate(manifest["variables"])
+            ]
+            scalars = {name: array(f"scalar.{name}") for name in manifest["scalars"]}
+            return cls(manifest["optimizer"], manifest["accumulation"], scalars, records, manifest["groups"])
+        except KeyError as error:
+            raise ValueError(f"The saved optimizer state is incomplete: it lacks {error}.") from None
+
+    def write(self, store: Any) -> None:
+        """Into a Keras weights store, or a dict."""
+        store[MANIFEST] = np.frombuffer(json.dumps(self.manifest()).encode(), np.uint8)
+        for name, value in self.arrays().items():
+            store[name] = np.array(value)
+
+    @classmethod
+    def read(cls, store: Any) -> Snapshot:
+        try:
+            manifest = json.loads(np.asarray(store[MANIFEST]).tobytes())
+        except ValueError as error:
+            raise ValueError(f"The manifest of the saved optimizer state is damaged: {error}") from None
+        return cls.assemble(manifest, lambda name: np.asarray(store[name]))
