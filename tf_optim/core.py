@@ -82,13 +82,6 @@ class Core:
 
     def describe(self, variables: Sequence[Any]) -> tuple[list[Entry], list[Placement], dict[int, int]]:
         """Entries, laid out but without state, for variables that have none."""
-        for variable in variables:
-            value = storage(variable)
-            if not hasattr(value, "distribute_strategy") and tf.is_symbolic_tensor(value.handle):
-                raise ValueError(
-                    "A tf.Variable that is an argument of a tf.function has no identity there, so the optimizer "
-                    "cannot find its state. Let the function refer to the variable instead of taking it."
-                )
         placements, used = self.grouping.place(variables)
         entries = []
         for variable, placement in zip(variables, placements, strict=True):

@@ -30,7 +30,7 @@ from .matrices import matrix_shape
 SIDES = ("left", "right")
 # Where a factor is singular its eigenvectors are arbitrary, and rounding would pick them. These small terms,
 # relative to the factor's trace, make the choice continuous, so that runs agree across devices.
-NEGLIGIBLE, DAMPING = 1e-9, 1e-4
+NEGLIGIBLE, DAMPING = 1e-9, 0.1  # the second times `noise_floor`
 
 
 def _gram(g: Tensor, side: str) -> Tensor:
@@ -84,7 +84,7 @@ def _refresh(g: Tensor, s: State, h: Settings) -> State:
             return tf.cast(_eigenvectors(factor), g.dtype)
 
         def iterate(side: str = side, basis: Tensor = basis) -> Tensor:
-            return tf.linalg.qr(_unit_trace(s[side]) @ basis + DAMPING * basis)[0]
+            return tf.linalg.qr(_unit_trace(s[side]) @ basis + DAMPING * h.noise_floor * basis)[0]
 
         state[f"{side}_basis"] = tf.cond(tf.reduce_any(tf.not_equal(basis, 0)), iterate, decompose)
     return state

@@ -46,8 +46,9 @@ def padded_size(count: int | Tensor) -> int | Tensor:
     """The next power of two, so that batches of any size compile a logarithmic number of kernels."""
     if isinstance(count, int):
         return max(FEWEST_ROWS, 1 << (count - 1).bit_length())
-    sizes = tf.constant([FEWEST_ROWS << i for i in range(27)])
-    return tf.reduce_min(tf.where(sizes >= count, sizes, sizes[-1]))
+    # A sum of terms that never fall as `count` grows, so that XLA can bound it when it can only bound `count`.
+    sizes = tf.constant([FEWEST_ROWS << i for i in range(26)])
+    return FEWEST_ROWS + tf.reduce_sum(tf.minimum(tf.maximum(count - sizes, 0), 1) * sizes)
 
 
 def length(x: Tensor) -> int | Tensor:
@@ -63,7 +64,7 @@ def _merge(static: tuple[int, tf.DType], ids: Tensor, values: Tensor) -> Rows:
     fresh = tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)
     segments = tf.where(ordered >= 0, tf.cumsum(tf.cast(fresh, tf.int32)), NO_ROW)
     unique = tf.maximum(tf.math.unsorted_segment_max(ordered, segments, count), NO_ROW)
-    places = tf.scatter_nd(order[:, None], segments, [count])
+    places = tf.tensor_scatter_nd_update(segments, order[:, None], segments)
     summed = tf.math.unsorted_segment_sum(tf.cast(values, dtype), places, count)
     unique.set_shape(ids.shape)
     summed.set_shape(values.shape)
@@ -74,11 +75,11 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
     """Sums repeated rows in `dtype`, and drops rows that are out of range."""
     ids, values = gradient.indices, gradient.values
     count = length(ids)
-    missing = padded_size(count) - count
-    if not isinstance(missing, int) or missing:
-        ids = tf.pad(ids, [[0, missing]], constant_values=NO_ROW)
-        values = tf.pad(values, [[0, missing]] + [[0, 0]] * (len(shape) - 1))
-        values.set_shape((ids.shape[0], *shape[1:]))
+    size = padded_size(count)
+    if not isinstance(size, int) or size != count:
+        places = tf.minimum(tf.range(size), count)
+        ids = tf.gather(tf.pad(ids, [[0, 1]], constant_values=NO_ROW), places)
+        values = tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(shape) - 1)), places)
     return Rows(*launch(_merge, (shape[0], dtype), [ids, values], mode))
 
 

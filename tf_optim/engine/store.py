@@ -16,7 +16,7 @@ from . import sharding
 from .checks import check_trainable, storage
 from .entry import Entry, new_variable
 from .launch import Mode, detached
-from .recipe import Algorithm, Recipe
+from .recipe import Algorithm, make_recipe
 from .replicas import Strategy, current_strategy, scope, spans_workers
 from .rule import Settings
 from .scalars import table_columns, table_row
@@ -194,7 +194,7 @@ class Store:
                 not set(trial.slots) <= set(entry.slots)
                 or not set(trial.accumulator_slots) <= set(entry.accumulator_slots)
                 or any(trial.settings[name] != entry.settings[name] for name in _SHAPES_STATE)
-                or _unused_state_matters(entry.recipe, trial.recipe, what)
+                or _drops_state(entry, trial, what)
                 or (len(entry.homes) > 1 and not trial.recipe.rowwise)
             ):
                 raise ValueError(
@@ -225,6 +225,7 @@ class Store:
         return (variable for entry in self.entries.values() for variable in entry.variables)
 
 
-def _unused_state_matters(old: Recipe, new: Recipe, what: str) -> bool:
+def _drops_state(old: Entry, new: Entry, what: str) -> bool:
     """A slot stays in use once it exists. That is harmless only for a momentum that is set to 0."""
-    return old.slots != new.slots and what != "momentum"
+    needed = make_recipe(old.recipe.algorithm, old.settings, old.role, old.value.dtype).slots
+    return what != "momentum" and needed != new.recipe.slots

@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from ..engine.checks import storage
+from ..engine.launch import detached
 from .selection import key, weights_of
 
 Heights = dict[int, int]  # by variable key; 0 is the head
@@ -89,9 +90,13 @@ def _consumers(model: Any) -> dict[str, set[str]] | None:
 def _in_running_order(layers: list[Any]) -> list[Any]:
     """A subclassed model lists its layers as they were assigned, but builds them as it first calls them."""
     firsts = [storage(weights_of(layer)[0]) for layer in layers]
-    with tf.init_scope(), tf.GradientTape() as tape:
-        tape.watch([value for value in firsts if value.dtype.is_floating])
-    created = {id(value): rank for rank, value in enumerate(tape.watched_variables())}
+
+    def in_order_of_creation() -> Sequence[Any]:
+        with tf.GradientTape() as tape:
+            tape.watch([value for value in firsts if value.dtype.is_floating])
+        return list(tape.watched_variables())
+
+    created = {id(value): rank for rank, value in enumerate(detached(in_order_of_creation))}
     if not all(id(value) in created for value in firsts):
         return layers
     ranks = {id(layer): created[id(value)] for layer, value in zip(layers, firsts, strict=True)}

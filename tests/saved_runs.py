@@ -1,0 +1,117 @@
+"""A run that is saved halfway through every container. Tests and `make_fixtures.py` share it.
+
+As a script: `saved_runs.py FOLDER KIND...` resumes each saved run in this new process and checks its end.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from helpers import assert_same, seeded
+
+import tf_optim
+
+ROUTES = ("keras", "weights", "checkpoint", "deferred", "pickle", "list")
+HALF = 5  # in the middle of an accumulation
+
+
+@keras.saving.register_keras_serializable("tests")
+class Net(keras.Model):
+    """Its layers get other automatic names each time that it is created or loaded."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.table = keras.layers.Embedding(6, 3)
+        self.hidden, self.top = keras.layers.Dense(3, "tanh"), keras.layers.Dense(3)
+
+    def build(self, shape):
+        self.call(tf.zeros([1], tf.int32))
+
+    def call(self, ids):
+        return self.top(self.hidden(self.table(ids)))
+
+
+def new_optimizer(kind, model):
+    if kind == "everything":
+        rate = tf_optim.schedules.WarmUp(keras.optimizers.schedules.CosineDecay(0.05, 20), 3, 0.01)
+        groups = [{"params": model.table, "lazy": True, "lr": 0.1}, {"params": f"{model.top.name}/*", "beta_1": 0.5}]
+        options = {"use_ema": True, "gradient_accumulation_steps": 2, "global_clipnorm": 1.0, "state_dtype": "bfloat16"}
+        optimizer = tf_optim.create_optimizer(model, "adamw", rate, 0.1, groups=groups, layer_decay=0.5, **options)
+        optimizer.exclude_from_weight_decay([model.hidden.kernel])
+        return optimizer
+    if kind == "scaled":
+        return tf_optim.LossScaleOptimizer(tf_optim.Nadam(0.05), 4.0, 2)
+    return {"Prodigy": lambda: tf_optim.Prodigy(d0=0.01), "Soap": lambda: tf_optim.Soap(precondition_frequency=3)}[
+        kind
+    ]()
+
+
+def new_model(kind):
+    model = Net()
+    model(np.zeros(1, "int32"))
+    model.compile(optimizer=new_optimizer(kind, seeded(model)), loss="mse")
+    return model
+
+
+def advance(model, start, stop):
+    for step in range(start, stop):
+        rng = np.random.default_rng(step)
+        with tf.GradientTape() as tape:
+            loss = model.optimizer.scale_loss(
+                tf.reduce_mean((model(rng.integers(6, size=3)) - rng.normal(size=3)) ** 2)
+            )
+        model.optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+
+def ending(model):
+    advance(model, HALF, 2 * HALF)
+    weights = model.get_weights()
+    model.optimizer.finalize_variable_values(model.trainable_variables)
+    return [*weights, *model.get_weights()]
+
+
+def save(kind, folder):
+    """Also saves how the unbroken run ends."""
+    folder.mkdir(parents=True)
+    model = new_model(kind)
+    advance(model, 0, HALF)
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    tf.train.Checkpoint(model=model, optimizer=model.optimizer).write(str(folder / "checkpoint"))
+    (folder / "optimizer.pickle").write_bytes(pickle.dumps((model.get_weights(), model.optimizer)))
+    (folder / "weights.pickle").write_bytes(pickle.dumps((model.get_weights(), model.optimizer.get_weights())))
+    np.savez(folder / "ending.npz", *ending(model))
+
+
+def load(kind, folder, route):
+    if route == "keras":
+        return keras.saving.load_model(folder / "model.keras")
+    model = new_model(kind)
+    if route == "weights":
+        model.load_weights(folder / "model.weights.h5")
+    elif route in ("checkpoint", "deferred"):
+        if route == "checkpoint":
+            model.optimizer.build(model.trainable_variables)
+        tf.train.Checkpoint(model=model, optimizer=model.optimizer).read(str(folder / "checkpoint")).expect_partial()
+    else:
+        weights, saved = pickle.loads(
+            (folder / f"{'optimizer' if route == 'pickle' else 'weights'}.pickle").read_bytes()
+        )
+        model.set_weights(weights)
+        model.compile(optimizer=saved, loss="mse") if route == "pickle" else model.optimizer.set_weights(saved)
+    return model
+
+
+def expected_ending(folder):
+    return list(np.load(folder / "ending.npz").values())
+
+
+if __name__ == "__main__":
+    for kind in sys.argv[2:]:
+        for route in ROUTES:
+            folder = Path(sys.argv[1]) / kind
+            assert_same(ending(load(kind, folder, route)), expected_ending(folder))
+            print("resumed", kind, route)

@@ -1,0 +1,98 @@
+"""The update is compiled by XLA, once, in kernels that tensors, groups and optimizers share."""
+
+import gc
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import assert_close, compiled, fit, make_gradients, make_variables, slices, small_model, train
+
+import tf_optim
+from tf_optim.engine import launch
+
+
+def xla_functions(function, *arguments):
+    library = function.get_concrete_function(*arguments).graph.as_graph_def().library
+    return [f for f in library.function if "_XlaMustCompile" in f.attr and f.attr["_XlaMustCompile"].b]
+
+
+def traces():
+    return launch._traced.cache_info().misses
+
+
+@pytest.mark.parametrize("jit_compile", [True, False])
+def test_the_weights_are_written_inside_xla_unless_it_is_off(jit_compile):
+    optimizer, variables = tf_optim.AdamW(jit_compile=jit_compile), make_variables()
+    step = tf.function(lambda grads: optimizer.apply(grads, variables))
+    kernels = xla_functions(step, [tf.ones(v.shape) for v in variables])
+    writes = [sum(node.op == "AssignVariableOp" for node in kernel.node_def) for kernel in kernels]
+    assert writes.count(3) == (2 if jit_compile else 0)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_steps_and_new_settings_trace_nothing(mode):
+    optimizer, variables = tf_optim.AdamW(0.1, global_clipnorm=1.0), make_variables()
+    step = tf.function(lambda grads: optimizer.apply(grads, variables))
+    run = step if mode == "graph" else step.python_function
+    grads = [tf.ones(v.shape) for v in variables]
+    run(grads)
+    before = traces()
+    for i in range(1, 4):
+        optimizer.learning_rate, optimizer.beta_1, optimizer.global_clipnorm = 0.1 / i, 0.9 / i, 1 / i
+        run(grads)
+    assert (traces(), step.experimental_get_tracing_count()) == (before, int(mode == "graph"))
+
+
+def test_fifty_groups_compile_no_more_than_one():
+    def kernels(groups):
+        variables = make_variables({f"layer_{i}/kernel": (6, 3) for i in range(50)})
+        optimizer = tf_optim.AdamW(groups=groups)
+        step = tf.function(lambda: optimizer.apply([tf.ones((6, 3))] * 50, variables))
+        return {f.signature.name for f in xla_functions(step)}
+
+    many = [{"params": f"layer_{i}/*", "lr": 0.01 * i, "weight_decay": i / 50, "beta_1": i / 60} for i in range(50)]
+    one = kernels([{"params": "*"}])
+    assert kernels(many) == one
+    assert 0 < len(one) <= 3
+
+
+def test_tensors_and_optimizers_of_one_shape_keep_their_own_state():
+    shapes = {f"layer_{i}/kernel": (6, 3) for i in range(13)}  # one shared launch, and a remainder
+    steps = make_gradients(3, shapes)
+    together = train(tf_optim.Adam(0.1), make_variables(shapes), steps)
+    optimizers, variables = [tf_optim.Adam(0.1) for _ in shapes], make_variables(shapes)
+    for grads in steps:
+        for optimizer, variable, grad in zip(optimizers, variables, grads, strict=True):
+            optimizer.apply([grad], [variable])
+    assert_close(together, variables, 1e-6)
+
+
+def test_a_kernel_outlives_the_model_that_traced_it():
+    results = []
+    for _ in range(2):
+        model = compiled(small_model(), tf_optim.Yogi(0.01, cautious=True))
+        fit(model)
+        results.append(model.get_weights())
+        del model
+        gc.collect()
+    assert_close(*results, 0)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_any_number_of_ids_compiles_few_kernels(mode, monkeypatch):
+    table, optimizer, sizes = tf.Variable(tf.zeros((7, 2))), tf_optim.SGD(1.0), []
+    merge = tf_optim.engine.rows.launch
+
+    def spy(body, static, tensors, mode):
+        tf.numpy_function(lambda ids: sizes.append(len(ids)), [tensors[0]], [], stateful=True)
+        return merge(body, static, tensors, mode)
+
+    monkeypatch.setattr(tf_optim.engine.rows, "launch", spy)
+    step = lambda ids, rows: optimizer.apply([tf.IndexedSlices(rows, ids)], [table])  # noqa: E731
+    if mode == "graph":
+        step = tf.function(step, input_signature=[tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 2])])
+    for count in range(130):
+        gradient = slices([3] * count, np.ones((count, 2)))
+        step(gradient.indices, gradient.values)
+    assert set(sizes) == {16, 32, 64, 128, 256}
+    assert table[3, 0] == -sum(range(130))

@@ -1,0 +1,112 @@
+"""`OptimizerMonitor` and `find_learning_rate`."""
+
+import csv
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import assert_close, assert_same, compiled, fit, seeded, small_data, small_model, values
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import tf_optim
+from tf_optim.callbacks import OptimizerMonitor
+
+
+def length(arrays):
+    return np.sqrt(sum(np.sum(np.square(x)) for x in arrays))
+
+
+def expected_logs(limit):
+    """One epoch of SGD(0.1), with the head at twice the rate, by hand."""
+    model, (x, y), rows = small_model(), small_data(), []
+    for start in range(0, 16, 4):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x[start : start + 4]) - y[start : start + 4]) ** 2)
+        grads, weights = values(tape.gradient(loss, model.weights)), model.get_weights()
+        steps = [g * min(1, limit / length(grads)) * rate for g, rate in zip(grads, [0.1] * 4 + [0.2] * 2, strict=True)]
+        model.set_weights([w - step for w, step in zip(weights, steps, strict=True)])
+        row = {"clipped_share": length(grads) > limit, "skipped_steps": 0}
+        for group, part, rate in (("default", slice(4), 0.1), ("top", slice(4, 6), 0.2)):
+            row[f"{group}/learning_rate"], row[f"{group}/gradient_norm"] = rate, length(grads[part])
+            row[f"{group}/update_ratio"] = length(steps[part]) / length(weights[part])
+        rows.append(row)
+    return {key: np.mean([row[key] for row in rows]) for key in rows[0]}
+
+
+def monitored_model(**options):
+    optimizer = tf_optim.SGD(
+        0.1, global_clipnorm=1.5, groups=[{"name": "top", "params": "head", "lr_scale": 2}], **options
+    )
+    return compiled(small_model(("a", "b", "head")), optimizer)
+
+
+def test_the_monitor_s_figures_reach_history_csv_and_tensorboard(tmp_path):
+    model, expected = monitored_model(loss_scale_factor=8), expected_logs(1.5)
+    loggers = [keras.callbacks.CSVLogger(tmp_path / "log.csv"), keras.callbacks.TensorBoard(tmp_path)]
+    history = fit(model, callbacks=[OptimizerMonitor(), *loggers]).history
+    assert 0 < expected["clipped_share"] < 1
+    assert {key: history[key][0] for key in expected} == pytest.approx(expected, rel=1e-4)
+    (row,) = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
+    assert {key: float(row[key]) for key in expected} == pytest.approx(expected, rel=1e-4)
+    assert "epoch_top/update_ratio" in EventAccumulator(str(tmp_path / "train")).Reload().Tags()["tensors"]
+
+
+def test_the_monitor_joins_a_traced_model_changes_nothing_and_leaves_no_cost():
+    watched, plain = (compiled(small_model(), tf_optim.Adam(clipvalue=1e-6, skip_nonfinite=True)) for _ in range(2))
+    x, y = small_data()
+    y[0] = np.nan
+    for model, callbacks in ((watched, [OptimizerMonitor()]), (plain, [])):
+        fit(model)
+        fit(model, data=(x, y), callbacks=callbacks)
+    assert (watched.history.history["skipped_steps"], watched.history.history["clipped_share"]) == ([1], [1])
+    assert_close(watched.get_weights(), plain.get_weights(), 1e-7)
+    assert watched.optimizer.core.store.monitor is None
+
+
+def test_the_range_test_finds_a_stable_rate_of_a_quadratic(tmp_path, capsys):
+    x = np.random.default_rng(0).normal(size=(256, 3)).astype("float32")
+    model = compiled(seeded(keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])), tf_optim.SGD())
+    result = tf_optim.find_learning_rate(model, (x, x @ np.float32([[1], [-2], [3]])), batch_size=64, max_lr=1e3)
+    assert 0.01 < result.suggestion < 1  # the curvature is 2, so descent diverges above 1
+    assert 1 < result.rates[-1] < 1e3
+    assert "rate" in capsys.readouterr().out
+    result.plot(tmp_path / "curve.png")
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: tf_optim.create_optimizer(
+            model, lr=[0.1, 0.05], layer_decay=0.5, groups=[{"params": "bias", "lr": 0.1}]
+        ),
+        lambda model: tf_optim.LossScaleOptimizer(tf_optim.Adam(use_ema=True)),
+        lambda model: keras.optimizers.Adam(),
+    ],
+    ids=["groups", "scaled", "keras"],
+)
+def test_the_range_test_leaves_everything_as_it_was(make):
+    def run(test):
+        layers = [keras.layers.Dense(3), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3, seed=1)]
+        model = seeded(keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1)]))
+        optimizer = make(model)
+        history = fit(compiled(model, optimizer))
+        if test:
+            tf_optim.find_learning_rate(
+                model, tf.data.Dataset.from_tensor_slices(small_data()).batch(4), steps=10, verbose=0
+            )
+        assert (model.optimizer, model.history) == (optimizer, history)
+        fit(model)
+        return values([*model.variables, *optimizer.variables])
+
+    assert_same(run(True), run(False))
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="compiled"):
+        tf_optim.find_learning_rate(small_model(), small_data())
+    with pytest.raises(ValueError, match="max_lr"):
+        tf_optim.find_learning_rate(monitored_model(), small_data(), min_lr=1, max_lr=0.1)
+    with pytest.raises(TypeError, match="tf_optim optimizer"):
+        fit(compiled(small_model(), "sgd"), callbacks=[OptimizerMonitor()])
