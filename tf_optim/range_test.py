@@ -147,7 +147,15 @@ def find_learning_rate(
         model.train_function, model.steps_per_execution = None, 1
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The last steps .* were skipped")
-            model.fit(data, y, batch_size=batch_size, epochs=steps, shuffle=hasattr(keras.tree.flatten(data)[0], "shape"), callbacks=[sweep], verbose=0)
+            model.fit(
+                data,
+                y,
+                batch_size=batch_size,
+                epochs=steps,
+                shuffle=hasattr(keras.tree.flatten(data)[0], "shape"),
+                callbacks=[sweep],
+                verbose=0,
+            )
     finally:
         model.reset_metrics()
         for variable, value in saved:

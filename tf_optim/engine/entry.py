@@ -20,9 +20,19 @@ ACCUMULATOR = "gradient_accumulator"
 LISTED = "listed_rows"
 
 
+class _Scalar(keras.Variable):
+    """`int` and `float` of a plain Keras variable fail when it is mirrored."""
+
+    def __int__(self) -> int:
+        return int(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
+
+
 def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
     """State is created detached, so that no trace owns it and no scope of the caller's places it."""
-    return keras.Variable(
+    return (keras.Variable if shape else _Scalar)(
         lambda shape, dtype: tf.fill(shape, tf.constant(initial, dtype)),
         shape=shape,
         dtype=dtype.name,

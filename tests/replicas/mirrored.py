@@ -1,0 +1,377 @@
+"""Tests under a MirroredStrategy of $REPLICAS devices: GPUs if there are enough, else logical CPUs.
+
+test_replicas.py runs this file. Expected values come from the same steps on one device, outside the strategy.
+"""
+
+import itertools
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+COUNT = int(os.environ["REPLICAS"])
+KIND = "GPU" if len(tf.config.list_physical_devices("GPU")) >= COUNT else "CPU"
+if KIND == "CPU":
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * COUNT
+    )
+strategy = tf.distribute.MirroredStrategy([f"{KIND}:{i}" for i in range(COUNT)])
+
+# The devices must be set up before any operation runs.
+from helpers import (  # noqa: E402
+    SHAPES,
+    TABLE,
+    assert_close,
+    assert_same,
+    compiled,
+    fit,
+    make_gradients,
+    make_variables,
+    named,
+    slices,
+    small_model,
+    train,
+    values,
+)
+from test_every_optimizer import KERNEL, NAMES, make  # noqa: E402
+from test_inspection import expected_logs, monitored_model  # noqa: E402
+from test_sparse import embedding_model, id_data  # noqa: E402
+
+import tf_optim  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*touches all its rows")
+
+
+def run_shares(optimizer, variables, steps, graph=True):
+    """Each step is a list with every replica's gradients."""
+
+    def step(shares):
+        spread = strategy.experimental_distribute_values_from_function(lambda c: shares[c.replica_id_in_sync_group])
+        strategy.run(lambda grads: optimizer.apply(grads, variables), (spread,))
+
+    step = tf.function(step, autograph=False) if graph else step
+    for shares in steps:
+        step(
+            [[g if isinstance(g, tf.IndexedSlices) else tf.constant(g, tf.float32) for g in grads] for grads in shares]
+        )
+    return values(variables)
+
+
+def assert_copies_identical(variables):
+    for variable in variables:
+        copies = values(strategy.experimental_local_results(variable.value))
+        assert len(copies) == COUNT
+        assert_same(copies, copies[:1] * COUNT)
+
+
+def dense_steps(count, shapes=SHAPES):
+    """Four parts of each step's gradient, dealt out to the replicas; and their sums."""
+    parts = [make_gradients(count, shapes, seed) for seed in range(4)]
+
+    def total(some):
+        return [[sum(each) for each in zip(*step, strict=True)] for step in zip(*some, strict=True)]
+
+    return list(zip(*(total(parts[i::COUNT]) for i in range(COUNT)), strict=True)), total(parts)
+
+
+def sparse_steps(count):
+    rng, shares, totals = np.random.default_rng(0), [], []
+    for _ in range(count):
+        ids, rows = rng.integers(5, size=(COUNT, 2)), rng.normal(size=(COUNT, 2, 3))
+        shares.append([[slices(*share)] for share in zip(ids, rows, strict=True)])
+        totals.append([slices(ids.ravel(), rows.reshape(-1, 3))])
+    return shares, totals
+
+
+def check_against_one_device(new, shapes, steps, constraint=None, graph=True):
+    results = []
+    for place, run, grads in (
+        (strategy.scope(), lambda *a: run_shares(*a, graph), steps[0]),
+        (tf.name_scope("one"), train, steps[1]),
+    ):
+        with place:
+            optimizer, variables = new(), make_variables(shapes)
+        variables[0].constraint = constraint
+        weights = run(optimizer, variables, grads)
+        optimizer.finalize_variable_values(variables)
+        results.append([*weights, *values(variables)])
+        if run is not train:
+            assert_copies_identical(variables)
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_optimizer_ends_where_one_device_does(name):
+    # Half of the classes are sharded on two replicas, and the other half on four.
+    shard = NAMES.index(name) % 2 == COUNT // 4
+    check_against_one_device(lambda: make(name, weight_decay=0.1, shard_state=shard), KERNEL, dense_steps(12, KERNEL))
+
+
+OPTIONS = [
+    {"clipnorm": 1.0, "use_ema": True, "ema_overwrite_frequency": 4},
+    {"clipvalue": 0.5, "groups": [{"params": "*", "lr_scale": 2, "grad_centralization": True}], "lookahead_steps": 2},
+    {"global_clipnorm": 1.0, "gradient_accumulation_steps": 2, "swa_start": 0},
+]
+
+
+@pytest.mark.parametrize("kind", ["dense", "exact", "lazy"])
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: next(iter(options)))
+def test_options_sparse_gradients_and_sharding(options, kind):
+    shard = (OPTIONS.index(options) + (kind == "lazy")) % 2 == COUNT // 4
+    problem = (SHAPES, dense_steps(6)) if kind == "dense" else (TABLE, sparse_steps(6))
+    check_against_one_device(
+        lambda: tf_optim.AdamW(0.05, 0.1, lazy=kind == "lazy", shard_state=shard, **options), *problem
+    )
+
+
+def test_constraints_in_an_eager_loop():
+    new = lambda: tf_optim.Adam(0.3, use_ema=True, shard_state=True)  # noqa: E731
+    check_against_one_device(new, SHAPES, dense_steps(3), keras.constraints.NonNeg(), graph=False)
+
+
+def test_bfloat16_state_is_identical_on_all_replicas():
+    with strategy.scope():
+        optimizer, variables = tf_optim.Adam(state_dtype="bfloat16"), make_variables(KERNEL)
+    run_shares(optimizer, variables, dense_steps(3, KERNEL)[0])
+    assert_copies_identical([*variables, *optimizer.variables])
+
+
+def shares(first, second):
+    return [[first], [second], *[[0.0]] * (COUNT - 2)]
+
+
+@pytest.mark.parametrize("clip", ["clipnorm", "clipvalue", "global_clipnorm"])
+def test_the_sum_is_clipped(clip):
+    with strategy.scope():
+        optimizer, w = tf_optim.SGD(1, **{clip: 1}), named("w", 0.0)
+    assert run_shares(optimizer, [w], [shares(3.0, -1.0)]) == [-1]
+
+
+def test_one_row_on_all_replicas_is_one_step():
+    with strategy.scope():
+        optimizer, w = tf_optim.Adam(0.1), named("w", [1.0, 1.0])
+    assert_close(run_shares(optimizer, [w], [[[slices([0], [1])]] * COUNT]), [[0.9, 1]])
+
+
+@pytest.mark.parametrize("accumulation", [None, 2])
+@pytest.mark.parametrize(
+    "wrapper", [keras.optimizers.LossScaleOptimizer, tf_optim.LossScaleOptimizer], ids=["keras", "ours"]
+)
+def test_an_overflow_on_the_second_replica_is_skipped_everywhere(wrapper, accumulation):
+    with strategy.scope():
+        optimizer, w = wrapper(tf_optim.SGD(1, gradient_accumulation_steps=accumulation), 4.0), named("w", 1.0)
+        optimizer.build([w])
+    assert run_shares(optimizer, [w], [shares(1.0, np.inf)]) == [1]
+    assert int(optimizer.inner_optimizer.skipped_steps) == 1
+    scale = optimizer.dynamic_scale.numpy()
+    assert scale == (2 if wrapper is tf_optim.LossScaleOptimizer else 4)
+    run_shares(optimizer, [w], [shares(1.0, 3.0)] * 2)
+    assert w.numpy() == 1 - 8 / scale / (accumulation or 1)
+    assert_copies_identical([w, optimizer.dynamic_scale])
+
+
+def test_accumulation_needs_one_all_reduce_a_real_step(monkeypatch):
+    calls, reduce = [], strategy.extended.batch_reduce_to
+
+    def counted(*arguments):
+        tf.numpy_function(lambda: calls.append(1), [], [], stateful=True)
+        return reduce(*arguments)
+
+    monkeypatch.setattr(strategy.extended, "batch_reduce_to", counted)
+    with strategy.scope():
+        optimizer, variables = tf_optim.SGD(gradient_accumulation_steps=3), make_variables()
+    run_shares(optimizer, variables, dense_steps(7)[0])
+    assert len(calls) == 2
+
+
+def test_a_step_without_merge_call(monkeypatch):
+    """As on GPUs under an outer XLA function, where each replica runs the whole step by itself."""
+    original = tf.distribute.ReplicaContext.merge_call
+
+    def refuse_ours(self, function, *arguments, **keywords):
+        if function.__module__.startswith("tf_optim"):
+            raise RuntimeError("`merge_call` called while defining a new graph or a tf.function.")
+        return original(self, function, *arguments, **keywords)
+
+    monkeypatch.setattr(tf.distribute.ReplicaContext, "merge_call", refuse_ours)
+    monkeypatch.setattr(
+        tf_optim.engine.step, "when", lambda condition, action: action()
+    )  # CPUs allow no collective in a branch
+    check_against_one_device(lambda: tf_optim.Adam(0.1, global_clipnorm=1.0), SHAPES, dense_steps(3))
+    check_against_one_device(lambda: tf_optim.LazyAdam(0.1), TABLE, sparse_steps(3))
+
+
+def test_scopes():
+    optimizer, plain = tf_optim.SGD(1), named("w", 1.0)
+    with strategy.scope():
+        w = named("w", 1.0)
+    assert run_shares(optimizer, [w], [shares(1.0, 2.0)]) == [-2]
+    assert train(optimizer, [w], [[1.0]]) == [-3]  # outside `strategy.run`, the gradient is the sum
+    assert_copies_identical([w])
+    with pytest.raises(ValueError, match=r"strategy\.scope"):
+        run_shares(tf_optim.SGD(1), [plain], [shares(1.0, 2.0)])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"shard_state": True, "gradient_accumulation_steps": 2, "use_ema": True}], ids=["plain", "sharded"]
+)
+def test_fit_ends_where_one_device_does(options):
+    def run(model):
+        optimizer = tf_optim.create_optimizer(
+            model, "adamw", 0.05, 0.1, groups=[{"params": "table", "lazy": True}], **options
+        )
+        fit(compiled(model, optimizer), 3, id_data(16))
+        return model.get_weights()
+
+    with strategy.scope():
+        weights = run(embedding_model())
+    assert_close(weights, run(embedding_model()))
+
+
+def test_fit_under_mixed_float16_survives_an_overflow_on_the_last_replica():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        with strategy.scope():
+            model = compiled(small_model(), tf_optim.Adam(0.1))
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    before, x = model.get_weights(), np.zeros((4, 3), "float32")
+    y = np.array(model(x), "float32")
+    y[-1] = 1e4
+    with pytest.warns(UserWarning, match="skipped"):
+        fit(model, data=(x, y))
+    assert_same(model.get_weights(), before)
+
+
+def test_the_monitor():
+    with strategy.scope():
+        model = monitored_model(momentum=1e-30, shard_state=True)
+    history, expected = fit(model, callbacks=[tf_optim.callbacks.OptimizerMonitor()]).history, expected_logs(1.5)
+    assert {key: history[key][0] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_sharded_state_is_balanced_and_the_plan_says_where():
+    with strategy.scope():
+        ids = keras.Input((4,), dtype="int32")
+        x = keras.layers.Embedding(2000, 32)(ids)
+        for _ in range(2):
+            x = keras.layers.LayerNormalization()(x + keras.layers.MultiHeadAttention(4, 8)(x, x))
+            x = keras.layers.LayerNormalization()(x + keras.layers.Dense(32)(keras.layers.Dense(128)(x)))
+        model, optimizer = keras.Model(ids, x), tf_optim.Adam(shard_state=True)
+    optimizer.build(model.trainable_variables)
+    held = {f"{KIND}:{i}": 0 for i in range(COUNT)}
+    for variable in optimizer.variables[2:]:
+        (copy,) = strategy.experimental_local_results(variable.value)
+        held[copy.device.split("device:")[1]] += copy.numpy().nbytes
+    assert sum(held.values()) == 8 * model.count_params()
+    assert max(held.values()) <= 1.2 / COUNT * sum(held.values())
+    plan, lines = optimizer.plan(), []
+    assert {device: sum(line["bytes_by_device"].get(device, 0) for line in plan) for device in held} == held
+    assert (plan[0]["split"], plan[0]["devices"], plan[1]["split"]) == ((COUNT, 1), list(held), (1, 1, 1))
+    optimizer.summary(lines.append)
+    assert lines[0].count("State on") == COUNT
+
+
+def test_saved_state_does_not_depend_on_the_replicas():
+    """The run on four replicas saves in the middle of an accumulation; those on fewer resume from it."""
+    folder, data = Path(os.environ["SAVED"]), id_data(12)
+
+    def new():
+        return compiled(
+            embedding_model(), tf_optim.Nadam(0.05, lazy=True, shard_state=True, gradient_accumulation_steps=2)
+        )
+
+    if COUNT == 4:
+        with strategy.scope():
+            model = new()
+        fit(model, data=data)
+        model.save(folder / "m.keras")
+        tf.train.Checkpoint(model=model, optimizer=model.optimizer).write(str(folder / "checkpoint"))
+    unbroken = new()
+    fit(unbroken, 2, data)
+    with strategy.scope():
+        models = [keras.saving.load_model(folder / "m.keras"), new()]
+    tf.train.Checkpoint(model=models[1], optimizer=models[1].optimizer).read(
+        str(folder / "checkpoint")
+    ).expect_partial()
+    for model in models:
+        fit(model, data=data)
+        assert_close(model.get_weights(), unbroken.get_weights())
+
+
+@pytest.fixture(scope="module")
+def lenet():
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        layers = [keras.Input((32, 32, 1))]
+        for filters in (6, 16):
+            layers += [
+                keras.layers.Conv2D(filters, 5, activation="relu", name=f"conv_{filters}"),
+                keras.layers.MaxPool2D(),
+            ]
+        model = keras.Sequential([*layers, keras.layers.Flatten(), keras.layers.Dense(10, name="head")])
+
+    def gradients(samples):
+        with tf.GradientTape() as tape:
+            logits = model(tf.fill([samples, 32, 32, 1], 0.01))
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(tf.ones([samples], tf.int32), logits))
+        return loss, [g / COUNT for g in tape.gradient(loss, model.trainable_variables)]
+
+    return model, model.get_weights(), gradients
+
+
+def assert_lenet_learns(lenet, samples=8 // COUNT, graph=True, params=None, **options):
+    model, start, gradients = lenet
+    model.set_weights(start)
+    with strategy.scope():
+        optimizer = tf_optim.create_optimizer(params or model, **{"lr": 0.01, "weight_decay": 1e-5, **options})
+
+    def step():
+        strategy.run(lambda: optimizer.apply([optimizer.scale_loss(g) for g in gradients(samples)[1]]))
+
+    before, step = float(gradients(samples)[0]), tf.function(step, autograph=False) if graph else step
+    for _ in range(10):
+        step()
+    assert float(gradients(samples)[0]) < before
+
+
+RATES, DECAYS, SCALES = np.geomspace(1e-4, 0.2, 6), np.geomspace(1e-5, 0.05, 6), np.linspace(0.1, 1, 6)
+RECIPES = [
+    *(
+        {"opt": o, "nesterov": n, "filter_bias_and_bn": f}
+        for o in ("sgd", "momentum")
+        for n in (False, True)
+        for f in (False, True)
+    ),
+    *({"opt": o, "samples": n} for o in ("adam", "adamW", "rmsprop", "adagrad") for n in (1, 2, 4, 8, 16)),
+    *({"opt": "momentum", "momentum": m} for m in (0.1, 0.5, 0.99)),
+    *(
+        {"opt": "adamW", "lr": RATES[i], "weight_decay": DECAYS[(i + 3) % 6], "loss_scale": SCALES[5 - i]}
+        for i in range(6)
+    ),
+]
+
+
+@pytest.mark.parametrize("options", RECIPES, ids=str)
+def test_lenet(lenet, options):
+    assert_lenet_learns(lenet, **options)
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_lenet_with_groups(lenet, graph):
+    variables = lenet[0].trainable_variables
+    groups = [
+        {"params": variables[4:], "lr": 0.005},
+        {"params": variables[:4], "weight_decay": 0.01, "grad_centralization": True},
+        {"order_params": variables},
+    ]
+    assert_lenet_learns(lenet, graph=graph, params=groups, opt="momentum")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "decay", "scale"), list(itertools.product(RATES, DECAYS, SCALES)))
+def test_lenet_grid(lenet, rate, decay, scale):
+    assert_lenet_learns(lenet, opt="adamW", lr=rate, weight_decay=decay, loss_scale=scale)

@@ -1,0 +1,83 @@
+"""Runs the tests in replicas/, each strategy in a process of its own: two in one process can abort TensorFlow."""
+
+import json
+import signal
+import socket
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import TESTS, assert_close, assert_same, compiled, finish, fit, run_python, small_model, start_python
+
+import tf_optim
+
+CASES = TESTS / "replicas"
+
+
+def run_cases(replicas, folder, *selection):
+    arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", CASES / "mirrored.py", *selection]
+    assert " passed" in run_python(*arguments, REPLICAS=str(replicas), SAVED=str(folder))
+
+
+def test_four_replicas_then_their_state_on_one_and_on_two(tmp_path):
+    run_cases(4, tmp_path, "-k", "not lenet")
+    run_cases(1, tmp_path, "-k", "saved or fit_ends")
+    run_cases(2, tmp_path, "-k", "saved")
+
+
+def test_two_replicas(tmp_path):
+    run_cases(2, tmp_path, "-k", "not saved and not lenet")
+
+
+def test_lenet_recipes(tmp_path):
+    run_cases(2, tmp_path, "-k", "lenet")
+
+
+@pytest.mark.slow
+def test_lenet_grid(tmp_path):
+    run_cases(2, tmp_path, "-m", "slow")
+
+
+def start_workers(folder, *arguments):
+    with socket.socket() as first, socket.socket() as second:
+        for each in (first, second):
+            each.bind(("127.0.0.1", 0))
+        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (first, second)]}
+    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)]
+    return [start_python(CASES / "worker.py", folder, *arguments, TF_CONFIG=config) for config in configs]
+
+
+def test_two_workers_equal_one_device_and_resume_after_a_kill(tmp_path):
+    survivor, victim = start_workers(tmp_path, "kill")
+    try:
+        finish(victim, expect=-signal.SIGKILL, timeout=300)
+    finally:
+        survivor.kill()
+        survivor.communicate()
+    workers = start_workers(tmp_path, "resume")
+    try:
+        for worker in workers:
+            finish(worker, timeout=300)
+    finally:
+        for worker in workers:
+            worker.kill()
+    run_python(CASES / "worker.py", tmp_path, "alone")
+    first, second, alone = (np.load(tmp_path / f"{name}.npz") for name in ("0", "1", "alone"))
+    assert first["resumed_from"] == 4
+    assert_same(first.values(), second.values())
+    assert_same([first["resumed"]], [first["unbroken"]])
+    assert_close([first["unbroken"], first["fit"]], [alone["unbroken"], alone["fit"]])
+
+
+def test_one_device_strategy_and_an_unsupported_one():
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        model = compiled(small_model(), tf_optim.Adam(0.05, shard_state=True))
+    plain = compiled(small_model(), tf_optim.Adam(0.05))
+    for each in (model, plain):
+        fit(each)
+    assert_close(model.get_weights(), plain.get_weights())
+    with (
+        tf.distribute.experimental.CentralStorageStrategy(["CPU:0"]).scope(),
+        pytest.raises(ValueError, match="not support"),
+    ):
+        tf_optim.Adam()
