@@ -57,7 +57,7 @@ def test_fifty_groups_compile_no_more_than_one():
 
 
 def test_tensors_and_optimizers_of_one_shape_keep_their_own_state():
-    shapes = {f"layer_{i}/kernel": (6, 3) for i in range(13)}  # one shared launch, and a remainder
+    shapes = {f"layer_{i}/kernel": (6, 3) for i in range(17)}  # one shared launch, and a remainder
     steps = make_gradients(3, shapes)
     together = train(tf_optim.Adam(0.1), make_variables(shapes), steps)
     optimizers, variables = [tf_optim.Adam(0.1) for _ in shapes], make_variables(shapes)

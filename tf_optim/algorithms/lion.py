@@ -15,6 +15,7 @@ from ..engine.rule import (
     Settings,
     State,
     Tensor,
+    after,
     keeps,
 )
 from ..optimizer import Optimizer
@@ -24,7 +25,8 @@ from ..registry import register
 def lion(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """w ← w - lr·sign(β₁m + (1-β₁)g);  m ← β₂m + (1-β₂)g."""
     m = s["momentum"]
-    return w - h.lr * tf.sign(h.beta_1.average(m, g)), {"momentum": h.beta_2.average(m, g)}
+    w = w - h.lr * tf.sign(h.beta_1.average(m, g))
+    return w, {"momentum": after(w, h.beta_2.average(m, g), h)}
 
 
 @register("drop-in")

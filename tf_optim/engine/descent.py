@@ -58,7 +58,8 @@ class Descent:
     def __init__(self, store: Store, replicas: Replicas, entries: Sequence[Entry], table: Tensor) -> None:
         self.store, self.replicas, self.entries = store, replicas, entries
         self.places = {entry: place for place, entry in enumerate(entries)}
-        self._set_coefficients(table, ())
+        self.table = table
+        self.pooled: tuple[str, ...] = ()
 
     @classmethod
     def start(
@@ -81,10 +82,6 @@ class Descent:
             tensors = [settings, rates, steps, unscale, norms]
             return cls(store, replicas, entries, launch(scalars.coefficients, store.algorithm, tensors, store.mode))
 
-    def _set_coefficients(self, table: Tensor, pooled: tuple[str, ...]) -> None:
-        self.table, self.pooled = table, pooled
-        self._rows: dict[str, list[Tensor]] = {}
-
     def column(self, name: str) -> Tensor:
         return self.table[:, scalars.coefficient_names(self.store.algorithm).index(name)]
 
@@ -99,20 +96,16 @@ class Descent:
                 raise RuntimeError("shard_state=True cannot run inside a step that XLA compiles per replica.")
             copies = [self.replicas.copies(slot.value) for slot in slots.values()]
             for replica in range(len(weights)) if home.owner is None else [home.owner]:
-                device = weights[replica].device
-                if device not in self._rows:
-                    with tf.device(device):
-                        self._rows[device] = tf.unstack(self.table)
-                tensors = [self._rows[device][self.places[entry]], weights[replica].handle]
+                tensors = [weights[replica].handle]
                 tensors += [copy[replica if home.owner is None else 0].handle for copy in copies]
                 if gradient is not None:
                     tensors += [gradient[replica]] if form == "dense" else gradient[replica]
-                jobs.append(Job(static, tensors, device, entry.recipe.size))
+                jobs.append(Job(static, tensors, weights[replica].device, entry.recipe.size, self.places[entry]))
         return jobs
 
     def _launch(self, body: Body, jobs: Mapping[Entry, Sequence[Job]]) -> dict[Entry, list[Outcome]]:
         """Runs the jobs and hands new weights over. Returns one outcome for each piece."""
-        results = iter(launch_all(body, [job for each in jobs.values() for job in each], self.store.mode))
+        results = iter(launch_all(body, [job for each in jobs.values() for job in each], self.store.mode, self.table))
         outcomes = {entry: [next(results) for _ in each][: len(entry.pieces)] for entry, each in jobs.items()}
         for entry, each in outcomes.items():
             if not each[0].handed:
@@ -134,14 +127,14 @@ class Descent:
 
     def _append(self, values: Mapping[str, Tensor]) -> None:
         columns = tf.tile(tf.stack(list(values.values()))[None], [len(self.entries), 1])
-        self._set_coefficients(tf.concat([self.table, columns], 1), self.pooled + tuple(values))
+        self.table, self.pooled = tf.concat([self.table, columns], 1), self.pooled + tuple(values)
 
     def _pool(self, gradients: Gradients) -> None:
         store, pool = self.store, self.store.algorithm.rule.pool
         assert pool
         self._append({name: self.replicas.read(store.scalars[name].value) for name in store.pooled})
         jobs = [self._jobs(entry, gradient)[0] for entry, gradient in gradients.items()]
-        totals = tf.unstack(tf.reduce_sum(tf.stack(launch_all(kernels.measure, jobs, store.mode)), 0))
+        totals = tf.unstack(tf.reduce_sum(tf.stack(launch_all(kernels.measure, jobs, store.mode, self.table)), 0))
         names = scalars.coefficient_names(store.algorithm) + self.pooled
         h = scalars.as_settings(store.algorithm, dict(zip(names, tf.unstack(self.table[0]), strict=True)))
         new = pool.combine(totals, h)
@@ -155,7 +148,7 @@ class Descent:
             jobs = self._jobs(entry, gradient)
 
             def refresh(jobs: Sequence[Job] = jobs) -> None:
-                launch_all(kernels.refresh, jobs, "graph" if self.store.mode == "xla" else "python")
+                launch_all(kernels.refresh, jobs, "graph" if self.store.mode == "xla" else "python", self.table)
 
             if dict(entry.recipe.options).get("refreshes"):
                 when(due[self.places[entry]], refresh)

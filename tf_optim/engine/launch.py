@@ -7,6 +7,7 @@ serve every optimizer in the process, and `tf.function` cannot mistake one mirro
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...]], ...]
 # A launch costs as much as updating some 20,000 weights, so small tensors share one. Compile time grows
 # with the tensors in a launch, hence the second limit.
 LAUNCH_WEIGHTS = 1 << 18
-LAUNCH_TENSORS = 10
+LAUNCH_TENSORS = 16
 
 
 def detached(function: Callable[[], T]) -> T:
@@ -86,36 +87,59 @@ class Job(NamedTuple):
     tensors: Sequence[Tensor]
     device: str
     weights: int
+    row: int = 0  # of the table of coefficients, if the launch has one
 
 
-def _several(static: tuple[Body, Hashable, int, Mode], *tensors: Tensor) -> list[Any]:
-    body, inner, width, mode = static
-    return [launch(body, inner, tensors[i : i + width], mode) for i in range(0, len(tensors), width)]
+def _several(static: tuple[Body, tuple[tuple[Hashable, int], ...], bool, Mode], *tensors: Tensor) -> list[Any]:
+    body, parts, has_table, mode = static
+    rows = [[row] for row in tf.unstack(tensors[0])] if has_table else [[] for _ in parts]
+    rest = iter(tensors[has_table:])
+    return [
+        launch(body, inner, [*row, *itertools.islice(rest, count)], mode)
+        for row, (inner, count) in zip(rows, parts, strict=True)
+    ]
 
 
 def _launch_size(count: int, weights: int) -> int:
     """How many of `count` like tensors go in one launch; a divisor spares a kernel for the remainder."""
-    most = max(1, min(LAUNCH_TENSORS, LAUNCH_WEIGHTS // max(weights, 1), count))
+    most = max(1, min(LAUNCH_TENSORS, LAUNCH_WEIGHTS // max(weights, 1)))
     return next((size for size in range(most, most // 2, -1) if count % size == 0), most)
 
 
-def launch_all(body: Body, jobs: Sequence[Job], mode: Mode) -> list[Any]:
-    """The result of `body` for each job. Small jobs of one kind run in one launch."""
+def _launches(jobs: Sequence[Job]) -> list[list[int]]:
+    """Like jobs fill launches that share one kernel. What is left over goes in mixed ones."""
     kinds: dict[Hashable, list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
         kinds[job.static, job.device, _signature(job.tensors)].append(index)
-    results: list[Any] = [None] * len(jobs)
+    launches: list[list[int]] = []
+    filling: dict[str, list[int]] = {}
     for indices in kinds.values():
-        first = jobs[indices[0]]
-        size = _launch_size(len(indices), first.weights)
-        shared = len(indices) // size * size if size > 1 else 0
-        with tf.device(first.device):
-            for start in range(0, shared, size):
-                chunk = indices[start : start + size]
-                tensors = [x for index in chunk for x in jobs[index].tensors]
-                outputs = launch(_several, (body, first.static, len(first.tensors), mode), tensors, mode)
-                for index, output in zip(chunk, outputs, strict=True):
-                    results[index] = output
-            for index in indices[shared:]:
-                results[index] = launch(body, first.static, jobs[index].tensors, mode)
+        size = _launch_size(len(indices), jobs[indices[0]].weights)
+        whole = len(indices) // size * size
+        launches += [indices[start : start + size] for start in range(0, whole, size)]
+        for index in indices[whole:]:
+            mixed = filling.get(jobs[index].device)
+            if not mixed or len(mixed) == LAUNCH_TENSORS or sum(jobs[i].weights for i in mixed) > LAUNCH_WEIGHTS:
+                mixed = filling[jobs[index].device] = []
+                launches.append(mixed)
+            mixed.append(index)
+    return launches
+
+
+def launch_all(body: Body, jobs: Sequence[Job], mode: Mode, table: Tensor | None = None) -> list[Any]:
+    """The result of `body` for each job. With a `table`, each job gets its row of it as its first tensor."""
+    results: list[Any] = [None] * len(jobs)
+    for indices in _launches(jobs):
+        chosen = [jobs[index] for index in indices]
+        tensors, rows = [x for job in chosen for x in job.tensors], [job.row for job in chosen]
+        with tf.device(chosen[0].device):
+            if table is not None:
+                tensors.insert(0, tf.gather(table, rows if len(chosen) > 1 else rows[0]))
+            if len(chosen) == 1:
+                outputs = [launch(body, chosen[0].static, tensors, mode)]
+            else:
+                parts = tuple((job.static, len(job.tensors)) for job in chosen)
+                outputs = launch(_several, (body, parts, table is not None, mode), tensors, mode)
+        for index, output in zip(indices, outputs, strict=True):
+            results[index] = output
     return results

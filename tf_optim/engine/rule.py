@@ -122,6 +122,11 @@ def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:
     return lambda h, shape: [Slot(name) for name in names]
 
 
+def after(first: Tensor, value: Tensor, h: Settings) -> Tensor:
+    """`value`, computed after `first`. XLA copies old state that two results read in no given order."""
+    return tf.where(h.t < 0, first, value)
+
+
 def norm64(x: Tensor) -> Tensor:
     """The L2 norm in float64. It is finite exactly when all of `x` is."""
     if x.dtype != tf.float64:
