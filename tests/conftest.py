@@ -11,3 +11,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=20, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+CORE = ("reference", "saving", "resume", "from_keras", "groups", "averages", "loss_scale", "precision", "compilation")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in CORE:
+            item.add_marker(pytest.mark.core)

@@ -102,7 +102,9 @@ def test_values_at_the_edge_and_contradictions_are_refused(options):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("rate", [1, np.float32(1), np.int64(1), tf.constant(1.0), lambda step: step + 1, lambda: 1])
+@pytest.mark.parametrize(
+    "rate", [1, np.float32(1), np.int64(1), tf.constant(1.0), lambda step: step + 1, lambda step: 0.9**step, lambda: 1]
+)
 def test_any_kind_of_number_or_callable_is_a_rate(rate, mode):
     assert train(tf_optim.SGD(rate, momentum=0), [named("w", 1.0)], [ONE], mode) == [0]
 
@@ -197,3 +199,12 @@ def test_a_subclass_with_update_step_is_refused():
 
 def test_another_backend_is_refused_plainly():
     assert "needs Keras's TensorFlow backend" in run_python("-c", "import tf_optim", KERAS_BACKEND="jax", expect=1)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_one_norm_and_one_average_cover_a_gradient_from_an_earlier_micro_batch():
+    optimizer = tf_optim.SGD(1, global_clipnorm=1, gradient_accumulation_steps=2, use_ema=True, ema_momentum=0.5)
+    variables = [named("a", 0.0), named("b", 0.0)]
+    assert_close(train(optimizer, variables, [[6.0, 8.0], [0.0, None]] * 2), [-1.2, -1.6])
+    optimizer.finalize_variable_values(variables)
+    assert_close(variables, [-0.9, -1.2])

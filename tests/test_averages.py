@@ -13,6 +13,7 @@ from helpers import (
     make_gradients,
     make_variables,
     named,
+    slices,
     small_data,
     small_model,
     train,
@@ -141,3 +142,33 @@ def test_batch_norm_statistics_are_refreshed_for_the_average():
     assert_close([norm.moving_mean, norm.moving_variance, norm.momentum], [hidden.mean(0), hidden.var(0), 0.99])
     refresh_batch_norm(model, tf.data.Dataset.from_tensor_slices((x[:7], y[:7])).batch(4))
     assert_close([norm.moving_mean], [hidden[:7].mean(0)])
+
+
+@pytest.mark.parametrize(("options", "expected"), [({"use_ema": True}, 3), ({"lookahead_steps": 2}, 3.5)])
+def test_a_variable_that_joins_within_one_trace_starts_from_its_own_weights(options, expected):
+    optimizer, a, b = tf_optim.SGD(1, **options), named("a", 4.0), named("b", 4.0)
+    tf.function(lambda: [optimizer.apply(ONE, [v]) for v in (a, b)], autograph=False)()
+    optimizer.finalize_variable_values([b])
+    assert float(b) == expected
+
+
+def test_averages_that_were_loaded_before_build_are_found(tmp_path):
+    source = by_batches(AVERAGING["ema"], 1)
+    source.save_weights(tmp_path / "m.weights.h5")
+    model = compiled(small_model(), AVERAGING["ema"]())
+    model.load_weights(tmp_path / "m.weights.h5")
+    with pytest.raises(ValueError, match="build"), model.optimizer.averaged_weights():
+        pass
+    with source.optimizer.averaged_weights():
+        assert_close(
+            [model.predict(small_data()[0], callbacks=[AveragedWeights()], verbose=0)], [source(small_data()[0])]
+        )
+
+
+def test_lazy_schedule_free_serves_an_unlisted_row_unchanged():
+    optimizer, table, served = tf_optim.ScheduleFreeAdamW(0.1, lazy=True), named("table", [[1.0], [1.0]]), []
+    for rows in ([0, 1], [0]):
+        train(optimizer, [table], [[slices(rows, np.ones((len(rows), 1)))]] * 4)
+        optimizer.finalize_variable_values([table])
+        served.append(table.numpy()[1])
+    assert_same(served[:1], served[1:])

@@ -43,7 +43,6 @@ def make(name, rate=0.02, **options):
 def test_the_registry_has_every_public_class():
     public = {name for name in tf_optim.__all__ if isinstance(getattr(tf_optim, name), type)}
     assert set(NAMES) == public - {"Optimizer", "LossScaleOptimizer"}
-    assert len(NAMES) == 29
     with pytest.raises(TypeError, match="fast"):
         tf_optim.list_optimizers(fast=True)
 

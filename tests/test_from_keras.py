@@ -1,4 +1,5 @@
 import keras
+import numpy as np
 import pytest
 from helpers import assert_close, make_gradients, make_variables, named, train, values
 from test_keras_parity import DROP_INS, OWN
@@ -54,3 +55,14 @@ def test_other_classes_are_refused():
     for other in (keras.optimizers.Lamb(), tf_optim.Adam(), type("Adam", (keras.optimizers.Adam,), {})()):
         with pytest.raises(TypeError, match="takes an instance of Keras's"):
             tf_optim.from_keras(other)
+
+
+def test_an_average_added_on_the_way_starts_from_the_weights():
+    theirs, w = keras.optimizers.SGD(1.0), named("w", 8.0)
+    train(theirs, [w], [[np.ones((), "float32")]] * 2)
+    ours = tf_optim.from_keras(theirs, use_ema=True)
+    train(ours, [w], [[1.0]])
+    ours.finalize_variable_values([w])
+    assert float(w) == 5
+    with pytest.raises(ValueError, match="gradient_accumulation_steps"):
+        tf_optim.from_keras(theirs, gradient_accumulation_steps=2)

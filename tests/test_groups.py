@@ -227,3 +227,9 @@ def test_a_class_checks_its_patterns_when_it_is_built():
     optimizer = tf_optim.Adam(groups=[{"params": "haed/*"}])
     with pytest.raises(ValueError, match="dense/kernel"):
         optimizer.build(make_variables())
+
+
+def test_a_layer_with_weights_that_do_not_train_can_be_a_group_of_a_list():
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.BatchNormalization()])
+    optimizer = plain_sgd(model.trainable_variables, groups=[{"params": model.layers[1], "lr": 0.3}])
+    assert moves(optimizer, model.trainable_variables) == [0.1, 0.1, 0.3, 0.3]

@@ -92,3 +92,17 @@ def test_bad_arguments():
         tf_optim.LossScaleOptimizer(tf_optim.SGD(loss_scale_factor=2))
     with pytest.raises(ValueError, match="initial_scale"):
         tf_optim.LossScaleOptimizer(tf_optim.SGD(), 0)
+
+
+def test_settings_reach_the_inner_optimizer():
+    optimizer = wrapped()
+    optimizer.weight_decay, optimizer.beta_1, optimizer.learning_rate = 0.1, 0.5, 0.25
+    inner = optimizer.inner_optimizer
+    assert (inner.weight_decay, inner.beta_1, float(inner.learning_rate), optimizer.weight_decay) == (
+        0.1,
+        0.5,
+        0.25,
+        0.1,
+    )
+    with pytest.raises(ValueError, match="loss_scale_factor"):
+        optimizer.loss_scale_factor = 2

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, compiled, make_gradients, make_variables, train, values
+from helpers import assert_close, compiled, make_gradients, make_variables, named, train, values
 
 import tf_optim
 
@@ -150,3 +150,28 @@ def test_muon_s_choice_can_be_overridden_is_shown_and_is_saved(tmp_path):
     assert muon_paths(optimizer) == ["tokens/embeddings", "conv/kernel"]
     optimizer.summary(lines.append)
     assert any("conv/kernel" in line and "| Muon" in line for line in lines[0].splitlines())
+
+
+@pytest.mark.parametrize("make", [lambda: tf_optim.ScheduleFreeAdamW(0.1), lambda: tf_optim.Prodigy(d0=0.01)])
+def test_a_weight_held_by_its_constraint_leaves_no_trace(make):
+    optimizer, w = make(), named("w", [0.0])
+    w.constraint = keras.constraints.NonNeg()
+    train(optimizer, [w], [[np.float32([1])]] * 30)
+    optimizer.finalize_variable_values([w])
+    assert_close([w, getattr(optimizer, "d", 0.01)], [[0], 0.01])
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_soap_trains_a_matrix_that_has_gradients_on_other_steps_only():
+    variables, (kernel, bias) = make_variables(), make_gradients(1)[0]
+    before = variables[0].numpy()
+    after, _ = train(tf_optim.Soap(0.1), variables, [[None, bias], [kernel, None]])
+    assert np.sum((before - after) * kernel) > 0.1
+
+
+def test_lookahead_leaves_a_frozen_variable():
+    optimizer, a, b = tf_optim.SGD(1, lookahead_steps=2), named("a", 0.0), named("b", 0.0)
+    optimizer.apply([1.0, 1.0], [a, b])
+    b.trainable = False
+    optimizer.apply([1.0], [a])
+    assert values([a, b]) == [-1, -1]

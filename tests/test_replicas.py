@@ -19,10 +19,16 @@ def run_cases(replicas, folder, *selection):
     assert " passed" in run_python(*arguments, REPLICAS=str(replicas), SAVED=str(folder))
 
 
-def test_four_replicas_then_their_state_on_one_and_on_two(tmp_path):
-    run_cases(4, tmp_path, "-k", "not lenet")
-    run_cases(1, tmp_path, "-k", "saved or fit_ends")
-    run_cases(2, tmp_path, "-k", "saved")
+def test_state_sharded_over_four_replicas_resumes_on_one_and_on_two(tmp_path):
+    run_cases(4, tmp_path, "-k", "saved or balanced")
+    for replicas in (1, 2):
+        run_cases(replicas, tmp_path, "-k", "saved")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("replicas", "tests"), [(4, "not lenet"), (1, "every_optimizer or fit_ends")])
+def test_other_numbers_of_replicas(replicas, tests, tmp_path):
+    run_cases(replicas, tmp_path, "-k", tests)
 
 
 def test_two_replicas(tmp_path):
@@ -47,6 +53,7 @@ def start_workers(folder, *arguments):
     return [start_python(CASES / "worker.py", folder, *arguments, TF_CONFIG=config) for config in configs]
 
 
+@pytest.mark.slow
 def test_two_workers_equal_one_device_and_resume_after_a_kill(tmp_path):
     survivor, victim = start_workers(tmp_path, "kill")
     try:

@@ -1,6 +1,7 @@
 """State finds its own variable, or the load says why it cannot."""
 
 import copy
+import functools
 import json
 import pickle
 import warnings
@@ -220,6 +221,12 @@ def identities(text):
         ("*dense dense_1 dense_2", "dense_4 dense_5", [1, 2]),
         ("dense dense_1 dense_2", "dense dense_2", [0, 2]),
         ("dense_1", "dense dense_1", [None, 0]),
+        ("fc_2", "fc_1", [None]),
+        ("old/dense net/dense_1", "net/dense net/dense_1", [0, 1]),
+        ("dense/fc dense_1/fc", "dense_2/fc dense_1/fc", [1, 0]),
+        ("head/dense body/dense_1", "body/dense_5 head/dense_6", [1, 0]),
+        ("one/dense two/dense_1 three/dense_2", "two/dense_7", [1]),
+        ("net/dense net/dense_1", "dense dense_1", [0, 1]),
         ("dense dense_1 dense_2", "dense_4 dense_5", "ambiguous"),
         ("*dense_1 dense_2 dense_3", "dense_1 dense_2", "ambiguous"),
     ],
@@ -265,3 +272,36 @@ def test_keras_s_own_wrapper_resumes_too(tmp_path):
     for each in models:
         fit(each)
     assert_same(*(each.get_weights() for each in models))
+
+
+def test_a_checkpoint_of_a_keras_optimizer_warns(tmp_path):
+    theirs = keras.optimizers.Adam()
+    train(theirs, make_variables(), make_gradients(1))
+    path = tf.train.Checkpoint(optimizer=theirs).write(str(tmp_path / "c"))
+    with pytest.warns(UserWarning, match="another optimizer"):
+        tf.train.Checkpoint(optimizer=tf_optim.Adam()).read(path).expect_partial()
+
+
+def test_rates_that_keras_cannot_serialize_can_be_pickled():
+    optimizer = tf_optim.SGD(functools.partial(float, 0.5))
+    assert pickle.loads(pickle.dumps(optimizer)).learning_rate == 0.5
+
+
+def test_a_restored_list_keeps_its_order_and_takes_new_exclusions():
+    def new():
+        return [named("a", 1.0), named("b", 1.0)]
+
+    first = tf_optim.create_optimizer(new(), "sgd", 1, 1.0, 0, False, False, groups=[{"params": "b", "lr_scale": 2}])
+    first.exclude_from_weight_decay([named("elsewhere", 1.0)])
+    second, variables = copy.deepcopy(first), new()
+    second.exclude_from_weight_decay(var_names=["(?i)A"])
+    second.build(variables)
+    second.apply([1.0, 3.0])
+    assert values(variables) == [0, -7]
+
+
+def test_weights_that_were_loaded_overrule_names():
+    first, variables = trained({"dense/kernel": (6, 3), "dense_1/kernel": (6, 3)})
+    swapped = [named("dense_1/kernel", variables[0].numpy()), named("dense/kernel", variables[1].numpy())]
+    second, steps = copy.deepcopy(first), make_gradients(1, TWINS)
+    assert_same(train(second, swapped, steps), train(first, variables, steps))

@@ -10,6 +10,7 @@ import keras
 from .core import Core
 from .engine import averages
 from .engine.monitor import Monitor
+from .engine.store import Store
 from .groups.depth import all_layers
 from .optimizer import Optimizer
 from .plan import group_names
@@ -80,20 +81,18 @@ class AveragedWeights(keras.callbacks.Callback):
         self._training = self._resumed = self._swapped = False
 
     @property
-    def _store(self) -> Any:
-        store = core_of(self.model, "AveragedWeights").store
-        averages.require(store)
-        return store
+    def _store(self) -> Store:
+        core = core_of(self.model, "AveragedWeights")
+        averages.require(core.store)
+        core.claim_loaded_state(self.model.trainable_variables)
+        return core.store
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._training, self._resumed = self._store is not None, False
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if not self._resumed:
-            store = self._store
-            if not store.entries:  # state that was loaded early waits for this
-                self.model.optimizer.build(self.model.trainable_variables)
-            averages.resume(store)
+            averages.resume(self._store)
             self._resumed = True
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -130,7 +129,7 @@ class OptimizerMonitor(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         core = core_of(self.model, "OptimizerMonitor")
-        core.store.monitor = Monitor(len(group_names(core)), core.store.strategy)
+        core.store.monitor = Monitor(len(group_names(core)), core.store.strategy, core.store.scalars.device)
         self.model.make_train_function(force=True)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:

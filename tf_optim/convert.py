@@ -6,13 +6,14 @@ module, and no other, reads attributes of its optimizers that begin with an unde
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import keras
 import numpy as np
 
-from .engine.entry import ACCUMULATOR
-from .engine.recipe import AVERAGE
+from .engine.entry import ACCUMULATOR, LISTED
+from .engine.recipe import AVERAGE, STARTED
 from .identity import identify
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
@@ -58,11 +59,13 @@ def _carry_state(theirs: Any, ours: Optimizer) -> None:
         for name in slots:
             if name == "product":
                 slots[name] = theirs._u_product.numpy()
+            elif name == STARTED[AVERAGE]:
+                slots[name] = np.float32(theirs.use_ema and snapshot.scalars["iteration"] >= snapshot.accumulation)
             elif name in attributes and getattr(theirs, attributes[name], None):
                 slots[name] = getattr(theirs, attributes[name])[index].numpy()
-        if "listed_rows" in slots:
+        if LISTED in slots:
             total = np.asarray(slots[ACCUMULATOR])
-            slots["listed_rows"] = (total != 0).any(axis=tuple(range(1, total.ndim))).astype(np.float32)
+            slots[LISTED] = (total != 0).any(axis=tuple(range(1, total.ndim))).astype(np.float32)
         snapshot.records[index] = Record(identity._replace(fingerprint=record.identity.fingerprint), slots)
     ours.core.restore(snapshot)
 
@@ -95,12 +98,16 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
 
     listed = getattr(optimizer, "_exclude_from_weight_decay", ())
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    if pattern is not None:
+        # Keras searches the variable's own name only. An expression with flags cannot be wrapped to say so.
+        plain = not pattern.flags & ~re.UNICODE
+        ours.exclude_from_weight_decay(var_names=f"(?:{pattern.pattern})(?=[^/]*$)" if plain else pattern.pattern)
+    if optimizer.built and ours.gradient_accumulation_steps != config["gradient_accumulation_steps"]:
+        raise ValueError("`gradient_accumulation_steps` cannot change in the middle of a run.")
     if optimizer.built:
         variables = optimizer._trainable_variables
         ours.exclude_from_weight_decay([v for v in variables if not optimizer._use_weight_decay(v)])
         _carry_state(optimizer, ours)
     elif listed:
         raise ValueError("Build the Keras optimizer first: until then it cannot tell which variables it excludes.")
-    elif pattern is not None:
-        ours.exclude_from_weight_decay(var_names=[pattern.pattern])
     return ours

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -107,7 +107,8 @@ class Core:
     def _add(self, variables: Sequence[Any]) -> None:
         entries, placements, used = self.describe(variables)
         saved = self.keeper.pair_waiting(entries)
-        self.store.add(entries)
+        late = self.store.entries or self.keeper.waiting
+        self.store.add(entries, self.store.steps if late else 0)
         self.grouping.commit(variables, placements, used)
         if saved:
             self.keeper.fill(saved)
@@ -139,6 +140,13 @@ class Core:
         entries = self.store.entries
         step.apply(self.store, {entries[id(storage(v))]: g for g, v in given}, checks, self.all_rates(), scale)
 
+    def claim_loaded_state(self, variables: Sequence[Any]) -> None:
+        """Builds now if state was loaded before `build`, because the averages are in it."""
+        if self.keeper.waiting and not self.store.entries:
+            if not variables:
+                raise ValueError("The loaded state needs its variables: call `build(model.trainable_variables)` first.")
+            self.build(variables)
+
     def warn_if_stuck(self, finishing: bool = False) -> None:
         now = self.store.scalars.values()
         idle = finishing and self._applied and now["iteration"] == self._iteration_when_finalized
@@ -156,7 +164,14 @@ class Core:
 
     def finalize(self, variables: Sequence[Any]) -> None:
         self.warn_if_stuck(finishing=True)
+        if variables:
+            self.claim_loaded_state(variables)
         averages.finalize(self.store, filter(None, map(self.store.find, variables)))
+
+    def config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
+        rate = self.store.scalars.values()["learning_rate"] if self.fixed_rate else serialize(self.rate)
+        groups = self.grouping.get_config(serialize)
+        return {"name": self.store.name, "learning_rate": rate, **self.store.settings, "groups": groups}
 
     def snapshot(self) -> Snapshot:
         self.warn_if_stuck()

@@ -6,12 +6,12 @@ built, and automatic layer names change (`dense` becomes `dense_7`) while keepin
 
 from __future__ import annotations
 
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from .engine.checks import path_of, storage
@@ -21,6 +21,7 @@ from .engine.rule import Shape
 SAMPLE = 32  # weights in a fingerprint
 
 Pairs = dict[int, int]
+Parts = list[tuple[str, int]]
 
 
 class Identity(NamedTuple):
@@ -43,9 +44,11 @@ class Identity(NamedTuple):
 
 def _fingerprint(value: tf.Variable) -> int | None:
     try:
-        return zlib.crc32(tf.reshape(value, [-1])[:SAMPLE].numpy().tobytes())
+        sample = tf.reshape(value, [-1])[:SAMPLE].numpy()
     except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):  # created by the trace under way
         return None
+    untrained = (sample == 0).all() or (sample == 1).all()  # as any new bias or scale is
+    return None if untrained else zlib.crc32(sample.tobytes())
 
 
 def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Identity]:
@@ -57,14 +60,27 @@ def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Ident
     ]
 
 
-def _parts(path: str) -> list[tuple[str, int]]:
+def _automatic_stems() -> set[str]:
+    """Keras names a layer after its class. Here without underscores, which its versions place differently."""
+    classes, stems = [keras.Layer], {"variable"}
+    for cls in classes:
+        classes += cls.__subclasses__()
+        stems.add(cls.__name__.lower().replace("_", ""))
+    return stems
+
+
+def _parts(path: str, automatic: set[str]) -> Parts:
     """From the last part to the first, each as its stem and its automatic number."""
-    found = (re.fullmatch(r"(.*?)(?:_(\d+))?", part, re.DOTALL) for part in reversed(path.split("/")))
-    return [(match[1], int(match[2] or 0)) for match in found if match]
+    parts = []
+    for part in reversed(path.split("/")):
+        stem, _, number = part.rpartition("_")
+        numbered = number.isdecimal() and stem.lower().replace("_", "") in automatic
+        parts.append((stem, int(number)) if numbered else (part, 0))
+    return parts
 
 
-def _kind(identity: Identity) -> Hashable:
-    return tuple(stem for stem, _ in _parts(identity.path)[:2]), identity.shape, identity.dtype
+def _stems(parts: Parts, depth: int) -> tuple[str, ...]:
+    return tuple(stem for stem, _ in parts[:depth])
 
 
 def _same_path(a: str, b: str) -> bool:
@@ -82,7 +98,10 @@ class _Matcher:
     """Pairs run from an index of `current` to one of `saved`; `now` and `then` are lists of those."""
 
     def __init__(self, saved: Sequence[Identity], current: Sequence[Identity]) -> None:
-        self.saved, self.current = saved, current
+        self.saved, self.current, automatic = saved, current, _automatic_stems()
+        self.parts = {x.path: _parts(x.path, automatic) for x in (*saved, *current)}
+        around = [{stem for x in side for stem, _ in self.parts[x.path][2:3]} for side in (saved, current)]
+        self.landmarks = {stem for stem in around[0] & around[1] if stem.lower().replace("_", "") not in automatic}
 
     def _unique(
         self, now: list[int], then: list[int], key: Callable[[Identity], Hashable], by_path: bool = False
@@ -103,28 +122,45 @@ class _Matcher:
     def by_path(self, now: list[int], then: list[int]) -> Pairs:
         return self._unique(now, then, lambda x: tuple(x.path.split("/")[-2:]), by_path=True)
 
+    def by_layer(self, now: list[int], then: list[int]) -> Pairs:
+        """A layer that was built in one model and saved in another has other leading parts after a reload."""
+        return self._unique(now, then, lambda x: (*x.path.split("/")[-2:], x.shape, x.dtype))
+
     def by_weights(self, now: list[int], then: list[int]) -> Pairs:
         return self._unique(now, then, lambda x: x.fingerprint and (x.fingerprint, x.shape, x.dtype))
 
     def by_order(self, now: list[int], then: list[int]) -> Pairs:
-        now = sorted(now, key=lambda i: _parts(self.current[i].path))
-        return dict(zip(now, sorted(then, key=lambda j: _parts(self.saved[j].path)), strict=True))
+        """Sorts both sides by as many enclosing layers as they agree on, and then by the layer itself."""
+        sides = [
+            {i: self.parts[identities[i].path] for i in indices}
+            for identities, indices in ((self.current, now), (self.saved, then))
+        ]
+        depth = min(len(parts) for side in sides for parts in side.values())
+        while depth > 1 and len({tuple(sorted(_stems(p, depth) for p in side.values())) for side in sides}) > 1:
+            depth -= 1
+        ordered = ([i for i, _ in sorted(side.items(), key=lambda x: x[1][:depth][::-1])] for side in sides)
+        return dict(zip(*ordered, strict=True))
+
+    def kind(self, identity: Identity) -> Hashable:
+        """Its own and its layer's stem, and the next one out if that is a given name that both sides have."""
+        parts = self.parts[identity.path]
+        around = parts[2][0] if len(parts) > 2 and parts[2][0] in self.landmarks else None
+        return _stems(parts, 2), around, identity.shape, identity.dtype
 
     def within_kind(self, now: list[int], then: list[int], renamed: bool) -> Pairs:
-        named, weighed = self.by_path(now, then), self.by_weights(now, then)
+        named, weighed = max(self.by_path(now, then), self.by_layer(now, then), key=len), self.by_weights(now, then)
         fewer = min(len(now), len(then))
-        if len(named) == len(now) == len(then):
-            return named
         if len(weighed) == fewer:
             return weighed
+        if len(named) == len(now) == len(then):
+            return named
         if len(now) == len(then):
             candidates = [self.by_order(now, then)]
         else:
             # Frozen variables are left out of a rebuilt optimizer, so the trainable ones may be all that came.
             active = [j for j in then if self.saved[j].trainable]
             candidates = [self.by_order(now, active)] if len(active) == len(now) else []
-            candidates += [named] if len(named) == fewer and not (renamed and candidates) else []
-            candidates = [] if renamed and candidates == [named] and len(active) != len(now) else candidates
+            candidates += [named] if len(named) == fewer and not renamed else []
         candidates = [c for c in candidates if all(c.get(i) == j for i, j in weighed.items())]
         if candidates and all(candidate == candidates[0] for candidate in candidates):
             return candidates[0]
@@ -143,10 +179,10 @@ def match(saved: Sequence[Identity], current: Sequence[Identity]) -> Pairs:
     Either side may have variables that the other lacks, since layers get frozen and unfrozen.
     """
     matcher = _Matcher(saved, current)
-    then = _index((j, _kind(x)) for j, x in enumerate(saved))
-    kinds = [(now, then[kind]) for kind, now in _index((i, _kind(x)) for i, x in enumerate(current)).items()]
+    then = _index((j, matcher.kind(x)) for j, x in enumerate(saved))
+    kinds = [(now, then[kind]) for kind, now in _index((i, matcher.kind(x)) for i, x in enumerate(current)).items()]
     kinds = [(now, old) for now, old in kinds if old]
-    renamed = any(len(now) == len(old) == 1 and not matcher.by_path(now, old) for now, old in kinds)
+    renamed = any(len(now) == len(old) == 1 and not matcher.by_layer(now, old) for now, old in kinds)
     pairs: Pairs = {}
     for now, old in kinds:
         pairs.update(matcher.within_kind(now, old, renamed))
@@ -156,6 +192,7 @@ def match(saved: Sequence[Identity], current: Sequence[Identity]) -> Pairs:
         return [i for i in range(len(current)) if i not in pairs], [j for j in range(len(saved)) if j not in taken]
 
     pairs.update(matcher.by_weights(*unpaired()))  # layers that were given other names
+    pairs.update(matcher.by_layer(*unpaired()))
     for i, j in matcher.by_path(*unpaired()).items():
         raise ValueError(f"The variable {current[i]} does not match the saved {saved[j]}.")
     return pairs

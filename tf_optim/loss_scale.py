@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from .arguments import COUNT, POSITIVE
-from .engine.replicas import Replicas
+from .engine.replicas import Replicas, current_strategy
 from .engine.step import DynamicScale
 from .engine.store import Scalars
 from .optimizer import Optimizer
@@ -20,6 +20,7 @@ from .saving.snapshot import FORMAT_VERSION, check_version
 
 # The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.
 LOWEST_SCALE, HIGHEST_SCALE = 2.0**-24, 2.0**100
+_FORWARDED = ("summary", "plan", "skipped_steps", "averaged_weights", "use_training_weights")
 _STATE = ("step_counter", "dynamic_scale")
 
 
@@ -29,7 +30,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     A step with a NaN or infinite gradient on any replica is skipped and halves the scale on all of them;
     `dynamic_growth_steps` good steps in a row double it. Sparse gradients stay sparse, and the scale and the
-    inner optimizer's state resume exactly. Other attributes, such as `summary`, are the inner optimizer's.
+    inner optimizer's state resume exactly. Settings, `summary`, `plan`, `skipped_steps` and the averages are
+    the inner optimizer's.
     """
 
     def __init__(
@@ -50,14 +52,27 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(
             inner_optimizer, initial_scale, COUNT.check("dynamic_growth_steps", dynamic_growth_steps), name=name
         )
+        for setting in inner_optimizer.core.store.settings:
+            self.__dict__.pop(setting, None)
         self.__dict__["_scalars"] = Scalars(self.name, {"step_counter": 0, "dynamic_scale": initial_scale})
+
+    def _is_inner_setting(self, name: str) -> bool:
+        return "_scalars" in self.__dict__ and name in self.inner_optimizer.core.store.settings
 
     def __getattr__(self, name: str) -> Any:
         if name in _STATE and "_scalars" in self.__dict__:
             return self._scalars[name]
-        if name in ("summary", "plan", "skipped_steps", "averaged_weights", "use_training_weights"):
+        if name in _FORWARDED or self._is_inner_setting(name):
             return getattr(self.inner_optimizer, name)
         return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_scalars" in self.__dict__ and name in ("loss_scale_factor", "initial_scale", "dynamic_growth_steps"):
+            raise ValueError(f"`{name}` cannot be set on a LossScaleOptimizer; create a new one.")
+        if self._is_inner_setting(name):
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -65,10 +80,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def build(self, var_list: Iterable[Any]) -> None:
         self.inner_optimizer.build(var_list)
-        self._scalars.move(self.inner_optimizer.core.store.strategy)
+        scalars = self.inner_optimizer.core.store.scalars
+        self._scalars.move(scalars.strategy, scalars.device)
         self.built = True
 
     def scale_loss(self, loss: Any) -> Any:
+        if not self.built and (strategy := current_strategy()):  # before a trace can capture the unmirrored scale
+            self._scalars.move(strategy)
         loss = tf.convert_to_tensor(loss)
         loss = tf.cast(loss, tf.float32) if loss.dtype == tf.float16 else loss
         return loss * tf.cast(self.dynamic_scale.value, loss.dtype)

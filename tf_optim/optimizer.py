@@ -87,7 +87,7 @@ class Optimizer(keras.optimizers.Optimizer):
         grouping = Grouping.parse(groups, per_group, rate)
         self._check_all(settings, grouping)
         # Keras gets a callable so that it makes no rate variable: ours is float64.
-        super().__init__(learning_rate=float, name=name)
+        super().__init__(learning_rate=lambda: 0.0, name=name)
         algorithm = _algorithm(self.rule, tuple(self.ranges.items()))
         for key in COMMON:
             self.__dict__.pop(key, None)
@@ -203,6 +203,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def averaged_weights(self) -> Iterator[None]:
         """The model holds the averaged weights inside the block, and its training weights again after it."""
         averages.require(self.core.store)
+        self.core.claim_loaded_state(self.core.default_variables())
         swapped = averages.swap_in(self.core.store)
         try:
             yield
@@ -215,6 +216,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
         A custom loop calls this after loading a checkpoint that was saved with averaged weights in place.
         """
+        self.core.claim_loaded_state(self.core.default_variables())
         averages.resume(self.core.store)
 
     def reset_state(self) -> None:
@@ -234,10 +236,7 @@ class Optimizer(keras.optimizers.Optimizer):
     # Saving
 
     def get_config(self) -> dict[str, Any]:
-        core = self.core
-        rate = core.store.scalars.values()["learning_rate"] if core.fixed_rate else rates.serialize(core.rate)
-        config = {"name": self.name, "learning_rate": rate, **core.store.settings}
-        return {**config, "groups": core.grouping.get_config()}
+        return self.core.config(rates.serialize)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> Optimizer:
@@ -271,19 +270,19 @@ class Optimizer(keras.optimizers.Optimizer):
     def __reduce__(self) -> tuple[Any, ...]:
         state: dict[str, Any] = {}
         self.save_own_variables(state)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The learning rate is a Python callable")
-            config = self.get_config()
-        # Pickle takes schedules and functions as they are, registered with Keras or not.
-        if not self.core.fixed_rate:
-            config["learning_rate"] = self.core.rate
-        for saved, group in zip((config["groups"] or {}).get("groups", ()), self.core.grouping.groups, strict=True):
-            if group.lr is not None:
-                saved["lr"] = group.lr
-        return type(self).from_config, (config,), state
+        # Pickle takes schedules and functions as they are, whether or not Keras could serialize them.
+        return type(self).from_config, (self.core.config(lambda rate: rate),), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.load_own_variables(state)
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """TensorFlow asks for each object in a checkpoint by name, and would pass over Keras's in silence."""
+        if "core" not in self.__dict__:  # Keras's constructor is tracking its own attributes
+            return super()._lookup_dependency(name, *args, **kwargs)
+        if name == "_iterations":
+            warn_of_other_state("one of Keras's", type(self).__name__)
+        return self._trackable_children().get(name)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         """What TensorFlow saves: the matched state for a checkpoint, live variables for a SavedModel."""

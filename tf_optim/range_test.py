@@ -90,12 +90,11 @@ def _fresh_copy(optimizer: Any) -> Any:
         inner, scale = _fresh_copy(optimizer.inner_optimizer), getattr(optimizer, "dynamic_scale", None)
         wrapper = LossScaleOptimizer if isinstance(inner, Optimizer) else type(optimizer)
         return wrapper(inner, optimizer.initial_scale if scale is None else float(scale.numpy()))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The learning rate is a Python callable")
-        config = {**optimizer.get_config(), "learning_rate": 1.0}
+    config = optimizer.core.config(lambda rate: rate) if isinstance(optimizer, Optimizer) else optimizer.get_config()
+    config["learning_rate"] = 1.0
     groups = config.get("groups") or {}
     for group in groups.get("groups", ()):
-        if isinstance(group.get("lr"), dict) or ("lr" in group and not groups["reference_rate"]):
+        if callable(group.get("lr")) or ("lr" in group and not groups["reference_rate"]):
             del group["lr"]
     return type(optimizer).from_config(config)
 
@@ -130,12 +129,12 @@ def find_learning_rate(
     """
     if getattr(model, "optimizer", None) is None:
         raise ValueError("`find_learning_rate` needs a compiled model.")
-    if not model.built:
-        raise ValueError("`find_learning_rate` needs a built model, to put its weights back: call it on a batch first.")
     low = POSITIVE.check("min_lr", min_lr)
     high, steps = Number(low, ends="()").check("max_lr", max_lr), Number(2, integer=True).check("steps", steps)
     if y is None and isinstance(data, tuple) and len(data) == 2:
         data, y = data
+    if not model.built:  # there must be weights to put back
+        model.evaluate(data, y, batch_size=batch_size, steps=1, verbose=0)
     sweep = _Sweep(np.geomspace(low, high, steps).tolist(), verbose)
 
     names = ("optimizer", "train_function", "steps_per_execution", "history", "stop_training")

@@ -48,7 +48,13 @@ def evaluate(rate: Rate, step: keras.Variable) -> Any:
     """The rate after `step` calls of `apply`."""
     if not callable(rate):
         return rate
-    return rate(tf.convert_to_tensor(step.value)) if _takes_step(rate) else rate()
+    if not _takes_step(rate):
+        return rate()
+    count = tf.convert_to_tensor(step.value)
+    try:
+        return rate(count)
+    except (TypeError, tf.errors.InvalidArgumentError):  # TensorFlow will not mix integers and floats: `0.9**step`
+        return rate(tf.cast(count, tf.float64))
 
 
 def as_float64(value: Any) -> tf.Tensor:

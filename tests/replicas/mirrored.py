@@ -192,7 +192,7 @@ def test_a_step_without_merge_call(monkeypatch):
     original = tf.distribute.ReplicaContext.merge_call
 
     def refuse_ours(self, function, *arguments, **keywords):
-        if function.__module__.startswith("tf_optim"):
+        if function.__module__.startswith("tf_optim") or "gather" in function.__name__:
             raise RuntimeError("`merge_call` called while defining a new graph or a tf.function.")
         return original(self, function, *arguments, **keywords)
 
@@ -213,6 +213,14 @@ def test_scopes():
     assert_copies_identical([w])
     with pytest.raises(ValueError, match=r"strategy\.scope"):
         run_shares(tf_optim.SGD(1), [plain], [shares(1.0, 2.0)])
+    with pytest.raises(TypeError, match="`var` is distributed"):
+        tf_optim.ops.apply_gradient_descent(w, 1.0, lr=1)
+
+
+def test_a_compiled_step_on_another_device_than_the_first():
+    optimizer = tf_optim.Adam(0.1)
+    with tf.device(f"{KIND}:1"):
+        assert_close(train(optimizer, [named("w", 1.0)], [[tf.constant(1.0)]], "xla"), [0.9])
 
 
 @pytest.mark.parametrize(

@@ -6,18 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    DECAY,
-    NON_NEGATIVE,
-)
-from ..engine.rule import (
-    Result,
-    Rule,
-    Settings,
-    State,
-    Tensor,
-    keeps,
-)
+from ..arguments import DECAY, NON_NEGATIVE
+from ..engine.rule import Result, Rule, Settings, State, Tensor, keeps
 from ..optimizer import Optimizer
 from ..registry import register
 

@@ -6,23 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    FLAG,
-    NON_NEGATIVE,
-    NON_POSITIVE,
-    POSITIVE,
-)
-from ..engine.rule import (
-    Decay,
-    Result,
-    Rule,
-    Settings,
-    Shape,
-    Slot,
-    State,
-    Tensor,
-    rms,
-)
+from ..arguments import FLAG, NON_NEGATIVE, NON_POSITIVE, POSITIVE
+from ..engine.rule import Decay, Result, Rule, Settings, Shape, Slot, State, Tensor, rms
 from ..optimizer import Optimizer
 from ..registry import register
 

@@ -6,14 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..engine.rule import (
-    Result,
-    Rule,
-    Settings,
-    State,
-    Tensor,
-    keeps,
-)
+from ..engine.rule import Result, Rule, Settings, State, Tensor, keeps
 from ..optimizer import Optimizer
 from ..registry import register
 from .adam import MOMENT_RANGES

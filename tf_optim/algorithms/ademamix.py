@@ -6,19 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    DECAY,
-    NON_NEGATIVE,
-    STEPS,
-)
-from ..engine.rule import (
-    Result,
-    Rule,
-    Settings,
-    State,
-    Tensor,
-    keeps,
-)
+from ..arguments import DECAY, NON_NEGATIVE, STEPS
+from ..engine.rule import Result, Rule, Settings, State, Tensor, keeps
 from ..optimizer import Optimizer
 from ..registry import register
 from .adam import MOMENT_RANGES, direction, moments

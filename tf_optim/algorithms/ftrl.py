@@ -6,19 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    NON_NEGATIVE,
-    NON_POSITIVE,
-    static,
-)
-from ..engine.rule import (
-    Result,
-    Rule,
-    Settings,
-    Slot,
-    State,
-    Tensor,
-)
+from ..arguments import NON_NEGATIVE, NON_POSITIVE, static
+from ..engine.rule import Result, Rule, Settings, Slot, State, Tensor
 from ..optimizer import Optimizer
 from ..registry import register
 

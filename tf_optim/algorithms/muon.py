@@ -6,25 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    COUNT,
-    DECAY,
-    FLAG,
-    Choice,
-    Flag,
-    optional,
-    static,
-)
-from ..engine.rule import (
-    Result,
-    Role,
-    Rule,
-    Settings,
-    Slot,
-    State,
-    Tensor,
-    norm,
-)
+from ..arguments import COUNT, DECAY, FLAG, Choice, Flag, optional, static
+from ..engine.rule import Result, Role, Rule, Settings, Slot, State, Tensor, norm
 from ..optimizer import Optimizer
 from ..registry import register
 from .adam import MOMENT_RANGES, adam

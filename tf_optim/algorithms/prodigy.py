@@ -6,19 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    FLAG,
-    POSITIVE,
-)
-from ..engine.rule import (
-    Pool,
-    Result,
-    Rule,
-    Settings,
-    State,
-    Tensor,
-    keeps,
-)
+from ..arguments import FLAG, POSITIVE
+from ..engine.rule import Pool, Result, Rule, Settings, Slot, State, Tensor, scalar_slot
 from ..optimizer import Optimizer
 from ..registry import register
 from .adam import MOMENT_RANGES, moments
@@ -34,8 +23,13 @@ def _gradient_sum(g: Tensor, s: State, h: Settings) -> Tensor:
     return h.beta_3 * s["gradient_sum"] + (k * h.d / h.d0) * g
 
 
+def _origin(w: Tensor, s: State) -> Tensor:
+    """w₀."""
+    return tf.where(s["started"] > 0, s["origin"], w)
+
+
 def _measure(w: Tensor, g: Tensor, s: State, h: Settings) -> list[Tensor]:
-    return [h.corrected_lr * tf.reduce_sum(g * s["way_back"]), tf.reduce_sum(tf.abs(_gradient_sum(g, s, h)))]
+    return [h.corrected_lr * tf.reduce_sum(g * (_origin(w, s) - w)), tf.reduce_sum(tf.abs(_gradient_sum(g, s, h)))]
 
 
 def _combine(totals: Any, h: Settings) -> State:
@@ -48,8 +42,8 @@ def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """m and v average d·g and its square;  k = d·lr·√(1-β₂ᵗ)/(1-β₁ᵗ);  w ← w - k·(m / (√v + d'ε) + wd·w)."""
     m, v = moments(h.d * g, s, h)
     step = (h.d * h.corrected_lr) * (m / (tf.sqrt(v) + h.next_d * h.epsilon) + h.weight_decay * w)
-    state = {"momentum": m, "velocity": v, "gradient_sum": _gradient_sum(g, s, h), "way_back": s["way_back"] + step}
-    return w - step, state
+    state = {"momentum": m, "velocity": v, "gradient_sum": _gradient_sum(g, s, h)}
+    return w - step, {**state, "origin": _origin(w, s), "started": tf.ones_like(h.t)}
 
 
 @register("newer")
@@ -58,7 +52,11 @@ class Prodigy(Optimizer):
 
     rule = Rule(
         prodigy,
-        keeps("momentum", "velocity", "gradient_sum", "way_back"),  # the last is w₀ - w
+        lambda h, shape: [
+            *map(Slot, ("momentum", "velocity", "gradient_sum")),
+            Slot("origin", exact=True),
+            scalar_slot("started"),
+        ],
         _derive,
         rowwise=False,
         decays_inside=True,

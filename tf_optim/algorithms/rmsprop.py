@@ -6,22 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    DECAY,
-    FLAG,
-    FRACTION,
-    NON_NEGATIVE,
-    static,
-)
-from ..engine.rule import (
-    Result,
-    Rule,
-    Settings,
-    Shape,
-    Slot,
-    State,
-    Tensor,
-)
+from ..arguments import DECAY, FLAG, FRACTION, NON_NEGATIVE, static
+from ..engine.rule import Result, Rule, Settings, Shape, Slot, State, Tensor
 from ..optimizer import Optimizer
 from ..registry import register
 

@@ -2,7 +2,7 @@
 
 The algorithm has three sequences: z takes the steps, x is its weighted average and is the model to serve, and
 gradients are taken at y = β₁x + (1-β₁)z. The variable holds y, or x when it is `serving`. The state is the
-lead z - y, which stays valid when weights are loaded or constrained.
+lead z - y, which stays valid when weights are loaded.
 """
 
 from __future__ import annotations
@@ -11,19 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    STEPS,
-    Number,
-)
-from ..engine.rule import (
-    Result,
-    Rule,
-    Settings,
-    Slot,
-    State,
-    Tensor,
-    scalar_slot,
-)
+from ..arguments import STEPS, Number
+from ..engine.rule import Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 from ..optimizer import Optimizer
 from ..registry import register
 from .adam import MOMENT_RANGES
@@ -55,6 +44,12 @@ def schedule_free_adamw(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return y + move, {**state, "velocity": v, "lead": s["lead"] + step - move, "peak_rate": peak, "worth": worth}
 
 
+def _slots(h: Settings, shape: Shape) -> list[Slot]:
+    # Each row knows whether it is serving, since a lazy step brings back only the rows that it lists.
+    serving = Slot("serving", shape=(*shape[:1], *[1] * (len(shape) - 1)), exact=True)
+    return [Slot("velocity"), Slot("lead"), serving, scalar_slot("peak_rate"), scalar_slot("worth")]
+
+
 @register("newer")
 class ScheduleFreeAdamW(Optimizer):
     """AdamW that needs a warm-up but no decay of the rate. The model holds the average after `fit`.
@@ -64,10 +59,12 @@ class ScheduleFreeAdamW(Optimizer):
 
     rule = Rule(
         schedule_free_adamw,
-        lambda h, shape: [Slot("velocity"), Slot("lead"), *map(scalar_slot, ("serving", "peak_rate", "worth"))],
+        _slots,
         decays_inside=True,
         evaluate=serve,
+        evaluate_writes=("serving",),
         resume=train,
+        offsets=("lead",),
     )
     ranges = {**MOMENT_RANGES, "beta_1": Number(0.0, 1.0, "()", decay=True), "warmup_steps": STEPS}
 

@@ -6,22 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import (
-    COUNT,
-    FRACTION,
-    optional,
-    static,
-)
-from ..engine.rule import (
-    Result,
-    Role,
-    Rule,
-    Settings,
-    Shape,
-    Slot,
-    State,
-    Tensor,
-)
+from ..arguments import COUNT, FRACTION, optional, static
+from ..engine.rule import REFRESH_IN, Result, Role, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 from ..optimizer import Optimizer
 from ..registry import register
 from .adam import MOMENT_RANGES, direction, moments
@@ -58,7 +44,8 @@ def soap(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     floor = tf.square(h.noise_floor) * tf.reduce_mean(v)
     step = _rotate(direction(_rotate(tf.reshape(m, h.matrix), s), tf.maximum(v, floor), h), s, back=True)
     factors = {side: h.beta_2.average(s[side], _gram(g, side)) for side in SIDES if side in s}
-    return w - h.lr * tf.reshape(step, w.shape), {"momentum": m, "velocity": tf.reshape(v, w.shape), **factors}
+    state = {"momentum": m, "velocity": tf.reshape(v, w.shape), **factors, REFRESH_IN: s[REFRESH_IN] - 1}
+    return w - h.lr * tf.reshape(step, w.shape), state
 
 
 def _unit_trace(x: Tensor) -> Tensor:
@@ -75,7 +62,7 @@ def _eigenvectors(factor: Tensor) -> Tensor:
 
 def _refresh(g: Tensor, s: State, h: Settings) -> State:
     """The eigenvectors of the first gradient's factors; later, one power iteration and a QR decomposition."""
-    state = {}
+    state = {REFRESH_IN: h.precondition_frequency}
     for side in (side for side in SIDES if side in s):
         basis = s[f"{side}_basis"]
 
@@ -103,11 +90,7 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
     for side, size in zip(SIDES, h.matrix or (), strict=False):
         if size <= h.max_precondition_dim:
             slots += [Slot(name, shape=(size, size), per_row=False, exact=True) for name in (side, f"{side}_basis")]
-    return slots
-
-
-def _due(h: Settings) -> State:
-    return {"refresh": tf.cast(tf.equal(tf.math.floormod(h.t - 1, h.precondition_frequency), 0), tf.float64)}
+    return slots + [scalar_slot(REFRESH_IN)] * h.refreshes
 
 
 @register("newer")
@@ -122,7 +105,7 @@ class Soap(Optimizer):
         input_axes: how many leading axes of a kernel are inputs, where the default view is wrong.
     """
 
-    rule = Rule(soap, _slots, _due, _choose, rowwise=False, refresh=_refresh)
+    rule = Rule(soap, _slots, specialize=_choose, rowwise=False, refresh=_refresh)
     ranges = {
         **MOMENT_RANGES,
         "precondition_frequency": COUNT,

@@ -6,14 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..engine.rule import (
-    Result,
-    Rule,
-    Settings,
-    Slot,
-    State,
-    Tensor,
-)
+from ..engine.rule import Result, Rule, Settings, Slot, State, Tensor
 from ..optimizer import Optimizer
 from ..registry import register
 from .adam import MOMENT_RANGES, direction

@@ -36,8 +36,8 @@ def _convert(store: Store, entries: Sequence[Entry], body: Body) -> None:
 
 def _changed_slots(entry: Entry) -> list[Stored]:
     """The slots that `kernels.evaluate` may write."""
-    own = entry.recipe.rule.evaluate
-    return [slot for slot in entry.slots if slot.name == COMPENSATION or (own and not slot.shape)]
+    written = (COMPENSATION, *entry.recipe.rule.evaluate_writes)
+    return [slot for slot in entry.slots if slot.name in written]
 
 
 def finalize(store: Store, entries: Iterable[Entry]) -> None:

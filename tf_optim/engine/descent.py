@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -11,11 +12,11 @@ import tensorflow as tf
 from . import kernels, scalars
 from .entry import Entry
 from .kernels import Form, Outcome, Task
-from .launch import Body, Job, launch, launch_all, when, write
+from .launch import Body, Job, Mode, launch, launch_all, when, write
 from .recipe import AVERAGE, SLOW
 from .replicas import Replicas
 from .rows import Gradient, Masked, Rows, values_of
-from .rule import Tensor
+from .rule import REFRESH_IN, Tensor
 from .store import Store
 
 # For each variable, its gradient on each local replica.
@@ -143,22 +144,31 @@ class Descent:
         self._append({f"next_{name}": value for name, value in new.items()})
 
     def _refresh(self, gradients: Gradients) -> None:
-        due = tf.unstack(self.column("refresh") > 0)
+        mode: Mode = "graph" if self.store.mode == "xla" else "python"
         for entry, gradient in gradients.items():
-            jobs = self._jobs(entry, gradient)
-
-            def refresh(jobs: Sequence[Job] = jobs) -> None:
-                launch_all(kernels.refresh, jobs, "graph" if self.store.mode == "xla" else "python", self.table)
-
-            if dict(entry.recipe.options).get("refreshes"):
-                when(due[self.places[entry]], refresh)
+            if (countdown := entry.pieces[0].slots.get(REFRESH_IN)) is not None:
+                jobs = self._jobs(entry, gradient)
+                due = self.replicas.read(countdown.value) <= 0
+                when(due, functools.partial(launch_all, kernels.refresh, jobs, mode, self.table))
 
     def _constrain(self, entry: Entry) -> None:
-        # A constraint is the user's code: it need not compile, and it runs once so that copies stay equal.
-        with tf.device(self.replicas.copies(entry.value)[0].device):
-            value = _constraint(entry)(self.replicas.read(entry.value))
-            value = tf.ensure_shape(tf.cast(value, entry.value.dtype), entry.role.shape)
-        self.replicas.assign(entry.value, value)
+        """A constraint is the user's code: it need not compile, and it runs once so that copies stay equal."""
+        replicas, dtype, wide = self.replicas, entry.value.dtype, entry.recipe.compute
+
+        def constrained(x: Tensor) -> Tensor:
+            return tf.ensure_shape(tf.cast(_constraint(entry)(tf.cast(x, dtype)), dtype), entry.role.shape)
+
+        with tf.device(replicas.copies(entry.value)[0].device):
+            free = replicas.read(entry.value)
+            w = constrained(free)
+            replicas.assign(entry.value, w)
+            for name in entry.recipe.rule.offsets:
+                slots = [(home.span, own[name].value) for home, own in entry.pieces]
+                parts = [tf.cast(replicas.read(slot), wide) for _, slot in slots]
+                other = tf.cast(free, wide) + (tf.concat(parts, 0) if len(parts) > 1 else parts[0])
+                offset = tf.cast(constrained(other), wide) - tf.cast(w, wide)
+                for span, slot in slots:
+                    replicas.assign(slot, tf.cast(offset[slice(*span)] if span else offset, slot.dtype))
 
     def _warn_if_not_lazy(self, entry: Entry, gradient: Gradient) -> None:
         dense = not isinstance(gradient, Rows | Masked)
@@ -177,8 +187,11 @@ class Descent:
                     f"{entry.role.path} is lazy, but every step touches all its rows because {cause}.",
                 )
 
-    def run(self, gradients: Gradients) -> dict[Entry, Tensor]:
-        """Updates the variables. With a monitor, returns the squared norms of each step and variable."""
+    def run(self, gradients: Gradients, conditions: Mapping[Entry, Tensor]) -> dict[Entry, Tensor]:
+        """Updates the variables; those with a condition only if it holds.
+
+        With a monitor, returns the squared norms of each step and variable.
+        """
         rule, monitored = self.store.algorithm.rule, self.store.monitor is not None
         if rule.pool and gradients:
             self._pool(gradients)
@@ -186,18 +199,25 @@ class Descent:
             self._refresh(gradients)
         jobs, later = {}, {}
         for entry in self.entries:
-            if entry not in gradients:
-                jobs[entry] = self._jobs(entry, None)
+            gradient = gradients.get(entry)
+            if gradient is None or entry in conditions:
+                if {AVERAGE, SLOW} & set(entry.recipe.names):
+                    later[entry] = self._jobs(entry, None, looking_ahead=bool(entry.variable.trainable))
                 continue
-            gradient = gradients[entry]
             self._warn_if_not_lazy(entry, gradient[0])
             fused = not _constraint(entry) and _form(self.store, entry, gradient[0]) != "rows"
             jobs[entry] = self._jobs(entry, gradient, averaging=fused, monitored=monitored)
             if not fused and AVERAGE in entry.recipe.names:
                 later[entry] = self._jobs(entry, None, looking_ahead=False)
         outcomes = self._launch(kernels.apply, jobs)
+        for entry, condition in conditions.items():
+            own = {entry: self._jobs(entry, gradients[entry], averaging=False, looking_ahead=False)}
+            when(condition, functools.partial(self._launch, kernels.apply, own))
         for entry in gradients:
             if _constraint(entry):
                 self._constrain(entry)
         self._launch(kernels.apply, later)
-        return {e: tf.add_n([outcome.movement for outcome in outcomes[e]]) for e in gradients if monitored}
+        if not monitored:
+            return {}
+        still = tf.zeros([2], tf.float64)
+        return {e: tf.add_n([each.movement for each in outcomes[e]]) if e in outcomes else still for e in gradients}

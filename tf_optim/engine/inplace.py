@@ -71,6 +71,9 @@ def run(
 ) -> Any:
     """Checks everything, then updates `variables` in one XLA kernel. With `lazy`, sparse means listed rows only."""
     held = {name: storage(variable, f"`{name}`") for name, variable in variables.items()}
+    for name, value in held.items():
+        if isinstance(value, tf.distribute.DistributedValues):
+            raise TypeError(f"`{name}` is distributed. Pass one replica's own variables, or use an optimizer class.")
     (first, model), *others = held.items()
     check_trainable(model, f"`{first}`")
     shape, seen = tuple(model.shape), {id(model): first}

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from . import precision, rows, update
 from .launch import Mode, read, when, write
-from .recipe import AVERAGE, COMPENSATION, Recipe, Stored
+from .recipe import COMPENSATION, Recipe, Stored
 from .rule import Result, Settings, Shape, State, Tensor, norm64
 from .scalars import unpack
 
@@ -214,7 +214,7 @@ def _convert(task: Task, tensors: Sequence[Tensor], how: Callable[[Tensor, State
 
 def evaluate(task: Task, *tensors: Tensor) -> Outcome:
     """Replaces the training weights with the averaged ones."""
-    return _convert(task, tensors, task.recipe.rule.evaluate or (lambda w, state, h: (state[AVERAGE], {})))
+    return _convert(task, tensors, task.recipe.rule.evaluate or update.averaged)
 
 
 def resume(task: Task, *tensors: Tensor) -> Outcome:

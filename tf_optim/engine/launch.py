@@ -47,15 +47,19 @@ def write(handle: Tensor, value: Tensor) -> None:
     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
-def when(condition: Tensor | None, action: Callable[[], None]) -> None:
+def when(condition: Tensor | None, action: Callable[[], Any]) -> None:
     """Runs `action` if `condition` holds or is None.
 
     Choosing between old and new values with `tf.where` instead makes XLA copy the state.
     """
-    if condition is None:
+
+    def run() -> None:
         action()
+
+    if condition is None:
+        run()
     else:
-        tf.cond(condition, action, lambda: None)
+        tf.cond(condition, run, lambda: None)
 
 
 def _signature(tensors: Sequence[Tensor]) -> Signature:

@@ -30,11 +30,11 @@ class Reading(NamedTuple):
 class Monitor:
     """Holds a row for each group: its steps, its latest rate, and three sums."""
 
-    def __init__(self, groups: int, strategy: Strategy) -> None:
+    def __init__(self, groups: int, strategy: Strategy, device: str) -> None:
         self.shape = (groups, 5)
 
         def create() -> tf.Variable:
-            with scope(strategy):
+            with scope(strategy, device):
                 return new_variable("monitor", self.shape, tf.float64, 0.0).value
 
         self.sums = detached(create)

@@ -16,6 +16,12 @@ def compute_dtype(dtype: tf.DType) -> tf.DType:
     return tf.float32 if dtype in HALF else dtype
 
 
+def _round(x: Tensor, dtype: tf.DType) -> Tensor:
+    """`x` in a 16-bit type. It passes through integer arithmetic, since XLA may drop a cast that is undone."""
+    bits = tf.bitcast(tf.cast(x, dtype), tf.uint16)
+    return tf.bitcast(tf.minimum(bits, tf.constant(0xFFFE, tf.uint16)), dtype)  # turns one NaN into another
+
+
 def join(stored: Tensor, compensation: Tensor) -> Tensor:
     """A 16-bit weight plus what rounding has lost of it so far (Kahan summation).
 
@@ -23,19 +29,13 @@ def join(stored: Tensor, compensation: Tensor) -> Tensor:
     """
     wide = tf.cast(stored, tf.float32)
     exact = wide + compensation
-    return tf.where(tf.equal(tf.cast(exact, stored.dtype), stored), exact, wide)
+    return tf.where(tf.equal(tf.cast(_round(exact, stored.dtype), tf.float32), wide), exact, wide)
 
 
 def split(exact: Tensor, dtype: tf.DType) -> tuple[Tensor, Tensor]:
     """The inverse of `join`."""
-    stored = tf.cast(exact, dtype)
-    if dtype == tf.bfloat16:
-        # Through the bits, because XLA may drop a conversion that is undone at once.
-        bits = tf.cast(tf.bitcast(stored, tf.uint16), tf.uint32)
-        wide = tf.bitcast(tf.bitwise.left_shift(bits, 16), tf.float32)
-    else:
-        wide = tf.cast(stored, tf.float32)
-    return stored, exact - wide
+    stored = _round(exact, dtype)
+    return stored, exact - tf.cast(stored, tf.float32)
 
 
 def _mix(x: Tensor) -> Tensor:

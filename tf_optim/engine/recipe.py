@@ -12,12 +12,14 @@ import tensorflow as tf
 
 from .launch import Mode
 from .precision import HALF, compute_dtype
-from .rule import Role, Rule, Settings, Shape, Slot
+from .rule import Role, Rule, Settings, Shape, Slot, scalar_slot
 
 # State that the engine keeps beside the rule's.
 AVERAGE = "average"
 SLOW = "slow_weights"
 COMPENSATION = "compensation"
+# 0 until the slot has been set from the weights. The step count cannot tell: a variable may join mid-trace.
+STARTED = {AVERAGE: "average_started", SLOW: "slow_weights_started"}
 
 
 class Algorithm(NamedTuple):
@@ -104,7 +106,7 @@ class Recipe:
     @property
     def rests(self) -> bool:
         """Whether, without weight decay, rows with a zero gradient stay as they are."""
-        return self.rowwise and self.rule.rests(set(self.names) - {AVERAGE, SLOW, COMPENSATION})
+        return self.rowwise and self.rule.rests(set(self.names) - {*STARTED, *STARTED.values(), COMPENSATION})
 
 
 def make_recipe(algorithm: Algorithm, settings: Mapping[str, Any], role: Role, dtype: tf.DType) -> Recipe:
@@ -115,9 +117,9 @@ def make_recipe(algorithm: Algorithm, settings: Mapping[str, Any], role: Role, d
 
     slots = list(rule.slots(h.replace(**options), role.shape))
     if h.use_ema or h.swa_start is not None:
-        slots.append(Slot(AVERAGE, exact=True))
+        slots += [Slot(AVERAGE, exact=True), scalar_slot(STARTED[AVERAGE])]
     if h.lookahead_steps:
-        slots.append(Slot(SLOW, exact=True))
+        slots += [Slot(SLOW, exact=True), scalar_slot(STARTED[SLOW])]
     if dtype in HALF:
         slots.append(Slot(COMPENSATION, exact=True))
 

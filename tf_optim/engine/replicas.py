@@ -84,9 +84,15 @@ class _InReplica(Replicas):
     def __init__(self, context: tf.distribute.ReplicaContext) -> None:
         self.context = context
 
+    def _stacked(self, x: Tensor) -> Tensor:
+        """Every replica's `x`, by a sum: `all_gather` always needs `merge_call`."""
+        own = self.context.replica_id_in_sync_group
+        parts = [tf.where(tf.equal(own, i), x, tf.zeros_like(x)) for i in range(self.context.num_replicas_in_sync)]
+        return self.context.all_reduce("SUM", tf.stack(parts))
+
     def sum(self, gradients: Sequence[Sequence[Raw]]) -> list[Sequence[Raw]]:
         def gathered(g: tf.IndexedSlices) -> tf.IndexedSlices:
-            return tf.IndexedSlices(*(self.context.all_gather(x, axis=0) for x in (g.values, g.indices)))
+            return tf.IndexedSlices(*(tf.concat(tf.unstack(self._stacked(x)), 0) for x in (g.values, g.indices)))
 
         dense = [g for (g,) in gradients if not isinstance(g, tf.IndexedSlices)]
         totals = iter(self.context.all_reduce("SUM", dense) if dense else ())
@@ -96,7 +102,7 @@ class _InReplica(Replicas):
         return tf.equal(self.context.all_reduce("SUM", tf.cast(~flags[0], tf.float32)), 0.0)
 
     def maximum(self, values: Sequence[Tensor]) -> Tensor:
-        return tf.reduce_max(self.context.all_gather(values[0][None], axis=0), axis=0)
+        return tf.reduce_max(self._stacked(values[0]), axis=0)
 
 
 class CrossReplica(Replicas):

@@ -14,6 +14,8 @@ Shape: TypeAlias = tuple[int, ...]
 State: TypeAlias = Mapping[str, Tensor]
 Result: TypeAlias = tuple[Tensor, State]
 
+REFRESH_IN = "refresh_in"
+
 
 class Settings(SimpleNamespace):
     """One variable's settings, by their constructor names.
@@ -98,9 +100,12 @@ class Rule:
         decays_inside: `update` applies `h.weight_decay` itself.
         steps: `update` adds a step to `w`, which `cautious` can mask.
         pool: see `Pool`.
-        refresh: `(g, state, h) -> state`, run before `update` and outside XLA where `h.refresh` is set.
+        refresh: `(g, state, h) -> state`, run before `update` and outside XLA when the scalar slot
+            `REFRESH_IN` has counted down to 0.
         evaluate: `(w, state, h) -> (w, state)`: turns the training weights into the ones to serve.
+        evaluate_writes: the slots that `evaluate` changes.
         resume: the inverse of `evaluate`.
+        offsets: slots that lead from `w` to other weights, which must obey the variable's constraint too.
     """
 
     update: Callable[[Tensor, Tensor, State, Settings], Result]
@@ -114,7 +119,9 @@ class Rule:
     pool: Pool | None = None
     refresh: Callable[[Tensor, State, Settings], State] | None = None
     evaluate: Callable[[Tensor, State, Settings], Result] | None = None
+    evaluate_writes: tuple[str, ...] = ()
     resume: Callable[[Tensor, State, Settings], Result] | None = None
+    offsets: tuple[str, ...] = ()
 
 
 def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:

@@ -71,7 +71,7 @@ def _columns(
         "gradient_scale": unscale * clipping,
         "clipvalue": row.clipvalue,
         "adaptive_clip": row.adaptive_clip,
-        "ema_weight": tf.where(t > 1, 1.0 - row.ema_momentum, 1.0),
+        "ema_weight": 1.0 - row.ema_momentum,
         "ema_overwrite": _every(row.ema_overwrite_frequency, step),
         "swa_weight": tf.where(since > 0, _every(row.swa_frequency, since) / samples, 1.0),
         "lookahead_sync": _every(row.lookahead_steps, t),

@@ -7,7 +7,7 @@ accumulate, clip, decay, run the rule, constrain, average.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -70,23 +70,30 @@ class _Step:
             for entry, copies in totals.items()
         }
 
-    def _descend(self, gradients: Gradients, unscale: Tensor, norms: Tensor | None, idle: bool = True) -> None:
-        """With `idle`, the averages of variables that have no gradient move too, as in Keras."""
+    def _descend(
+        self, gradients: Gradients, unscale: Tensor, norms: Tensor | None, doubtful: Collection[Entry] = ()
+    ) -> None:
+        """`doubtful` variables are updated only if their gradient is not zero.
+
+        The averages of variables that have no gradient move too, as in Keras.
+        """
         store, entries = self.store, list(gradients)
-        for entry in store.entries.values() if idle else ():
+        for entry in store.entries.values():
             if entry not in gradients and not entry.overwritten and {AVERAGE, SLOW} & set(entry.recipe.names):
                 entries.append(entry)
         if not entries:
             return
-        if norms is None and (store.settings["clipnorm"] or store.settings["global_clipnorm"] or store.monitor):
+        if norms is None and (
+            store.settings["clipnorm"] or store.settings["global_clipnorm"] or store.monitor or doubtful
+        ):
             norms = norms_of(store, self.replicas, gradients)
         if norms is None:
             norms = tf.zeros([len(entries)], tf.float64)
         elif len(entries) > len(gradients):
             norms = tf.pad(norms, [[0, len(entries) - len(gradients)]])
         descent = Descent.start(store, self.replicas, entries, self.rates, unscale, norms)
-        movements = descent.run(gradients)
-        if store.monitor and idle and gradients:
+        movements = descent.run(gradients, {entry: norms[descent.places[entry]] > 0 for entry in doubtful})
+        if store.monitor and gradients:
             store.monitor.record(descent, gradients, norms, movements)
 
     def _overwrite(self, values: Mapping[Entry, Tensor], real: Tensor | None) -> None:
@@ -116,23 +123,19 @@ class _Step:
                 totals[entry] = as_masked(marks, totals[entry])
             return totals
 
+        # A variable without a gradient in this micro-batch may have had one in an earlier one.
+        absent = [entry for entry in store.entries.values() if entry not in last and not entry.overwritten]
+        doubtful = [entry for entry in absent if entry.variable.trainable]
+        lazy = {*rooms, *(entry for entry in doubtful if entry.takes_rows and LISTED in entry.accumulators)}
+
         def by_rows() -> None:
             shares = {e: held.drain_rows(e, rooms[e]) if e in rooms else held.totals(e) for e in last}
-            self._descend(self._sum(shares), unscale, None)
-            held.clear([entry for entry in last if entry not in rooms])
+            self._descend({**self._sum(shares), **whole(doubtful, lazy)}, unscale, None, doubtful)
+            held.clear([entry for entry in (*last, *absent) if entry not in rooms])
 
         def by_tables() -> None:
-            self._descend(whole(list(last), rooms), unscale, None)
-            held.clear(list(last))
-
-        # A variable without a gradient in this micro-batch may have had one in an earlier one.
-        absent = [e for e in store.entries.values() if e not in last and not e.overwritten]
-        waiting = [entry for entry in absent if entry.variable.trainable]
-        lazy = [entry for entry in waiting if entry.takes_rows and LISTED in entry.accumulators]
-        for entry, copies in whole(waiting, lazy).items():
-            norm = norms_of(store, self.replicas, {entry: copies})
-            when(norm[0] > 0, functools.partial(self._descend, {entry: copies}, unscale, norm, idle=False))
-        held.clear(absent)
+            self._descend(whole([*last, *doubtful], lazy), unscale, None, doubtful)
+            held.clear([*last, *absent])
 
         if rooms:
             fits = zip(*(held.fit(entry, room) for entry, room in rooms.items()), strict=True)

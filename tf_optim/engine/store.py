@@ -37,9 +37,9 @@ class Scalars:
         self.strategy: Strategy = None
         self._create(values, current_strategy())
 
-    def _create(self, values: Mapping[str, int | float], strategy: Strategy) -> None:
+    def _create(self, values: Mapping[str, int | float], strategy: Strategy, device: str = "") -> None:
         def create() -> None:
-            with keras.name_scope(self.owner), scope(strategy):
+            with keras.name_scope(self.owner), scope(strategy, device):
                 for name, value in values.items():
                     dtype = tf.int64 if isinstance(value, int) else tf.float64
                     self.variables[name] = new_variable(name, (), dtype, value)
@@ -56,9 +56,14 @@ class Scalars:
     def assign(self, values: Mapping[str, Any]) -> None:
         detached(lambda: [self[name].value.assign(value) for name, value in values.items()])
 
-    def move(self, strategy: Strategy) -> None:
-        if strategy is not self.strategy:
-            self._create(self.values(), strategy)
+    @property
+    def device(self) -> str:
+        return str(detached(lambda: next(iter(self.variables.values())).value.device))
+
+    def move(self, strategy: Strategy, device: str = "") -> None:
+        """An XLA step needs all its variables on one device."""
+        if strategy is not self.strategy or (strategy is None and device != self.device):
+            self._create(self.values(), strategy, device)
 
 
 class Store:
@@ -121,10 +126,10 @@ class Store:
         for entry, homes in zip(stateful, sharding.distribute([e.recipe for e in stateful], loads), strict=True):
             entry.homes = homes
 
-    def add(self, new: Sequence[Entry]) -> None:
+    def add(self, new: Sequence[Entry], first_step: int) -> None:
         """Gives state to entries that `lay_out` has accepted."""
-        self.scalars.move(new[0].strategy)
-        steps = self.steps
+        if not self.entries:
+            self.scalars.move(new[0].strategy, new[0].value.device)
 
         def allocate() -> None:
             with keras.name_scope(self.name):
@@ -133,7 +138,7 @@ class Store:
 
         detached(allocate)
         for entry in new:
-            entry.row, entry.first_step = len(self.entries), steps
+            entry.row, entry.first_step = len(self.entries), first_step
             self.entries[id(entry.value)] = entry
         self.write_table()
 
@@ -155,7 +160,7 @@ class Store:
             if self.table is not None:
                 self.table.assign(table)
                 return
-            with scope(self.strategy):
+            with scope(self.strategy, self.scalars.device):
                 self.table = tf.Variable(table, trainable=False, shape=[None, width], name="settings")
 
         detached(send)
@@ -186,6 +191,9 @@ class Store:
             rows = entry.seen_sparse and entry.takes_rows
             return entry.recipe, rows, *norms, *(entry.settings[name] for name in _SHAPES_STEP)
 
+        pool = self.algorithm.rule.pool
+        if pool and pool.initial(Settings(**settings)) != pool.initial(Settings(**self.settings)):
+            raise ValueError(f"`{what}` sets the starting state. Pass it to the constructor of a new optimizer.")
         trials = []
         for entry in self.entries.values():
             trial = Entry(entry.variable, entry.role, self.algorithm, of(entry))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from .recipe import AVERAGE, SLOW, Recipe
+from .recipe import AVERAGE, SLOW, STARTED, Recipe
 from .rule import Result, Settings, State, Tensor
 
 ADAPTIVE_CLIP_FLOOR = 1e-3  # lets weights that start at zero move
@@ -53,9 +53,9 @@ def look_ahead(before: Tensor, w: Tensor, state: State, h: Settings) -> Result:
     """Lookahead (Zhang et al., 2019): every k steps, slow += α(w - slow) and w = slow."""
     if SLOW not in state:
         return w, {}
-    slow = tf.where(h.first, before, state[SLOW])
+    slow = tf.where(state[STARTED[SLOW]] > 0, state[SLOW], before)
     slow = tf.where(h.lookahead_sync > 0, slow + h.lookahead_alpha * (w - slow), slow)
-    return tf.where(h.lookahead_sync > 0, slow, w), {SLOW: slow}
+    return tf.where(h.lookahead_sync > 0, slow, w), {SLOW: slow, STARTED[SLOW]: tf.ones_like(h.t)}
 
 
 def average(recipe: Recipe, w: Tensor, state: State, h: Settings) -> Result:
@@ -63,5 +63,11 @@ def average(recipe: Recipe, w: Tensor, state: State, h: Settings) -> Result:
     if AVERAGE not in state:
         return w, {}
     weight = h.swa_weight if recipe.swa else h.ema_weight
-    mean = tf.where(weight < 1, state[AVERAGE] + weight * (w - state[AVERAGE]), w)
-    return tf.where(h.ema_overwrite > 0, mean, w) if recipe.overwrite else w, {AVERAGE: mean}
+    mean = tf.where((weight < 1) & (state[STARTED[AVERAGE]] > 0), state[AVERAGE] + weight * (w - state[AVERAGE]), w)
+    w = tf.where(h.ema_overwrite > 0, mean, w) if recipe.overwrite else w
+    return w, {AVERAGE: mean, STARTED[AVERAGE]: tf.ones_like(h.t)}
+
+
+def averaged(w: Tensor, state: State, h: Settings) -> Result:
+    """The average in place of the weights."""
+    return tf.where(state[STARTED[AVERAGE]] > 0, state[AVERAGE], w), {}

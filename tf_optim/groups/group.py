@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +50,10 @@ class Group:
         except (TypeError, ValueError) as error:
             raise type(error)(f"In the group {name!r}, {error}") from None
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
         config = {"name": self.name, "params": self.params.as_patterns(), **self.settings}
         if self.lr is not None:
-            config["lr"] = rates.serialize(self.lr)
+            config["lr"] = serialize(self.lr)
         if self.lr_scale is not None:
             config["lr_scale"] = self.lr_scale
         return config

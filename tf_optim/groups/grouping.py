@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import rates
 from ..arguments import Number, Range
 from ..engine.checks import path_of
 from ..identity import Identity, identify, match
+from ..saving.snapshot import FORMAT_VERSION, check_version
 from .depth import heights
 from .group import ORDER, Group, parse_groups
 from .selection import Selection, distinct, key, weights_of
@@ -24,6 +25,21 @@ class Placement(NamedTuple):
     head: bool = False
     excluded: bool = False  # by `exclude_from_weight_decay`
     position: int | None = None  # in the gradients of `apply(grads)`
+
+
+def _is_named(path: str, expressions: Sequence[str]) -> bool:
+    """Found in the variable's or its layer's name, or the whole name of a layer further out.
+
+    So "dense" does not hit "dense_net/conv/kernel".
+    """
+    parts = path.split("/")
+    runs = (
+        ["/".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)] if expressions else []
+    )
+    near = (parts[-1], "/".join(parts[-2:]))
+    return any(
+        any(re.search(x, text) for text in near) or any(re.fullmatch(x, run) for run in runs) for x in expressions
+    )
 
 
 class Grouping:
@@ -45,7 +61,7 @@ class Grouping:
         self.excluded = Selection([], "`var_list`")
         self.excluded_names: list[str] = []
         self.roster: list[tuple[Identity, Placement]] = []
-        self.by_patterns_alone = False  # the roster says nothing that the patterns do not
+        self.needs_roster = False  # the saved patterns alone would not place the variables
         self.placed: dict[int, tuple[Any, Placement]] = {}
         self._model: weakref.ref[Any] | None = None
         self._checked = False
@@ -124,7 +140,7 @@ class Grouping:
             if not picked:
                 raise ValueError(f"The group {group.name!r} is empty: its `params` hold no variable.")
             for variable in picked if own else ():
-                if key(variable) not in own:
+                if variable.trainable and key(variable) not in own:
                     raise ValueError(
                         f"The group {group.name!r} holds {path_of(variable)}, which is not in `model_or_params`."
                     )
@@ -149,18 +165,13 @@ class Grouping:
         return self.listed or (self._grouped(among) if self.closed else [])
 
     def _is_excluded(self, variable: Any, by_object: set[int]) -> bool:
-        # Layers count as well as variables, but not the model: "dense" must not hit "dense_net/conv/kernel".
-        parts = path_of(variable).split("/")
-        texts = [variable.name, "/".join(parts[-2:])]
-        return key(variable) in by_object or any(
-            any(re.search(name, text) for text in texts) or re.search(f"(^|/)(?:{name})(/|$)", path_of(variable))
-            for name in self.excluded_names
-        )
+        return key(variable) in by_object or _is_named(path_of(variable), self.excluded_names)
 
     def _from_roster(self, variables: Sequence[Any]) -> dict[int, int]:
         try:
             pairs = match([identity for identity, _ in self.roster], identify(variables)) if self.roster else {}
-            lost = [identity for j, (identity, _) in enumerate(self.roster) if j not in set(pairs.values())]
+            taken = set(pairs.values())
+            lost = [identity for j, (identity, _) in enumerate(self.roster) if j not in taken]
             if len(pairs) < len(variables) and any(identity.trainable for identity in lost):
                 stranger = next(v for i, v in enumerate(variables) if i not in pairs)
                 raise ValueError(
@@ -168,7 +179,7 @@ class Grouping:
                     f"but not {path_of(stranger)}."
                 )
         except ValueError:
-            if not self.by_patterns_alone:
+            if self.needs_roster:
                 raise
             self.roster, self._checked = [], False
             return {}
@@ -225,12 +236,13 @@ class Grouping:
         for own, (variable, placement) in self.placed.items():
             if self._is_excluded(variable, by_object):
                 self.placed[own] = variable, placement._replace(excluded=True)
+        self.roster = [(x, p._replace(excluded=p.excluded or _is_named(x.path, names))) for x, p in self.roster]
 
     def default_variables(self, built: Sequence[Any]) -> list[Any]:
         """The variables of `apply(grads)`, in order."""
         model = self.model
         ranked = sorted((p.position, k) for k, (_, p) in self.placed.items() if p.position is not None)
-        first = self._expected(self.known()) or [self.placed[k][0] for _, k in ranked]
+        first = [self.placed[k][0] for _, k in ranked] if self.needs_roster else self._expected(self.known())
         return distinct([*first, *(built or (self.listed if model is None else model.trainable_variables))])
 
     def settings_of(self, placement: Placement, own: Mapping[str, Any], bias: bool, fixed: bool) -> dict[str, Any]:
@@ -260,49 +272,49 @@ class Grouping:
         """The step's list of rates, after the optimizer's own."""
         return [1.0, *(group.lr for group in self.groups if callable(group.lr))]
 
-    def get_config(self) -> dict[str, Any] | None:
-        by_objects = bool(
-            self.closed
+    def _goes_beyond_patterns(self) -> bool:
+        return bool(
+            self.needs_roster
+            or self.closed
             or self.layer_decay
             or self.order
             or self.excluded.items
-            or (self.wants_head and (self.model is not None or self.roster or self.placed))
+            or (self.wants_head and self.model is not None)
             or any(len(group.params.patterns) < len(group.params.items) for group in self.groups)
-            or any(placement.excluded for _, placement in self.placed.values() if not self.excluded_names)
+            or any(p.head or (p.excluded and not self.excluded_names) for _, p in self.placed.values())
         )
-        by_patterns = bool(self.groups or self.excluded_names)
-        if not (by_objects or by_patterns or self.filter_bias_and_bn or self.roster):
+
+    def get_config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any] | None:
+        needs_roster, roster = self._goes_beyond_patterns(), list(self.roster)
+        if needs_roster or self.groups or self.excluded_names:
+            named = distinct([*self.known(), *([] if self.closed else self.excluded.pick())])
+            waiting = [variable for variable in named if key(variable) not in self.placed]
+            lines = [*self.placed.values(), *zip(waiting, self.place(waiting, check=False)[0], strict=True)]
+            roster[:0] = zip(identify([v for v, _ in lines]), (placement for _, placement in lines), strict=True)
+        elif not self.filter_bias_and_bn:
             return None
-        lines = list(self.placed.values())
-        if by_objects or by_patterns:
-            waiting = [v for v in distinct([*self.known(), *self.excluded.pick()]) if key(v) not in self.placed]
-            lines += zip(waiting, self.place(waiting, check=False)[0], strict=True)
-        identities = identify([variable for variable, _ in lines])
-        roster = [*zip(identities, (placement for _, placement in lines), strict=True), *self.roster]
-        if not (by_objects or by_patterns or self.roster):
-            roster = []
         return {
-            "groups": [group.get_config() for group in self.groups],
+            "format_version": FORMAT_VERSION,
+            "groups": [group.get_config(serialize) for group in self.groups],
             "reference_rate": self.reference_rate,
             "filter_bias_and_bn": self.filter_bias_and_bn,
             "layer_decay": self.layer_decay,
             "closed": self.closed,
             "excluded_names": list(self.excluded_names),
-            "by_patterns_alone": self.by_patterns_alone if self._restored else not by_objects,
+            "needs_roster": needs_roster,
             "roster": [{**identity.to_json(), **placement._asdict()} for identity, placement in roster],
         }
 
-    _restored = False
-
     @classmethod
     def _from_config(cls, config: Mapping[str, Any], ranges: Mapping[str, Range]) -> Grouping:
+        check_version(config.get("format_version"), "config")
         grouping = cls([Group.parse(group, i, ranges, saved=True) for i, group in enumerate(config["groups"])])
-        for name in ("reference_rate", "filter_bias_and_bn", "layer_decay", "closed", "by_patterns_alone"):
+        for name in ("reference_rate", "filter_bias_and_bn", "layer_decay", "closed", "needs_roster"):
             setattr(grouping, name, config[name])
         grouping.excluded_names = list(config["excluded_names"])
         grouping.roster = [
             (Identity.from_json(line), Placement(*(line[name] for name in Placement._fields)))
             for line in config["roster"]
         ]
-        grouping._restored, grouping._checked = True, bool(grouping.roster)
+        grouping._checked = bool(grouping.roster)
         return grouping
