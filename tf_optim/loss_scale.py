@@ -78,12 +78,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def variables(self) -> list[keras.Variable]:
         return [*self._scalars.variables.values(), *self.inner_optimizer.variables]
 
+    @tf.autograph.experimental.do_not_convert
     def build(self, var_list: Iterable[Any]) -> None:
         self.inner_optimizer.build(var_list)
         scalars = self.inner_optimizer.core.store.scalars
         self._scalars.move(scalars.strategy, scalars.device)
         self.built = True
 
+    @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: Any) -> Any:
         if not self.built and (strategy := current_strategy()):  # before a trace can capture the unmirrored scale
             self._scalars.move(strategy)
@@ -98,6 +100,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         replicas.assign(self.dynamic_scale.value, tf.where(grow | ~finite, changed, scale))
         replicas.assign(self.step_counter.value, tf.where(grow | ~finite, tf.zeros_like(counter), counter + 1))
 
+    @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         inner = self.inner_optimizer
         scale = DynamicScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
@@ -106,6 +109,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self.build(inner.core.default_variables() if trainable_variables is None else trainable_variables)
         inner.core.apply(grads, trainable_variables, scale)
 
+    @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
+import tensorflow as tf
 
 from . import plan, rates
 from .arguments import COMMON, PER_GROUP, POSITIONAL, Number, Range, check_combination, unknown
@@ -170,18 +171,21 @@ class Optimizer(keras.optimizers.Optimizer):
         scalars = [core.store.scalars[name] for name in names]
         return [*scalars, *core.store.slot_variables(), *core.keeper.waiting_variables()]
 
-    # Training
+    # Training. AutoGraph would rewrite the whole engine on a first call from the user's `tf.function`.
 
+    @tf.autograph.experimental.do_not_convert
     def build(self, variables: Iterable[Any]) -> None:
         """Creates state for those of `variables` that have none. It can be called again, with more."""
         self.core.build(list(variables))
         self.built = True
 
+    @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         """One step. A gradient is a tensor, an array, `tf.IndexedSlices` or None."""
         self.core.apply(grads, trainable_variables)
         self.built = self.built or bool(self.core.store.entries)
 
+    @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> keras.Variable:
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])

@@ -61,6 +61,7 @@ def _scalar(name: str, value: Any) -> Tensor:
     return tf.reshape(tf.cast(x, tf.float64), [])
 
 
+@tf.autograph.experimental.do_not_convert
 def run(
     update: Update,
     variables: Mapping[str, Any],

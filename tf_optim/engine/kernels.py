@@ -167,14 +167,17 @@ def _update_rows(task: Task, h: Settings, handles: Sequence[Tensor], gradient: S
     if task.form == "rows":
         return Outcome(view.store(*new), movement)
 
-    def move_all_then_replace_listed() -> None:
+    def move_all() -> None:
         every = _View(task, handles, h)
         moved = update.descend(task.recipe, every.w, tf.zeros_like(every.w), every.state, h)
         every.store(*every.narrow(*every.finish(*moved)))
+
+    def move_all_then_replace_listed() -> None:
+        when(h.t > -1, move_all)
         view.store(*new)
 
-    # The condition always holds. It makes XLA finish with the old rows before the pass over the table
-    # overwrites them; otherwise XLA keeps a copy of the table.
+    # Both conditions always hold. XLA fuses nothing across a branch, so it finishes with the old rows, then
+    # with the pass over the table, then writes the rows. Fused, these steps need copies of the table.
     when(h.t > 0, move_all_then_replace_listed)
     return Outcome([], movement)
 

@@ -39,7 +39,9 @@ def assert_in_range(ids: Tensor, shape: Shape, name: str) -> tf.Operation | None
     outside = (ids < 0) | (ids >= shape[0])
     message = f"The gradient of {name} lists a row out of range [0, {shape[0]}):"
     culprit = tf.reduce_max(tf.where(outside, ids, ids.dtype.min))
-    return tf.debugging.Assert(~tf.reduce_any(outside), [message, culprit])
+    if tf.executing_eagerly():
+        return tf.debugging.Assert(~tf.reduce_any(outside), [message, culprit])
+    return tf.raw_ops.Assert(condition=~tf.reduce_any(outside), data=[message, culprit])  # spares a branch
 
 
 def padded_size(count: int | Tensor) -> int | Tensor:
