@@ -10,7 +10,7 @@ import tensorflow as tf
 from . import precision, rows, update
 from .launch import Mode, read, when, write
 from .recipe import COMPENSATION, Recipe, Stored
-from .rule import Result, Settings, Shape, State, Tensor, norm64
+from .rule import Result, Settings, Shape, State, Tensor, after, norm64
 from .scalars import unpack
 
 # How a kernel takes its gradient:
@@ -169,16 +169,17 @@ def _update_rows(task: Task, h: Settings, handles: Sequence[Tensor], gradient: S
 
     def move_all() -> None:
         every = _View(task, handles, h)
-        moved = update.descend(task.recipe, every.w, tf.zeros_like(every.w), every.state, h)
-        every.store(*every.narrow(*every.finish(*moved)))
+        w, changed = update.descend(task.recipe, every.w, tf.zeros_like(every.w), every.state, h)
+        # With no gradient to read, XLA computes the new weights from the old state, so they must go first.
+        changed = {name: after(w, x, h) if x.shape == w.shape else x for name, x in changed.items()}
+        every.store(*every.narrow(*every.finish(w, changed)))
 
-    def move_all_then_replace_listed() -> None:
-        when(h.t > -1, move_all)
-        view.store(*new)
-
-    # Both conditions always hold. XLA fuses nothing across a branch, so it finishes with the old rows, then
-    # with the pass over the table, then writes the rows. Fused, these steps need copies of the table.
-    when(h.t > 0, move_all_then_replace_listed)
+    # The listed rows are computed from the old values, all rows move, and the listed ones are replaced. Fused,
+    # these steps need copies of the table. XLA fuses nothing across a branch, so the pass over the table is in
+    # one, whose condition always holds but waits for the rows.
+    waits = [tf.math.is_nan(tf.reshape(x, [-1])[0]) for x in (new[0], *new[1].values())]
+    when((h.t > 0) | tf.reduce_any(waits), move_all)
+    view.store(*new)
     return Outcome([], movement)
 
 
