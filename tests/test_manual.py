@@ -1,0 +1,90 @@
+"""The code in the README and the docs, the examples, and installing the package."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, run_python
+
+import tf_optim
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OWN_PROCESS = ("devices.md", "architecture.md")  # they create a strategy, or register a class
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_a_page_s_code_runs(page, tmp_path, monkeypatch, capsys):
+    code = code_of(page) + "\nprint('page done')"
+    if page.name in OWN_PROCESS:
+        assert "page done" in run_python("-c", code, cwd=tmp_path)
+        return
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, str(page), "exec"), {})
+    assert "page done" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_s_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^):#]+)[#)]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_class_and_function_is_in_the_manual():
+    optimizers, moving = ((ROOT / "docs" / name).read_text() for name in ("optimizers.md", "moving.md"))
+    assert [name for name in tf_optim.list_optimizers() if f"`{name}`" not in optimizers] == []
+    assert [name for name in tf_optim.ops.__all__ if f"ops.{name}" not in moving] == []
+
+
+def percentages(example, *arguments):
+    output = run_python(ROOT / "examples" / example, *arguments)
+    return [float(x) for x in re.findall(r"[Hh]eld-out accuracy.*?([\d.]+)%", output)], output
+
+
+def test_the_cnn_example():
+    (accuracy,), output = percentages("train_cnn.py")
+    assert accuracy >= 97
+    assert "predictions match" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "arguments", "count", "floor"),
+    [("finetune.py", [], 1, 95), ("distributed.py", [], 1, 95), ("embeddings.py", ["--rows", "65536"], 3, 50)],
+)
+def test_the_other_examples(example, arguments, count, floor):
+    accuracies, _ = percentages(example, *arguments)
+    assert len(accuracies) == count
+    assert min(accuracies) >= floor
+
+
+USE = """
+import keras, numpy as np, tensorflow as tf, tf_optim, pathlib
+assert pathlib.Path(tf_optim.__file__).parent.parent.name == "site"
+assert (pathlib.Path(tf_optim.__file__).parent / "py.typed").exists()
+model, x = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]), np.ones((4, 2), "float32")
+model.compile(optimizer=tf_optim.AdamW(), loss="mse")
+model.fit(x, x[:, :1], verbose=0)
+model.save("m.keras")
+keras.saving.load_model("m.keras").export("served", verbose=False)
+np.testing.assert_allclose(tf.saved_model.load("served").serve(x), model(x), rtol=1e-6)
+print("installed copy works")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_works(source, tmp_path):
+    def pip(*arguments):
+        subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), "-q", "--no-deps"], check=True)
+
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        pip("wheel", package, "--wheel-dir", tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    pip("install", package, "--target", tmp_path / "site")
+    assert "installed copy works" in run_python("-c", USE, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
