@@ -17,5 +17,5 @@ CORE = ("reference", "saving", "resume", "from_keras", "groups", "averages", "lo
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.stem.removeprefix("test_") in CORE:
+        if item.path.stem.removeprefix("test_") in CORE and not item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.core)

@@ -208,3 +208,10 @@ def test_one_norm_and_one_average_cover_a_gradient_from_an_earlier_micro_batch()
     assert_close(train(optimizer, variables, [[6.0, 8.0], [0.0, None]] * 2), [-1.2, -1.6])
     optimizer.finalize_variable_values(variables)
     assert_close(variables, [-0.9, -1.2])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_scalar_and_empty_variables(mode):
+    variables = [named("scalar", 1.0), named("empty", np.ones((0, 3)))]
+    got = train(tf_optim.Adam(0.1, global_clipnorm=1.0), variables, [[tf.constant(2.0), tf.ones((0, 3))]], mode)
+    assert_close(got, [0.9, np.ones((0, 3))])

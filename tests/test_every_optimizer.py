@@ -147,6 +147,7 @@ def test_zero_gradients_stay_finite(name):
     assert all(np.isfinite(w).all() for w in train(make(name), make_variables(), steps))
 
 
+@pytest.mark.slow
 @every()
 def test_scalar_empty_and_other_types_of_variable(name):
     shapes = {"a/scalar": (), "a/empty": (0, 3)}

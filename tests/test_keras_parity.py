@@ -54,7 +54,15 @@ COMMON = [
     {"learning_rate": keras.optimizers.schedules.ExponentialDecay(0.05, 3, 0.5), "gradient_accumulation_steps": 2},
 ]
 CASES = [(name, {}) for name in DROP_INS]
-CASES += [(name, {"learning_rate": 0.02, **options}) for name in DROP_INS for options in OWN[name] + COMMON]
+CASES += [(name, {"learning_rate": 0.02, **options}) for name in DROP_INS for options in OWN[name]]
+# The common options are the engine's work, so the default run tries them on three classes.
+CASES += [
+    pytest.param(
+        name, {"learning_rate": 0.02, **options}, marks=() if name in ("SGD", "AdamW", "Ftrl") else pytest.mark.slow
+    )
+    for name in DROP_INS
+    for options in COMMON
+]
 
 
 def both(name, **options):

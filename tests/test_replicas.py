@@ -19,6 +19,7 @@ def run_cases(replicas, folder, *selection):
     assert " passed" in run_python(*arguments, REPLICAS=str(replicas), SAVED=str(folder))
 
 
+@pytest.mark.slow
 def test_state_sharded_over_four_replicas_resumes_on_one_and_on_two(tmp_path):
     run_cases(4, tmp_path, "-k", "saved or balanced")
     for replicas in (1, 2):

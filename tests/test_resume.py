@@ -44,6 +44,7 @@ def backed_up_fit(folder, callbacks=()):
     return model.get_weights()
 
 
+@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_weights(tmp_path):
     script = f"""
         import os, signal, keras, test_resume

@@ -75,6 +75,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             super().__setattr__(name, value)
 
     @property
+    def iterations(self) -> Any:
+        return self.inner_optimizer.iterations
+
+    @property
     def variables(self) -> list[keras.Variable]:
         return [*self._scalars.variables.values(), *self.inner_optimizer.variables]
 
@@ -121,6 +125,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def reset_state(self) -> None:
         self._scalars.assign(self._scalars.initial)
         self.inner_optimizer.reset_state()
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "inner_optimizer": keras.saving.serialize_keras_object(self.inner_optimizer),
+            "initial_scale": self.initial_scale,
+            "dynamic_growth_steps": self.dynamic_growth_steps,
+        }
 
     def get_weights(self) -> list[Any]:
         """The inner optimizer's, then the count of good steps and the scale."""
