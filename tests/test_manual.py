@@ -71,7 +71,8 @@ model.compile(optimizer=tf_optim.AdamW(), loss="mse")
 model.fit(x, x[:, :1], verbose=0)
 model.save("m.keras")
 keras.saving.load_model("m.keras").export("served", verbose=False)
-np.testing.assert_allclose(tf.saved_model.load("served").serve(x), model(x), rtol=1e-6)
+served = tf.saved_model.load("served")  # its variables live only as long as it does
+np.testing.assert_allclose(served.serve(x), model(x), rtol=1e-6)
 print("installed copy works")
 """
 
