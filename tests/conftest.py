@@ -15,6 +15,22 @@ settings.load_profile("seeded")
 CORE = ("reference", "saving", "resume", "from_keras", "groups", "averages", "loss_scale", "precision", "compilation")
 
 
+@pytest.fixture
+def traces(monkeypatch):
+    """A function that counts the `tf.function`s that tf_optim has made so far in this test."""
+    import tensorflow as tf  # noqa: PLC0415
+
+    made, original = [], tf.function
+
+    def counted(function=None, **options):
+        if getattr(function, "__module__", "").startswith("tf_optim"):
+            made.append(function.__name__)
+        return original(function, **options)
+
+    monkeypatch.setattr(tf, "function", counted)
+    return lambda: len(made)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem.removeprefix("test_") in CORE and not item.get_closest_marker("slow"):

@@ -9,16 +9,12 @@ import tensorflow as tf
 from helpers import assert_close, compiled, fit, make_gradients, make_variables, slices, small_model, train
 
 import tf_optim
-from tf_optim.engine import launch
+from tf_optim.engine.rule import Rule, keeps
 
 
 def xla_functions(function, *arguments):
     library = function.get_concrete_function(*arguments).graph.as_graph_def().library
     return [f for f in library.function if "_XlaMustCompile" in f.attr and f.attr["_XlaMustCompile"].b]
-
-
-def traces():
-    return launch._traced.cache_info().misses
 
 
 @pytest.mark.parametrize("jit_compile", [True, False])
@@ -31,13 +27,15 @@ def test_the_weights_are_written_inside_xla_unless_it_is_off(jit_compile):
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_steps_and_new_settings_trace_nothing(mode):
-    optimizer, variables = tf_optim.AdamW(0.1, global_clipnorm=1.0), make_variables()
+def test_steps_and_new_settings_trace_nothing(mode, traces):
+    shapes = {"dense/kernel": (13, 1 + (mode == "graph"))}  # no other test has traced a kernel for it
+    optimizer, variables = tf_optim.AdamW(0.1, global_clipnorm=1.0), make_variables(shapes)
     step = tf.function(lambda grads: optimizer.apply(grads, variables))
     run = step if mode == "graph" else step.python_function
     grads = [tf.ones(v.shape) for v in variables]
     run(grads)
     before = traces()
+    assert before > 0
     for i in range(1, 4):
         optimizer.learning_rate, optimizer.beta_1, optimizer.global_clipnorm = 0.1 / i, 0.9 / i, 1 / i
         run(grads)
@@ -80,15 +78,19 @@ def test_a_kernel_outlives_the_model_that_traced_it():
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_any_number_of_ids_compiles_few_kernels(mode, monkeypatch):
-    table, optimizer, sizes = tf.Variable(tf.zeros((7, 2))), tf_optim.SGD(1.0), []
-    merge = tf_optim.engine.rows.launch
+def test_any_number_of_ids_compiles_few_kernels(mode):
+    sizes = []
 
-    def spy(body, static, tensors, mode):
-        tf.numpy_function(lambda ids: sizes.append(len(ids)), [tensors[0]], [], stateful=True)
-        return merge(body, static, tensors, mode)
+    def spy(w, g, s, h):
+        tf.numpy_function(lambda rows: sizes.append(len(rows)), [g], [], stateful=True)
+        return w - h.lr * g, {}
 
-    monkeypatch.setattr(tf_optim.engine.rows, "launch", spy)
+    class Watched(tf_optim.Optimizer):
+        """XLA compiles for each number of rows that reaches the rule. It is off here, so that the rule can tell."""
+
+        rule = Rule(spy, keeps())
+
+    table, optimizer = tf.Variable(tf.zeros((7, 2))), Watched(1.0, lazy=True, jit_compile=False)
     step = lambda ids, rows: optimizer.apply([tf.IndexedSlices(rows, ids)], [table])  # noqa: E731
     if mode == "graph":
         step = tf.function(step, input_signature=[tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 2])])

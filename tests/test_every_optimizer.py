@@ -21,23 +21,16 @@ from helpers import (
     train,
     values,
 )
+from problems import KERNEL, NAMES, make
 
 import tf_optim
 from tf_optim.arguments import COMMON, Number
 
-NAMES = tf_optim.list_optimizers()
 LAZY = tf_optim.list_optimizers(lazy=True)
-KERNEL = {"dense/kernel": SHAPES["dense/kernel"]}
 
 
 def every(names=NAMES):
     return pytest.mark.parametrize("name", names)
-
-
-def make(name, rate=0.02, **options):
-    """Rates are scaled so that every class visibly moves."""
-    rate *= {"Adadelta": 50, "Lars": 50, "Prodigy": 50}.get(name, 1)
-    return getattr(tf_optim, name)(rate, **{**({"d0": 0.01} if name == "Prodigy" else {}), **options})
 
 
 def test_the_registry_has_every_public_class():

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import assert_close, make_gradients, make_variables, named, train, values
-from test_keras_parity import DROP_INS, OWN
+from problems import DROP_INS, OWN
 
 import tf_optim
 

@@ -7,38 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_close, assert_same, compiled, fit, seeded, small_data, small_model, values
+from problems import expected_logs, monitored_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tf_optim
 from tf_optim.callbacks import OptimizerMonitor
-
-
-def length(arrays):
-    return np.sqrt(sum(np.sum(np.square(x)) for x in arrays))
-
-
-def expected_logs(limit):
-    """One epoch of SGD(0.1), with the head at twice the rate, by hand."""
-    model, (x, y), rows = small_model(), small_data(), []
-    for start in range(0, 16, 4):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((model(x[start : start + 4]) - y[start : start + 4]) ** 2)
-        grads, weights = values(tape.gradient(loss, model.weights)), model.get_weights()
-        steps = [g * min(1, limit / length(grads)) * rate for g, rate in zip(grads, [0.1] * 4 + [0.2] * 2, strict=True)]
-        model.set_weights([w - step for w, step in zip(weights, steps, strict=True)])
-        row = {"clipped_share": length(grads) > limit, "skipped_steps": 0}
-        for group, part, rate in (("default", slice(4), 0.1), ("top", slice(4, 6), 0.2)):
-            row[f"{group}/learning_rate"], row[f"{group}/gradient_norm"] = rate, length(grads[part])
-            row[f"{group}/update_ratio"] = length(steps[part]) / length(weights[part])
-        rows.append(row)
-    return {key: np.mean([row[key] for row in rows]) for key in rows[0]}
-
-
-def monitored_model(**options):
-    optimizer = tf_optim.SGD(
-        0.1, global_clipnorm=1.5, groups=[{"name": "top", "params": "head", "lr_scale": 2}], **options
-    )
-    return compiled(small_model(("a", "b", "head")), optimizer)
 
 
 def test_the_monitor_s_figures_reach_history_csv_and_tensorboard(tmp_path):
@@ -52,6 +25,12 @@ def test_the_monitor_s_figures_reach_history_csv_and_tensorboard(tmp_path):
     assert "epoch_top/update_ratio" in EventAccumulator(str(tmp_path / "train")).Reload().Tags()["tensors"]
 
 
+def operations_in_a_step(model):
+    graph = tf.function(model.train_step).get_concrete_function(tuple(map(tf.constant, small_data()))).graph
+    graph = graph.as_graph_def()
+    return len(graph.node) + sum(len(function.node_def) for function in graph.library.function)
+
+
 def test_the_monitor_joins_a_traced_model_changes_nothing_and_leaves_no_cost():
     watched, plain = (compiled(small_model(), tf_optim.Adam(clipvalue=1e-6, skip_nonfinite=True)) for _ in range(2))
     x, y = small_data()
@@ -61,7 +40,7 @@ def test_the_monitor_joins_a_traced_model_changes_nothing_and_leaves_no_cost():
         fit(model, data=(x, y), callbacks=callbacks)
     assert (watched.history.history["skipped_steps"], watched.history.history["clipped_share"]) == ([1], [1])
     assert_close(watched.get_weights(), plain.get_weights(), 1e-7)
-    assert watched.optimizer.core.store.monitor is None
+    assert operations_in_a_step(watched) == operations_in_a_step(plain)
 
 
 @pytest.mark.parametrize("per_execution", [1, 3])

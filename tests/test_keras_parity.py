@@ -19,33 +19,10 @@ from helpers import (
     train,
     values,
 )
+from problems import DROP_INS, OWN
 
 import tf_optim
 
-DROP_INS = tf_optim.list_optimizers(drop_in=True)
-OWN = {
-    "SGD": [{"momentum": 0.9}, {"momentum": 0.8, "nesterov": True}],
-    "Adam": [{"beta_1": 0.7, "beta_2": 0.9, "epsilon": 0.01}, {"amsgrad": True, "beta_2": 0.5}],
-    "AdamW": [{"weight_decay": 0.3, "beta_1": 0.7, "beta_2": 0.5, "epsilon": 0.01, "amsgrad": True}],
-    "Adamax": [{"beta_1": 0.7, "beta_2": 0.9, "epsilon": 0.01}],
-    "Nadam": [{"beta_1": 0.7, "beta_2": 0.9, "epsilon": 0.01}],
-    "Adadelta": [{"learning_rate": 1.0, "rho": 0.8, "epsilon": 0.01}],
-    "Adagrad": [{"initial_accumulator_value": 0.5, "epsilon": 0.1}],
-    "RMSprop": [
-        {"rho": 0.7, "epsilon": 0.01, "momentum": 0.5},
-        {"centered": True},
-        {"centered": True, "momentum": 0.9},
-    ],
-    "Ftrl": [
-        {"learning_rate_power": -0.3, "initial_accumulator_value": 0.5, "beta": 0.2},
-        {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.2},
-        {"l2_shrinkage_regularization_strength": 0.3},
-    ],
-    "Lion": [{"beta_1": 0.7, "beta_2": 0.9}],
-    "Adafactor": [
-        {"learning_rate": 0.4, "beta_2_decay": -0.5, "epsilon_1": 0.01, "epsilon_2": 2.0, "clip_threshold": 0.5}
-    ],
-}
 COMMON = [
     {"weight_decay": 0.2, "clipnorm": 0.7},
     {"global_clipnorm": 0.7, "loss_scale_factor": 2.0},

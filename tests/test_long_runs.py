@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from helpers import in_mode, make_gradients, make_variables, slices, train
-from test_compilation import traces
 
 import tf_optim
 
@@ -20,7 +19,7 @@ def megabytes():
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_ten_thousand_steps(mode):
+def test_ten_thousand_steps(mode, traces):
     optimizer, variables = tf_optim.AdamW(lazy=True, global_clipnorm=1.0, skip_nonfinite=True), make_variables()
     grads = [slices([1, 1], [[1, 2, 3]] * 2), make_gradients(1)[0][1]]
     step = in_mode(lambda: optimizer.apply(grads, variables), mode)
@@ -33,7 +32,7 @@ def test_ten_thousand_steps(mode):
     assert megabytes() - memory < 10  # a leak of 1 kB a step would show
 
 
-def test_two_hundred_optimizers():
+def test_two_hundred_optimizers(traces):
     shapes, alive = {"dense/kernel": (512, 512)}, []
     steps = make_gradients(1, shapes)
     for i in range(240):

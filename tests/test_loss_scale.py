@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import MODES, assert_close, assert_same, compiled, fit, named, slices, small_model, train, values
-from test_sparse import embedding_model, id_data
+from problems import embedding_model, id_data
 
 import tf_optim
 

@@ -3,12 +3,12 @@
 import signal
 import textwrap
 
-import keras
 import numpy as np
 import pytest
 import saved_runs
 import tensorflow as tf
 from helpers import TESTS, assert_close, assert_same, compiled, fit, run_python, small_data, small_model
+from problems import backed_up_fit
 
 import tf_optim
 from tf_optim.versions import FORMAT_VERSION
@@ -38,21 +38,15 @@ def test_files_of_every_format_version_resume(folder, route):
     )
 
 
-def backed_up_fit(folder, callbacks=()):
-    model = compiled(small_model(), tf_optim.AdamW(0.05, gradient_accumulation_steps=3, use_ema=True))
-    fit(model, 4, callbacks=[keras.callbacks.BackupAndRestore(str(folder)), *callbacks])
-    return model.get_weights()
-
-
 @pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_weights(tmp_path):
     script = f"""
-        import os, signal, keras, test_resume
+        import os, signal, keras, problems
         def kill(batch, logs):
             if callback.model.optimizer.iterations >= 3:
                 os.kill(os.getpid(), signal.SIGKILL)
         callback = keras.callbacks.LambdaCallback(on_train_batch_end=kill)
-        test_resume.backed_up_fit({str(tmp_path / "killed")!r}, [callback])
+        problems.backed_up_fit({str(tmp_path / "killed")!r}, [callback])
     """
     run_python("-c", textwrap.dedent(script), expect=-signal.SIGKILL)
     assert (tmp_path / "killed" / "latest.weights.h5").exists()

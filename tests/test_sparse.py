@@ -17,7 +17,6 @@ from helpers import (
     in_mode,
     make_variables,
     named,
-    seeded,
     slices,
     sparse_gradients,
     train,
@@ -25,6 +24,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from problems import embedding_model, id_data
 
 import tf_optim
 
@@ -41,18 +41,6 @@ TOUCH_ALL_ROWS = [{"use_ema": True}, {"lookahead_steps": 2}, {"grad_centralizati
 
 def ones(rows=3):
     return named("table/embeddings", np.ones((rows, 1)))
-
-
-def embedding_model(rows=20, **options):
-    ids = keras.Input((2,), dtype="int32")
-    table = keras.layers.Embedding(rows, 3, name="table", **options)
-    both = keras.layers.Flatten()(table(ids) + 2 * table(keras.ops.flip(ids, 1)))  # one table, looked up twice
-    return seeded(keras.Model(ids, keras.layers.Dense(1)(both)))
-
-
-def id_data(count=14):
-    rng = np.random.default_rng(0)
-    return rng.integers(10, size=(count, 2)).astype("int32"), rng.normal(size=(count, 1)).astype("float32")
 
 
 @pytest.mark.parametrize("lazy", [False, True])

@@ -37,9 +37,7 @@ from helpers import (  # noqa: E402
     train,
     values,
 )
-from test_every_optimizer import KERNEL, NAMES, make  # noqa: E402
-from test_inspection import expected_logs, monitored_model  # noqa: E402
-from test_sparse import embedding_model, id_data  # noqa: E402
+from problems import KERNEL, NAMES, embedding_model, expected_logs, id_data, make, monitored_model  # noqa: E402
 
 import tf_optim  # noqa: E402
 
