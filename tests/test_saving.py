@@ -25,7 +25,8 @@ from helpers import (
 )
 
 import tf_optim
-from tf_optim.identity import Identity, match
+from tf_optim.structure.identity import Identity
+from tf_optim.structure.matching import match
 
 ONE = [np.float32(1)]
 TWINS = {"a/kernel": (6, 3), "b/kernel": (6, 3)}

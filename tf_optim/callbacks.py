@@ -12,10 +12,10 @@ from .core import Core
 from .engine import averages
 from .engine.monitor import Monitor
 from .engine.store import Store
-from .groups.depth import all_layers
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
 from .plan import group_names
+from .structure.depth import all_layers
 
 __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from .engine.entry import ACCUMULATOR, LISTED
 from .engine.recipe import AVERAGE, STARTED
-from .identity import identify
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
 from .registry import REGISTRY
 from .saving.snapshot import Record
+from .structure.identity import identify
 
 _ADAM = {"momentum": "_momentums", "velocity": "_velocities", "velocity_hat": "_velocity_hats"}
 _SLOTS = {

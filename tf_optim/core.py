@@ -11,15 +11,16 @@ import tensorflow as tf
 
 from . import rates
 from .engine import averages, step
-from .engine.checks import gradient_for, path_of, storage
+from .engine.checks import gradient_for
 from .engine.entry import Entry
 from .engine.launch import in_branch
 from .engine.recipe import Algorithm
-from .engine.rule import Role
 from .engine.store import Store
 from .groups import Grouping, Placement
+from .rule import ParameterInfo
 from .saving.keeper import Keeper
 from .saving.snapshot import Snapshot
+from .structure.variables import path_of, storage
 
 
 class Core:
@@ -69,7 +70,7 @@ class Core:
             self.rate = rate
             self.refresh()
 
-    def _settings_of(self, role: Role, placement: Placement, own: Mapping[str, Any]) -> dict[str, Any]:
+    def _settings_of(self, role: ParameterInfo, placement: Placement, own: Mapping[str, Any]) -> dict[str, Any]:
         return self.grouping.settings_of(placement, own, role.is_bias_or_norm, self.fixed_rate)
 
     def configure(self, what: str, own: Mapping[str, Any]) -> None:
@@ -84,7 +85,7 @@ class Core:
         placements, used = self.grouping.place(variables)
         entries = []
         for variable, placement in zip(variables, placements, strict=True):
-            role = Role(path_of(variable), tuple(storage(variable).shape), placement.head)
+            role = ParameterInfo(path_of(variable), tuple(storage(variable).shape), placement.head)
             settings = self._settings_of(role, placement, self.store.settings)
             entries.append(Entry(variable, role, self.store.algorithm, settings))
         self.store.lay_out(entries)

@@ -7,11 +7,10 @@ from typing import Any
 
 from . import algorithms  # noqa: F401  (fills the registry)
 from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, unknown
-from .engine.checks import path_of
-from .groups.selection import distinct, is_layer, is_variable
 from .optimizer import Optimizer
 from .rates import checked_rate
 from .registry import REGISTRY
+from .structure.variables import distinct, is_layer, is_variable, path_of
 
 # mindcv's "sgd" is torch's: the rate stays outside the buffer, unlike in the class SGD.
 _ALIASES = {"sgd": "momentum", "nesterov": "momentum"}

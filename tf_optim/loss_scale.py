@@ -12,11 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from .arguments import COUNT, POSITIVE
-from .engine.replicas import Replicas, current_strategy
+from .engine.replicas import Replicas
 from .engine.step import DynamicScale
 from .engine.variables import Scalars, common_name
 from .optimizer import Optimizer
 from .saving.keeper import warn_of_other_state
+from .scopes import current_strategy
 from .versions import FORMAT_VERSION, check_version
 
 # The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.

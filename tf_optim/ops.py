@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from .algorithms import adadelta, adagrad, adam, adamax, ftrl, proximal, rmsprop, sgd, sign
 from .engine.inplace import RESULT, Update, run
-from .engine.rule import Decay, Result, Settings, State, Tensor
+from .rule import Decay, Result, Settings, State, Tensor
 
 __all__ = [
     "apply_adadelta",

@@ -16,9 +16,9 @@ from .arguments import COMMON, PER_GROUP, POSITIONAL, Number, Range, check_combi
 from .core import Core
 from .engine import averages
 from .engine.recipe import Algorithm
-from .engine.rule import Rule, Settings
 from .engine.variables import common_name
 from .groups import Grouping
+from .rule import Rule, Settings
 from .saving import weights as weight_lists
 from .saving.checkpoint import CheckpointState
 from .saving.keeper import warn_of_other_state
@@ -84,7 +84,7 @@ class Optimizer(keras.optimizers.Optimizer):
         settings = {key: ranges[key].check(key, value) for key, value in given.items()}
         rate = rates.checked_rate("learning_rate", learning_rate)
 
-        shared = self.rule.pool.settings if self.rule.pool else ()
+        shared = self.rule.reduction.settings if self.rule.reduction else ()
         per_group = {key: ranges[key] for key in (*PER_GROUP, *self.ranges) if key not in shared}
         grouping = Grouping.parse(groups, per_group, rate)
         self._check_all(settings, grouping)

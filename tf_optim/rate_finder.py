@@ -16,10 +16,10 @@ import tensorflow as tf
 
 from .arguments import POSITIVE, Number
 from .callbacks import Logs
-from .engine.checks import storage
-from .groups.depth import all_layers
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
+from .structure.depth import all_layers
+from .structure.variables import storage
 
 SMOOTHING = 0.8
 DIVERGED = 3.0  # the test ends when the loss has risen above its lowest by this many times its start

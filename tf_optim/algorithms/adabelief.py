@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..engine.rule import Result, Rule, Settings, State, Tensor, keeps
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, State, Tensor, keeps
 from .adam import MOMENT_RANGES, direction
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import DECAY, NON_NEGATIVE
-from ..engine.rule import Result, Rule, Settings, State, Tensor, keeps
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, State, Tensor, keeps
 
 
 def adadelta(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:

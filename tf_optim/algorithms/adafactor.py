@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import FLAG, NON_NEGATIVE, NON_POSITIVE, POSITIVE
-from ..engine.rule import Decay, Result, Rule, Settings, Shape, Slot, State, Tensor, rms
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Decay, Result, Rule, Settings, Shape, Slot, State, Tensor, rms
 
 
 def adafactor(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:

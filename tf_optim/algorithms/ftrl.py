@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import NON_NEGATIVE, NON_POSITIVE, static
-from ..engine.rule import Result, Rule, Settings, Slot, State, Tensor
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, Slot, State, Tensor
 
 
 def ftrl(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
@@ -37,7 +37,7 @@ class Ftrl(Optimizer):
     rule = Rule(
         ftrl,
         lambda h, shape: [Slot("accumulator", h.initial_accumulator_value), Slot("linear")],
-        specialize=lambda h, role: {"square_root": h.learning_rate_power == -0.5},
+        specialize=lambda h, info: {"square_root": h.learning_rate_power == -0.5},
         steps=False,
     )
     ranges = {

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE
-from ..engine.rule import Result, Rule, Settings, State, Tensor, keeps, norm
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, State, Tensor, keeps, norm
 from .adam import MOMENT_RANGES, direction, moments
 from .sgd import momentum
 

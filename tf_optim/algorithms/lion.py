@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import DECAY
-from ..engine.rule import Result, Rule, Settings, State, Tensor, after, keeps
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, State, Tensor, after, keeps
 
 
 def lion(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import COUNT, DECAY, FLAG, Choice, Flag, optional, static
-from ..engine.rule import Result, Role, Rule, Settings, Slot, State, Tensor, norm
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import ParameterInfo, Result, Rule, Settings, Slot, State, Tensor, norm
 from .adam import MOMENT_RANGES, adam
 from .matrices import matrix_shape
 
@@ -42,10 +42,10 @@ def muon(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return w - (h.lr * k) * tf.reshape(orthogonalize(x, h.ns_steps), w.shape), {"momentum": b}
 
 
-def _choose(h: Settings, role: Role) -> dict[str, Any]:
-    hidden = not (role.is_bias_or_norm or role.is_embedding or role.head) if h.use_muon is None else h.use_muon
-    if hidden and not role.is_bias_or_norm and all(role.shape):
-        return {"matrix": matrix_shape(role, h.input_axes), "rule": "Muon"}
+def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
+    hidden = not (info.is_bias_or_norm or info.is_embedding or info.head) if h.use_muon is None else h.use_muon
+    if hidden and not info.is_bias_or_norm and all(info.shape):
+        return {"matrix": matrix_shape(info, h.input_axes), "rule": "Muon"}
     return {"matrix": None, "rule": "AdamW"}
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import NON_NEGATIVE
-from ..engine.rule import Result, Rule, Settings, Slot, State, Tensor, scalar_slot
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, Slot, State, Tensor, scalar_slot
 from .adam import MOMENT_RANGES, moments
 
 

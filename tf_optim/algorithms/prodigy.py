@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import FLAG, POSITIVE
-from ..engine.rule import Pool, Result, Rule, Settings, Slot, State, Tensor, scalar_slot
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import GlobalReduction, Result, Rule, Settings, Slot, State, Tensor, scalar_slot
 from .adam import MOMENT_RANGES, moments
 
 
@@ -60,7 +60,9 @@ class Prodigy(Optimizer):
         _derive,
         rowwise=False,
         decays_inside=True,
-        pool=Pool(lambda h: {"d": h.d0, "r": 0.0}, _measure, _combine, settings=("beta_2", "d0", "d_coef")),
+        reduction=GlobalReduction(
+            lambda h: {"d": h.d0, "r": 0.0}, _measure, _combine, settings=("beta_2", "d0", "d_coef")
+        ),
     )
     ranges = {**MOMENT_RANGES, "d0": POSITIVE, "d_coef": POSITIVE, "safeguard_warmup": FLAG}
 

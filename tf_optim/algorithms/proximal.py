@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import NON_NEGATIVE, static
-from ..engine.rule import Result, Rule, Settings, State, Tensor, keeps
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, State, Tensor, keeps
 from .adagrad import accumulator
 
 

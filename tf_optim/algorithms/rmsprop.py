@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import DECAY, FLAG, FRACTION, NON_NEGATIVE, static
-from ..engine.rule import Result, Rule, Settings, Shape, Slot, State, Tensor
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor
 
 
 def rmsprop(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:

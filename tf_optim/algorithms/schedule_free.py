@@ -12,9 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import STEPS, Number
-from ..engine.rule import Result, Rule, Settings, Shape, Slot, State, Tensor, after, scalar_slot
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, after, scalar_slot
 from .adam import MOMENT_RANGES
 
 

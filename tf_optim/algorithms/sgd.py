@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import FLAG, FRACTION
-from ..engine.rule import Result, Rule, Settings, Shape, Slot, State, Tensor
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor
 
 
 def velocity_step(g: Tensor, velocity: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
@@ -43,7 +43,7 @@ def _buffer(h: Settings, shape: Shape) -> list[Slot]:
 class SGD(Optimizer):
     """Keras's SGD, which is also Caffe2's: the buffer holds past steps, each with the rate of its time."""
 
-    rule = Rule(sgd, _buffer, rests=lambda slots: not slots)
+    rule = Rule(sgd, _buffer, zero_gradient_is_noop=lambda slots: not slots)
     ranges = {"momentum": FRACTION, "nesterov": FLAG}
 
     def __init__(
@@ -56,7 +56,7 @@ class SGD(Optimizer):
 class Momentum(Optimizer):
     """The SGD of torch and MindSpore: the buffer holds past gradients, so a new rate acts at once."""
 
-    rule = Rule(momentum, _buffer, rests=lambda slots: not slots)
+    rule = Rule(momentum, _buffer, zero_gradient_is_noop=lambda slots: not slots)
     ranges = {"momentum": FRACTION, "nesterov": FLAG, "dampening": FRACTION}
 
     def __init__(

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..arguments import COUNT, FRACTION, optional, static
-from ..engine.rule import REFRESH_IN, Result, Role, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import REFRESH_IN, ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 from .adam import MOMENT_RANGES, direction, moments
 from .matrices import matrix_shape
 
@@ -77,10 +77,10 @@ def _refresh(g: Tensor, s: State, h: Settings) -> State:
     return state
 
 
-def _choose(h: Settings, role: Role) -> dict[str, Any]:
-    if role.is_bias_or_norm or not all(role.shape):
+def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
+    if info.is_bias_or_norm or not all(info.shape):
         return {"matrix": None, "refreshes": False, "rule": "AdamW"}
-    matrix = matrix_shape(role, h.input_axes)
+    matrix = matrix_shape(info, h.input_axes)
     refreshes = min(matrix) <= h.max_precondition_dim
     return {"matrix": matrix, "refreshes": refreshes, "rule": "Soap" if refreshes else "AdamW"}
 

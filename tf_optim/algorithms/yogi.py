@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..engine.rule import Result, Rule, Settings, Slot, State, Tensor
 from ..optimizer import Optimizer
 from ..registry import register
+from ..rule import Result, Rule, Settings, Slot, State, Tensor
 from .adam import MOMENT_RANGES, direction
 
 START = 1e-6

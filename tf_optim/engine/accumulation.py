@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from ..rule import Shape, Tensor
 from . import rows
 from .descent import Gradients
 from .entry import ACCUMULATOR, LISTED, Entry
 from .launch import Job, Mode, launch, launch_all, read, write
 from .replicas import Replicas
 from .rows import Gradient, Masked, Rows
-from .rule import Shape, Tensor
 
 # A real step has room for this many times the rows of its last micro-batch, for each micro-batch. XLA needs
 # the bound before it sees the data; a step that exceeds it makes one pass over the whole table.

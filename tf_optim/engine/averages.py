@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from ..scopes import scope
+from ..structure.identity import fingerprint
 from . import kernels
 from .descent import Descent
 from .entry import Entry
-from .fingerprint import fingerprint
 from .launch import Body
 from .recipe import AVERAGE, COMPENSATION, Stored
-from .replicas import CrossReplica, Replicas, scope
+from .replicas import CrossReplica, Replicas
 from .store import Store
 
 WEIGHTS = "weights"

@@ -4,24 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from ..rule import Shape, Tensor
+from ..structure.variables import path_of, storage
 from . import rows
 from .precision import FLOATS, compute_dtype
-from .rule import Shape, Tensor
-
-
-def storage(variable: Any, what: str = "A variable") -> tf.Variable:
-    """The `tf.Variable` that holds `variable`'s value."""
-    value = variable.value if isinstance(variable, keras.Variable) else variable
-    if not isinstance(value, tf.Variable):
-        raise TypeError(f"{what} must be a keras.Variable or a tf.Variable; got {type(variable).__name__}.")
-    return value
-
-
-def path_of(variable: Any) -> str:
-    return str(variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0"))
 
 
 def check_trainable(value: tf.Variable, name: str) -> None:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .launch import detached
+from ..rule import Decay, Settings, Tensor, norm64
+from ..scopes import detached
 from .recipe import Algorithm, Recipe
-from .rule import Decay, Settings, Tensor, norm64
 
 _COMMON = (
     "rate_source",

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from ..rule import REFRESH_IN, Tensor
 from . import coefficients, kernels
 from .entry import Entry
 from .kernels import Outcome
@@ -15,7 +16,6 @@ from .launch import Body, Job, launch, launch_all, uncompiled, when, write
 from .recipe import AVERAGE, SLOW
 from .replicas import Replicas
 from .rows import Gradient, Masked, Rows
-from .rule import REFRESH_IN, Tensor
 from .store import Store
 from .view import Form, Task
 
@@ -120,7 +120,7 @@ class Descent:
         self.rows = tf.unstack(self.table)
 
     def _pool(self, gradients: Gradients) -> None:
-        store, pool = self.store, self.store.algorithm.rule.pool
+        store, pool = self.store, self.store.algorithm.rule.reduction
         assert pool
         self._append({name: self.replicas.read(store.scalars[name].value) for name in store.pooled})
         jobs = [self._jobs(entry, gradient)[0] for entry, gradient in gradients.items()]
@@ -179,7 +179,7 @@ class Descent:
         With a monitor, returns the squared norms of each step and variable.
         """
         rule, monitored = self.store.algorithm.rule, self.store.monitor is not None
-        if rule.pool and gradients:
+        if rule.reduction and gradients:
             self._pool(gradients)
         if rule.refresh:
             self._refresh(gradients)

@@ -9,12 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .checks import storage
-from .fingerprint import fingerprint
-from .launch import detached
+from ..rule import ParameterInfo, Tensor
+from ..scopes import Strategy, detached, scope, strategy_of
+from ..structure.identity import fingerprint
+from ..structure.variables import storage
 from .recipe import Algorithm, Stored, make_recipe
-from .replicas import Strategy, scope, strategy_of
-from .rule import Role, Tensor
 from .sharding import Home
 from .variables import new_variable
 
@@ -35,7 +34,7 @@ class Piece(NamedTuple):
 class Entry:
     """What the engine knows of one variable. It has no state until `allocate`."""
 
-    def __init__(self, variable: Any, role: Role, algorithm: Algorithm, settings: Mapping[str, Any]) -> None:
+    def __init__(self, variable: Any, role: ParameterInfo, algorithm: Algorithm, settings: Mapping[str, Any]) -> None:
         self.variable, self.value, self.role = variable, storage(variable), role
         self.settings = settings
         self.overwritten = bool(getattr(variable, "overwrite_with_gradient", False))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from ..rule import Settings, Shape, State, Tensor
+from ..structure.variables import storage
 from . import rows
-from .checks import check_trainable, checked_gradient, storage
+from .checks import check_trainable, checked_gradient
 from .launch import launch, read, write
 from .precision import compute_dtype
-from .rule import Settings, Shape, State, Tensor
 
 # `(values, g, h) -> new values`, by argument name. `RESULT` among the new values is returned to the caller.
 Update: TypeAlias = Callable[[State, Tensor, Settings], State]

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from ..rule import Result, Settings, Shape, State, Tensor, after
 from . import rows, update
 from .coefficients import unpack
 from .launch import Mode, read, when, write
 from .recipe import COMPENSATION
-from .rule import Result, Settings, Shape, State, Tensor, after
 from .view import Task, View
 
 
@@ -93,9 +93,9 @@ def _prepared(task: Task, tensors: Sequence[Tensor]) -> tuple[View, Tensor, Sett
 
 def measure(task: Task, *tensors: Tensor) -> Tensor:
     """This variable's terms of the sums that the rule's pool needs."""
-    assert task.recipe.rule.pool
+    assert task.recipe.rule.reduction
     view, g, h = _prepared(task, tensors)
-    return tf.cast(tf.stack(task.recipe.rule.pool.measure(view.w, g, view.state, h)), tf.float64)
+    return tf.cast(tf.stack(task.recipe.rule.reduction.measure(view.w, g, view.state, h)), tf.float64)
 
 
 def refresh(task: Task, *tensors: Tensor) -> None:

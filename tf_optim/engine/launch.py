@@ -10,14 +10,13 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from .rule import Shape, Tensor
+from ..rule import Shape, Tensor
+from ..scopes import detached
 
-T = TypeVar("T")
 Mode: TypeAlias = Literal["xla", "graph", "python"]
 Body: TypeAlias = Callable[..., Any]  # (static, *tensors) -> tensors
 Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...]], ...]
@@ -26,15 +25,6 @@ Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...]], ...]
 # with the tensors in a launch, hence the second limit.
 LAUNCH_WEIGHTS = 1 << 18
 LAUNCH_TENSORS = 16
-
-
-def detached(function: Callable[[], T]) -> T:
-    """Runs `function` eagerly, outside the caller's trace and its device, name and strategy scopes.
-
-    All of those belong to a thread, and a strategy's scope cannot be left by any other means.
-    """
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
 
 
 def uncompiled(mode: Mode) -> Mode:

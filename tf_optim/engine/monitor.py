@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from ..rule import Tensor
+from ..scopes import Strategy, detached, scope
 from .entry import Entry
-from .launch import detached
-from .replicas import Strategy, scope
 from .rows import values_of
-from .rule import Tensor
 from .variables import new_variable
 
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from ..rule import Tensor, norm64
 from .descent import Gradients
 from .launch import Job, launch_all
 from .replicas import Replicas
 from .rows import values_of
-from .rule import Tensor, norm64
 from .store import Store
 
 # A CPU sums float32 squares in half the time of float64 ones, which repays a branch from this many weights on.

@@ -6,7 +6,7 @@ import math
 
 import tensorflow as tf
 
-from .rule import Tensor
+from ..rule import Tensor
 
 HALF = (tf.float16, tf.bfloat16)
 FLOATS = (*HALF, tf.float32, tf.float64)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from ..rule import ParameterInfo, Rule, Settings, Shape, Slot, scalar_slot
 from .launch import Mode
 from .precision import HALF, compute_dtype
-from .rule import Role, Rule, Settings, Shape, Slot, scalar_slot
 
 # State that the engine keeps beside the rule's.
 AVERAGE = "average"
@@ -105,10 +105,12 @@ class Recipe:
     @property
     def rests(self) -> bool:
         """Whether, without weight decay, rows with a zero gradient stay as they are."""
-        return self.rowwise and self.rule.rests(set(self.names) - {*STARTED, *STARTED.values(), COMPENSATION})
+        return self.rowwise and self.rule.zero_gradient_is_noop(
+            set(self.names) - {*STARTED, *STARTED.values(), COMPENSATION}
+        )
 
 
-def make_recipe(algorithm: Algorithm, settings: Mapping[str, Any], role: Role, dtype: tf.DType) -> Recipe:
+def make_recipe(algorithm: Algorithm, settings: Mapping[str, Any], role: ParameterInfo, dtype: tf.DType) -> Recipe:
     rule, h = algorithm.rule, Settings(**settings)
     options = {name: settings[name] for name in algorithm.options}
     if rule.specialize:

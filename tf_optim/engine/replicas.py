@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,45 +9,11 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from ..rule import Tensor
+from ..scopes import Strategy, current_strategy, spans_workers
 from .launch import read, write
-from .rule import Tensor
 
 Raw: TypeAlias = Tensor | tf.IndexedSlices
-Strategy: TypeAlias = tf.distribute.Strategy | None
-
-_SUPPORTED = (
-    tf.distribute.MirroredStrategy,
-    tf.distribute.MultiWorkerMirroredStrategy,
-    tf.distribute.OneDeviceStrategy,
-)
-
-
-def _mirroring(strategy: Strategy) -> Strategy:
-    if strategy is not None and not isinstance(strategy, _SUPPORTED):
-        raise ValueError(
-            f"tf_optim does not support {type(strategy).__name__}. Use MirroredStrategy, "
-            "MultiWorkerMirroredStrategy or OneDeviceStrategy."
-        )
-    return None if isinstance(strategy, tf.distribute.OneDeviceStrategy) else strategy
-
-
-def current_strategy() -> Strategy:
-    """The strategy in scope, or None if there is none that mirrors variables."""
-    return _mirroring(tf.distribute.get_strategy() if tf.distribute.has_strategy() else None)
-
-
-def strategy_of(variable: tf.Variable) -> Strategy:
-    return _mirroring(getattr(variable, "distribute_strategy", None))
-
-
-def scope(strategy: Strategy, device: str = "") -> contextlib.AbstractContextManager[Any]:
-    """Where new variables are mirrored by `strategy`, or, without one, placed on `device`."""
-    placing: contextlib.AbstractContextManager[Any] = strategy.scope() if strategy else tf.device(device)
-    return placing
-
-
-def spans_workers(strategy: Strategy) -> bool:
-    return strategy is not None and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
 
 
 class Replicas:

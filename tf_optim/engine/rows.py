@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from ..rule import Shape, Tensor
 from .launch import Mode, launch
-from .rule import Shape, Tensor
 
 FEWEST_ROWS = 16
 NO_ROW = -1

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from ..rule import Tensor, norm64
 from . import rows
 from .accumulation import Accumulators, as_masked
 from .coefficients import Stages
@@ -24,7 +25,6 @@ from .precision import HALF
 from .recipe import AVERAGE, SLOW
 from .replicas import Raw, Replicas, drive
 from .rows import Gradient, Rows
-from .rule import Tensor, norm64
 from .store import Store
 
 WARN_AFTER_SKIPS = 25  # more than a dynamic loss scale needs to settle

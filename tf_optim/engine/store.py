@@ -13,14 +13,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ..rule import Settings
+from ..scopes import Strategy, detached, scope, spans_workers
+from ..structure.variables import storage
 from . import sharding
-from .checks import check_trainable, storage
+from .checks import check_trainable
 from .coefficients import Stages, table_columns, table_row
 from .entry import Entry
-from .launch import Mode, detached
+from .launch import Mode
 from .recipe import Algorithm, make_recipe
-from .replicas import Strategy, scope, spans_workers
-from .rule import Settings
 from .variables import Scalars
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Store:
 
     def __init__(self, name: str, algorithm: Algorithm, settings: Mapping[str, Any], rate: float) -> None:
         self.name, self.algorithm, self.settings = name, algorithm, settings
-        pool = algorithm.rule.pool
+        pool = algorithm.rule.reduction
         pooled = pool.initial(Settings(**settings)) if pool else {}
         self.pooled = tuple(pooled)
         skips = {"skipped_steps": 0, "skipped_in_a_row": 0}
@@ -159,7 +160,7 @@ class Store:
             rows = entry.seen_sparse and entry.takes_rows
             return entry.recipe, rows, Stages.of(entry.settings), *(entry.settings[name] for name in _SHAPES_STEP)
 
-        pool = self.algorithm.rule.pool
+        pool = self.algorithm.rule.reduction
         if pool and pool.initial(Settings(**settings)) != pool.initial(Settings(**self.settings)):
             raise ValueError(f"`{what}` sets the starting state. Pass it to the constructor of a new optimizer.")
         trials = []

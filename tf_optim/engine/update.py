@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from ..rule import Result, Settings, State, Tensor
 from .recipe import AVERAGE, SLOW, STARTED, Recipe
-from .rule import Result, Settings, State, Tensor
 
 ADAPTIVE_CLIP_FLOOR = 1e-3  # lets weights that start at zero move
 CAUTIOUS_FLOOR = 1e-3

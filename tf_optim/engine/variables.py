@@ -9,9 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .launch import detached
-from .replicas import Strategy, current_strategy, scope
-from .rule import Shape
+from ..rule import Shape
+from ..scopes import Strategy, current_strategy, detached, scope
 
 
 class _Scalar(keras.Variable):

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from ..rule import Result, Settings, State, Tensor, norm64
 from . import precision, rows, update
 from .launch import read, write
 from .recipe import COMPENSATION, Recipe, Stored
-from .rule import Result, Settings, State, Tensor, norm64
 
 # How a kernel takes its gradient:
 #   dense   a tensor

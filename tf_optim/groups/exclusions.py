@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..engine.checks import path_of
-from .selection import Selection, key
+from ..structure.variables import key, path_of
+from .selection import Selection
 
 
 def is_named(path: str, expressions: Sequence[str]) -> bool:

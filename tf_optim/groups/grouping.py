@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from .. import rates
 from ..arguments import Number, Range
-from ..engine.checks import path_of
-from ..identity import Identity, identify, match
+from ..structure.depth import heights
+from ..structure.identity import Identity, identify
+from ..structure.matching import match
+from ..structure.variables import distinct, key, path_of, weights_of
 from ..versions import FORMAT_VERSION, check_version
-from .depth import heights
 from .exclusions import Exclusions, is_named
 from .group import ORDER, Group, parse_groups
-from .selection import Selection, distinct, key, weights_of
+from .selection import Selection
 
 OWN_RATE, UNIT_RATE, FIRST_GROUP_RATE = 0, 1, 2  # places in the step's list of rates
 

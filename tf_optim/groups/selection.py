@@ -8,35 +8,9 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from ..engine.checks import path_of, storage
-
-
-def key(variable: Any) -> int:
-    """The same for a Keras variable and the `tf.Variable` inside it."""
-    return id(storage(variable))
-
-
-def is_variable(x: Any) -> bool:
-    return isinstance(x, keras.Variable | tf.Variable)
-
-
-def is_layer(x: Any) -> bool:
-    return isinstance(x, keras.Layer | tf.Module)
-
-
-def weights_of(layer: Any) -> list[Any]:
-    """Frozen ones too."""
-    return list(layer.weights if isinstance(layer, keras.Layer) else layer.variables)
-
-
-def distinct(variables: Iterable[Any]) -> list[Any]:
-    first: dict[int, Any] = {}
-    for variable in variables:
-        first.setdefault(key(variable), variable)
-    return list(first.values())
+from ..structure.variables import distinct, is_layer, is_variable, path_of, weights_of
 
 
 def matches(pattern: str, path: str) -> bool:

@@ -11,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from ..engine.entry import LISTED, Entry
-from ..engine.launch import detached
 from ..engine.store import Store
 from ..groups import Grouping
-from ..identity import identify, match
+from ..scopes import detached
+from ..structure.identity import identify
+from ..structure.matching import match
 from .snapshot import Record, Snapshot
 
 _AFRESH = "To start afresh from these weights, load them before `compile`, or call `optimizer.reset_state()`."

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..identity import Identity
+from ..structure.identity import Identity
 from ..versions import FORMAT_VERSION, check_version
 
 MANIFEST = "tf_optim"

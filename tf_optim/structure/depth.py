@@ -13,9 +13,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..engine.checks import storage
-from ..engine.launch import detached
-from .selection import key, weights_of
+from ..scopes import detached
+from .variables import key, storage, weights_of
 
 Heights = dict[int, int]  # by variable key; 0 is the head
 

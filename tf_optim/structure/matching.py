@@ -8,44 +8,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
 
 import keras
 
-from .engine.checks import path_of, storage
-from .engine.fingerprint import fingerprint
-from .engine.launch import detached
-from .engine.rule import Shape
+from .identity import Identity
 
 Pairs = dict[int, int]
 Parts = list[tuple[str, int]]
-
-
-class Identity(NamedTuple):
-    path: str
-    shape: Shape
-    dtype: str
-    trainable: bool = True
-    fingerprint: int | None = None  # of the weights: it settles doubts where they have been loaded already
-
-    def __str__(self) -> str:
-        return f"{self.path} ({self.dtype}, shape {self.shape})"
-
-    def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "shape": list(self.shape)}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Identity:
-        return cls(**{name: data[name] for name in cls._fields})._replace(shape=tuple(data["shape"]))
-
-
-def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Identity]:
-    values = [storage(variable) for variable in variables]
-    prints = detached(lambda: [fingerprint(v) if fingerprints else None for v in values])
-    return [
-        Identity(path_of(variable), tuple(value.shape), value.dtype.name, bool(variable.trainable), mark)
-        for variable, value, mark in zip(variables, values, prints, strict=True)
-    ]
 
 
 def _automatic_stems() -> set[str]:

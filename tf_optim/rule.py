@@ -1,0 +1,207 @@
+"""The interface for writing an algorithm: a pure function of tensors, and a description of its state.
+
+docs/extending.md has a whole example.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import tensorflow as tf
+
+__all__ = [
+    "REFRESH_IN",
+    "Decay",
+    "GlobalReduction",
+    "ParameterInfo",
+    "Result",
+    "Rule",
+    "Settings",
+    "Shape",
+    "Slot",
+    "State",
+    "Tensor",
+    "after",
+    "keeps",
+    "norm",
+    "norm64",
+    "rms",
+    "scalar_slot",
+]
+
+Tensor: TypeAlias = tf.Tensor
+Shape: TypeAlias = tuple[int, ...]
+State: TypeAlias = Mapping[str, Tensor]
+Result: TypeAlias = tuple[Tensor, State]
+
+REFRESH_IN = "refresh_in"
+
+
+class Settings(SimpleNamespace):
+    """One variable's settings, by their constructor names.
+
+    A rule sees numbers as scalar tensors, decay rates as `Decay`, and flags as Python values. It also gets
+    `lr`, `weight_decay`, `t` (this variable's step, from 1) and `first` (whether `t` is 1).
+    The hooks that describe state see Python values only.
+    """
+
+    def replace(self, **changes: Any) -> Settings:
+        return Settings(**{**vars(self), **changes})
+
+
+class Decay(NamedTuple):
+    """A decay rate β with the terms that float32 cannot derive from it accurately."""
+
+    rate: Tensor
+    rest: Tensor  # 1 - β
+    gain: Tensor  # 1 / (1 - βᵗ): the bias correction
+    root: Tensor  # √(1 - βᵗ)
+
+    @classmethod
+    def of(cls, rate: Tensor, power: Tensor) -> Decay:
+        """From β and βᵗ."""
+        return cls(rate, 1.0 - rate, 1.0 / (1.0 - power), tf.sqrt(1.0 - power))
+
+    def average(self, old: Tensor, new: Tensor) -> Tensor:
+        """β·old + (1-β)·new."""
+        return self.rate * old + self.rest * new
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of state that a rule keeps for each variable."""
+
+    name: str
+    initial: float = 0.0
+    shape: Shape | None = None  # None: the variable's
+    per_row: bool = True  # axis 0 is the variable's axis 0, so rows can be updated alone
+    exact: bool = False  # keeps full precision whatever `state_dtype` says
+
+
+def scalar_slot(name: str, initial: float = 0.0) -> Slot:
+    return Slot(name, initial, shape=(), per_row=False, exact=True)
+
+
+class ParameterInfo(NamedTuple):
+    """What is known of a variable's place in its model."""
+
+    path: str
+    shape: Shape
+    head: bool = False
+
+    @property
+    def is_bias_or_norm(self) -> bool:
+        words = self.path.rsplit("/", 1)[-1].replace(".", "_").split("_")
+        return len(self.shape) <= 1 or not {"bias", "gamma", "beta"}.isdisjoint(words)
+
+    @property
+    def is_embedding(self) -> bool:
+        return "embedding" in self.path.rsplit("/", 1)[-1].lower()
+
+
+@dataclass(frozen=True)
+class GlobalReduction:
+    """Scalars that all of an algorithm's variables share, and that move with sums over those variables.
+
+    `measure` gives one variable's terms of the sums, and `combine` turns the sums into the new scalars. The rule
+    reads the old value of a scalar `x` as `h.x` and the new one as `h.next_x`.
+    """
+
+    initial: Callable[[Settings], Mapping[str, float]]
+    measure: Callable[[Tensor, Tensor, State, Settings], Sequence[Tensor]]
+    combine: Callable[[Sequence[Tensor], Settings], State]
+    settings: tuple[str, ...] = ()  # those that a group cannot vary
+
+
+_Class = TypeVar("_Class")
+
+
+def _with_aliases(**aliases: str) -> Callable[[_Class], _Class]:
+    """Lets a dataclass take and give each field also under the name that it had in an earlier release."""
+
+    def decorate(cls: Any) -> Any:
+        init = cls.__init__
+
+        @functools.wraps(init)
+        def renamed(self: Any, *args: Any, **kwargs: Any) -> None:
+            given = {name: kwargs.pop(alias) for alias, name in aliases.items() if alias in kwargs}
+            init(self, *args, **{**kwargs, **given})
+
+        cls.__init__ = renamed
+        for alias, name in aliases.items():
+            setattr(cls, alias, property(operator.attrgetter(name)))
+        return cls
+
+    return decorate
+
+
+@_with_aliases(rests="zero_gradient_is_noop", pool="reduction")
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An algorithm. Only `update` and `slots` are needed; the rest asks the engine for more.
+
+    Attributes:
+        update: `(w, g, state, h) -> (w, state)`. State that it does not return stays as it is.
+        slots: the state to keep for a variable of a given shape.
+        derive: further scalars for `h`, computed in float64, for all variables at once.
+        specialize: further Python values for `h`; each distinct result gets its own kernel.
+        rowwise: rows are independent, so `lazy` and splitting by rows are possible.
+        zero_gradient_is_noop: given its slots' names, whether a zero gradient changes nothing.
+        decays_inside: `update` applies `h.weight_decay` itself.
+        steps: `update` adds a step to `w`, which `cautious` can mask.
+        reduction: see `GlobalReduction`.
+        refresh: `(g, state, h) -> state`, run before `update` and outside XLA when the scalar slot
+            `REFRESH_IN` has counted down to 0.
+        evaluate: `(w, state, h) -> (w, state)`: turns the training weights into the ones to serve.
+        evaluate_writes: the slots that `evaluate` changes.
+        resume: the inverse of `evaluate`.
+        offsets: slots that lead from `w` to other weights, which must obey the variable's constraint too.
+    """
+
+    update: Callable[[Tensor, Tensor, State, Settings], Result]
+    slots: Callable[[Settings, Shape], Sequence[Slot]]
+    derive: Callable[[Settings], State] | None = None
+    specialize: Callable[[Settings, ParameterInfo], Mapping[str, Any]] | None = None
+    rowwise: bool = True
+    zero_gradient_is_noop: Callable[[Collection[str]], bool] = lambda slots: False
+    decays_inside: bool = False
+    steps: bool = True
+    reduction: GlobalReduction | None = None
+    refresh: Callable[[Tensor, State, Settings], State] | None = None
+    evaluate: Callable[[Tensor, State, Settings], Result] | None = None
+    evaluate_writes: tuple[str, ...] = ()
+    resume: Callable[[Tensor, State, Settings], Result] | None = None
+    offsets: tuple[str, ...] = ()
+
+
+def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:
+    """The `slots` of a rule whose state is shaped like the variable and starts at zero."""
+    return lambda h, shape: [Slot(name) for name in names]
+
+
+def after(first: Tensor, value: Tensor, h: Settings) -> Tensor:
+    """`value`, computed after `first`. XLA copies old state that two results read in no given order."""
+    return tf.where(h.t < 0, first, value)
+
+
+def norm64(x: Tensor) -> Tensor:
+    """The L2 norm in float64. It is finite exactly when all of `x` is."""
+    if x.dtype != tf.float64:
+        return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64))))
+    largest = tf.maximum(tf.reduce_max(tf.abs(x)), 1.0)
+    unit = tf.minimum(largest, 1e300)  # its reciprocal stays a normal number
+    return unit * tf.sqrt(tf.reduce_sum(tf.square(x / unit)))
+
+
+def norm(x: Tensor) -> Tensor:
+    """The L2 norm in the type of `x`, without overflow in the squares."""
+    return tf.cast(norm64(x), x.dtype)
+
+
+def rms(x: Tensor) -> Tensor:
+    return tf.cast(norm64(x) / max(x.shape.num_elements(), 1) ** 0.5, x.dtype)

@@ -1,0 +1,52 @@
+"""What is saved of a variable so that it can be recognized in a rebuilt model."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from ..rule import Shape
+from ..scopes import detached
+from .variables import path_of, storage
+
+SAMPLE = 32  # weights in a fingerprint
+
+
+def fingerprint(value: tf.Variable) -> int | None:
+    """A cheap checksum of the weights, or None if they tell nothing. Call it eagerly."""
+    try:
+        sample = tf.reshape(value, [-1])[:SAMPLE].numpy()
+    except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):  # created by the trace under way
+        return None
+    untrained = (sample == 0).all() or (sample == 1).all()  # as any new bias or scale is
+    return None if untrained else zlib.crc32(sample.tobytes())
+
+
+class Identity(NamedTuple):
+    path: str
+    shape: Shape
+    dtype: str
+    trainable: bool = True
+    fingerprint: int | None = None  # of the weights: it settles doubts where they have been loaded already
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.dtype}, shape {self.shape})"
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self._asdict(), "shape": list(self.shape)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Identity:
+        return cls(**{name: data[name] for name in cls._fields})._replace(shape=tuple(data["shape"]))
+
+
+def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Identity]:
+    values = [storage(variable) for variable in variables]
+    prints = detached(lambda: [fingerprint(v) if fingerprints else None for v in values])
+    return [
+        Identity(path_of(variable), tuple(value.shape), value.dtype.name, bool(variable.trainable), mark)
+        for variable, value, mark in zip(variables, values, prints, strict=True)
+    ]

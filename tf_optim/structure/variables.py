@@ -1,0 +1,46 @@
+"""One view of Keras's and TensorFlow's variables and layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def storage(variable: Any, what: str = "A variable") -> tf.Variable:
+    """The `tf.Variable` that holds `variable`'s value."""
+    value = variable.value if isinstance(variable, keras.Variable) else variable
+    if not isinstance(value, tf.Variable):
+        raise TypeError(f"{what} must be a keras.Variable or a tf.Variable; got {type(variable).__name__}.")
+    return value
+
+
+def path_of(variable: Any) -> str:
+    return str(variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0"))
+
+
+def key(variable: Any) -> int:
+    """The same for a Keras variable and the `tf.Variable` inside it."""
+    return id(storage(variable))
+
+
+def is_variable(x: Any) -> bool:
+    return isinstance(x, keras.Variable | tf.Variable)
+
+
+def is_layer(x: Any) -> bool:
+    return isinstance(x, keras.Layer | tf.Module)
+
+
+def weights_of(layer: Any) -> list[Any]:
+    """Frozen ones too."""
+    return list(layer.weights if isinstance(layer, keras.Layer) else layer.variables)
+
+
+def distinct(variables: Iterable[Any]) -> list[Any]:
+    first: dict[int, Any] = {}
+    for variable in variables:
+        first.setdefault(key(variable), variable)
+    return list(first.values())
