@@ -34,14 +34,14 @@ class Number:
             return None
         plain = value.numpy() if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value) else value
         plain = plain.item() if isinstance(plain, np.ndarray | np.generic) and plain.size == 1 else plain
-        fault = f"`{name}` must be {self}; got {value!r}."
+        message = f"`{name}` must be {self}; got {value!r}."
         if isinstance(plain, bool) or not isinstance(plain, numbers.Real):
-            raise TypeError(fault)
+            raise TypeError(message)
         number = float(plain)
         above = number >= self.low if self.ends[0] == "[" else number > self.low
         below = number <= self.high if self.ends[1] == "]" else number < self.high
         if not (above and below) or (self.integer and not number.is_integer()):
-            raise ValueError(fault)
+            raise ValueError(message)
         return int(number) if self.integer else number
 
 

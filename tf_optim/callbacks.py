@@ -8,13 +8,8 @@ from typing import Any
 
 import keras
 
-from .core import Core
-from .engine import averages
-from .engine.monitor import Monitor
-from .engine.store import Store
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
-from .plan import group_names
 from .structure.depth import all_layers
 
 __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
@@ -22,12 +17,12 @@ __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
 Logs = dict[str, Any] | None
 
 
-def core_of(model: keras.Model, user: str) -> Core:
-    optimizer = getattr(model, "optimizer", None)
+def _optimizer_of(callback: keras.callbacks.Callback) -> Optimizer:
+    optimizer, user = getattr(callback.model, "optimizer", None), type(callback).__name__
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"{user} needs a model compiled with a tf_optim optimizer; got {type(optimizer).__name__}.")
-    return optimizer.core
+    return optimizer
 
 
 def _input_batches(data: Any, batch_size: int) -> Iterator[Any]:
@@ -82,19 +77,19 @@ class AveragedWeights(keras.callbacks.Callback):
         self.batch_norm_data = batch_norm_data
         self._training = self._resumed = self._swapped = False
 
-    def _store(self) -> Store:
-        core = core_of(self.model, "AveragedWeights")
-        averages.require(core.store)
-        core.claim_loaded_state(self.model.trainable_variables)
-        return core.store
+    def _variables(self) -> list[Any]:
+        return list(self.model.trainable_variables or self.model.weights)  # all are frozen in a model for serving
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._store()  # fails before the first step if there is no average
+        if not _optimizer_of(self).has_averaged_weights:
+            raise ValueError(
+                "AveragedWeights needs an optimizer with an average: give it `use_ema=True` or `swa_start`."
+            )
         self._training, self._resumed = True, False
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if not self._resumed:
-            averages.resume(self._store())
+            _optimizer_of(self).use_training_weights(self._variables())
             self._resumed = True
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -106,11 +101,11 @@ class AveragedWeights(keras.callbacks.Callback):
             refresh_batch_norm(self.model, self.batch_norm_data)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        self._swapped, self._resumed = averages.swap_in(self._store()), False
+        self._swapped, self._resumed = _optimizer_of(self).swap_in_averaged_weights(self._variables()), False
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self._swapped and not self._training:
-            averages.swap_out(self._store())
+            _optimizer_of(self).swap_out_averaged_weights()
 
     on_predict_begin = on_test_begin
     on_predict_end = on_test_end
@@ -156,8 +151,7 @@ class OptimizerMonitor(keras.callbacks.Callback):
     _unseen: _UnseenSkips | None = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        core = core_of(self.model, "OptimizerMonitor")
-        core.store.monitor = Monitor(len(group_names(core)), core.store.strategy, core.store.scalars.device)
+        _optimizer_of(self).set_monitoring(True)
         self.model.make_train_function(force=True)
         self._unseen = None
         if not isinstance(self.model.optimizer, Optimizer | LossScaleOptimizer):
@@ -172,19 +166,11 @@ class OptimizerMonitor(keras.callbacks.Callback):
             self._unseen.count(self.model.steps_per_execution)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        core = core_of(self.model, "OptimizerMonitor")
-        monitor, names = core.store.monitor, group_names(core)
-        if monitor is None or logs is None:
-            return
-        readings = monitor.readings()
-        monitor.clear()
-        for group in sorted({entry.settings["group"] for entry in core.store.entries.values()}):
-            for name in ("learning_rate", "gradient_norm", "update_ratio"):
-                logs[f"{names[group]}/{name}"] = getattr(readings.get(group), name, math.nan)
-        logs["clipped_share"] = max((reading.clipped for reading in readings.values()), default=0.0)
-        unseen = self._unseen.total if self._unseen else 0
-        logs["skipped_steps"] = core.store.scalars.values()["skipped_steps"] + unseen
+        measured = _optimizer_of(self).monitor_logs()
+        if logs is not None and measured:
+            logs.update(measured)
+            logs["skipped_steps"] += self._unseen.total if self._unseen else 0
 
     def on_train_end(self, logs: Logs = None) -> None:
-        core_of(self.model, "OptimizerMonitor").store.monitor = None
+        _optimizer_of(self).set_monitoring(False)
         self.model.make_train_function(force=True)

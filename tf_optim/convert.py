@@ -12,13 +12,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from .engine.entry import ACCUMULATOR, LISTED
-from .engine.recipe import AVERAGE, STARTED
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
 from .registry import REGISTRY
-from .saving.snapshot import Record
-from .structure.identity import identify
+from .state.parameter_state import ACCUMULATOR, LISTED
+from .structure.variables import is_overwritten
+from .update.averaging import AVERAGE, STARTED
 
 _ADAM = {"momentum": "_momentums", "velocity": "_velocities", "velocity_hat": "_velocity_hats"}
 _SLOTS = {
@@ -51,26 +50,28 @@ def _from_wrapper(wrapper: Any, overrides: dict[str, Any]) -> LossScaleOptimizer
 def _carry_state(theirs: Any, ours: Optimizer) -> None:
     variables = list(theirs._trainable_variables)
     ours.build(variables)
-    entries, snapshot = list(ours.core.store.entries.values()), ours.core.snapshot()
-    snapshot.scalars["iteration"] = theirs._iterations.numpy()
+    fresh, names = ours.get_weights(), [line["state"] for line in ours.plan()]
+    scalars = len(fresh) - sum(map(len, names))
+    calls, initial = theirs._iterations.numpy(), iter(fresh[scalars:])
+    weights = [calls, *fresh[1:scalars]]
     attributes = {**_SLOTS[type(theirs).__name__], **_COMMON_SLOTS}
-    for index, (record, identity) in enumerate(zip(snapshot.records, identify(variables), strict=True)):
-        slots = dict(record.slots)
+    for index, variable in enumerate(variables):
+        slots = {name: next(initial) for name in names[index]}
         for name in slots:
             if name == "product":
                 slots[name] = theirs._u_product.numpy()
-            elif name == STARTED[AVERAGE]:
-                slots[name] = np.float32(theirs.use_ema and snapshot.scalars["iteration"] >= snapshot.accumulation)
+            elif name == STARTED:
+                slots[name] = np.float32(theirs.use_ema and calls >= (ours.gradient_accumulation_steps or 1))
             elif name in attributes and getattr(theirs, attributes[name], None):
                 slots[name] = getattr(theirs, attributes[name])[index].numpy()
-        if ACCUMULATOR in slots and not entries[index].overwritten:
-            # Keras divides by a fixed loss scale before it accumulates; the engine does so afterwards.
-            slots[ACCUMULATOR] = np.asarray(slots[ACCUMULATOR]) * (ours.loss_scale_factor or 1)
+        if ACCUMULATOR in slots and not is_overwritten(variable):
+            # Keras divides by a fixed loss scale before it accumulates; tf_optim does so afterwards.
+            slots[ACCUMULATOR] = slots[ACCUMULATOR] * (ours.loss_scale_factor or 1)
         if LISTED in slots:
-            total = np.asarray(slots[ACCUMULATOR])
+            total = slots[ACCUMULATOR]
             slots[LISTED] = (total != 0).any(axis=tuple(range(1, total.ndim))).astype(np.float32)
-        snapshot.records[index] = Record(identity._replace(fingerprint=record.identity.fingerprint), slots)
-    ours.core.restore(snapshot)
+        weights += slots.values()
+    ours.set_weights(weights)
 
 
 def from_keras(optimizer: Any, **overrides: Any) -> Any:

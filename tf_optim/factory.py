@@ -21,19 +21,19 @@ def _split_params(given: Any, groups: Any) -> tuple[Any, list[Any] | None, Any]:
     """The model, the list of variables that may be trained, and the groups."""
     if is_layer(given):
         return given, None, groups
-    fault = "`model_or_params` must be a model, a layer, a list of variables or a list of groups"
+    message = "`model_or_params` must be a model, a layer, a list of variables or a list of groups"
     if is_variable(given) or isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        raise TypeError(f"{fault}; got {type(given).__name__}.")
+        raise TypeError(f"{message}; got {type(given).__name__}.")
     items = list(given)
     if not items:
-        raise ValueError(f"{fault}; got an empty list. For a model that is not built yet, pass the model.")
+        raise ValueError(f"{message}; got an empty list. For a model that is not built yet, pass the model.")
     if all(isinstance(item, Mapping) for item in items):
         if groups is not None:
             raise ValueError("`model_or_params` is a list of groups already; `groups` cannot be given too.")
         return None, [], items
     for item in items:
         if not is_variable(item):
-            raise TypeError(f"{fault}; got {item!r} in a list of variables.")
+            raise TypeError(f"{message}; got {item!r} in a list of variables.")
     unique = distinct(items)
     if len(unique) < len(items):
         twice = next(item for i, item in enumerate(items) if len(distinct(items[: i + 1])) <= i)
@@ -108,7 +108,5 @@ def create_optimizer(
 
     model, listed, groups = _split_params(model_or_params, groups)
     optimizer = cls(checked_rate("lr", lr), weight_decay=weight_decay, groups=groups, **{**arguments, **kwargs})
-    grouping = optimizer.core.grouping
-    grouping.filter_bias_and_bn = FLAG.check("filter_bias_and_bn", filter_bias_and_bn)
-    grouping.attach(model, listed, layer_decay, blocks)
+    optimizer.attach_model(model, listed, filter_bias_and_bn=filter_bias_and_bn, layer_decay=layer_decay, blocks=blocks)
     return optimizer

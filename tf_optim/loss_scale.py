@@ -1,4 +1,4 @@
-"""Dynamic loss scaling inside the engine's own step."""
+"""Dynamic loss scaling inside the optimizer's own step."""
 
 from __future__ import annotations
 
@@ -12,17 +12,21 @@ import numpy as np
 import tensorflow as tf
 
 from .arguments import COUNT, POSITIVE
-from .engine.replicas import Replicas
-from .engine.step import DynamicScale
-from .engine.variables import Scalars, common_name
 from .optimizer import Optimizer
-from .saving.keeper import warn_of_other_state
+from .runtime.replicas import Replicas
+from .runtime.skipping import DynamicLossScale
+from .saving.loader import warn_of_other_state
 from .scopes import current_strategy
+from .state.variables import Scalars, common_name
 from .versions import FORMAT_VERSION, check_version
 
 # The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.
 LOWEST_SCALE, HIGHEST_SCALE = 2.0**-24, 2.0**100
-_FORWARDED = ("summary", "plan", "skipped_steps", "averaged_weights", "use_training_weights")
+_FORWARDED = (
+    *("summary", "plan", "skipped_steps", "set_monitoring", "monitor_logs"),
+    *("averaged_weights", "has_averaged_weights", "use_training_weights"),
+    *("swap_in_averaged_weights", "swap_out_averaged_weights"),
+)
 _STATE = ("step_counter", "dynamic_scale")
 _NO_SCALE = "The file holds another optimizer's state; the loss scale was not loaded."
 
@@ -55,12 +59,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
         with common_name():
             super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name=name)
-        for setting in inner_optimizer.core.store.settings:
+        for setting in inner_optimizer._state.settings:
             self.__dict__.pop(setting, None)
         self.__dict__["_scalars"] = Scalars(self.name, {"step_counter": 0, "dynamic_scale": initial_scale})
 
     def _is_inner_setting(self, name: str) -> bool:
-        return "_scalars" in self.__dict__ and name in self.inner_optimizer.core.store.settings
+        return "_scalars" in self.__dict__ and name in self.inner_optimizer._state.settings
 
     def __getattr__(self, name: str) -> Any:
         if name in _STATE and "_scalars" in self.__dict__:
@@ -88,7 +92,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     @tf.autograph.experimental.do_not_convert
     def build(self, var_list: Iterable[Any]) -> None:
         self.inner_optimizer.build(var_list)
-        scalars = self.inner_optimizer.core.store.scalars
+        scalars = self.inner_optimizer._state.scalars
         self._scalars.move(scalars.strategy, scalars.device)
         self.built = True
 
@@ -110,11 +114,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         inner = self.inner_optimizer
-        scale = DynamicScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
+        scale = DynamicLossScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
         if not self.built:
             trainable_variables = None if trainable_variables is None else list(trainable_variables)
-            self.build(inner.core.default_variables() if trainable_variables is None else trainable_variables)
-        inner.core.apply(grads, trainable_variables, scale)
+            self.build(inner._state.default_variables() if trainable_variables is None else trainable_variables)
+        inner._apply(grads, trainable_variables, scale)
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:

@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from .algorithms import adadelta, adagrad, adam, adamax, ftrl, proximal, rmsprop, sgd, sign
-from .engine.inplace import RESULT, Update, run
 from .rule import Decay, Result, Settings, State, Tensor
+from .runtime.inplace import RESULT, Update, run
 
 __all__ = [
     "apply_adadelta",

@@ -11,33 +11,32 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from . import plan, rates
-from .arguments import COMMON, PER_GROUP, POSITIONAL, Number, Range, check_combination, unknown
-from .core import Core
-from .engine import averages
-from .engine.recipe import Algorithm
-from .engine.variables import common_name
-from .groups import Grouping
+from . import building, plan, rates, summary
+from .arguments import COMMON, PER_GROUP, POSITIONAL, Range, check_combination, unknown
+from .groups import ParameterGroups
+from .groups import config as group_configs
 from .rule import Rule, Settings
+from .runtime import evaluation
+from .runtime.checks import checked_gradients
+from .runtime.launch import in_branch
+from .runtime.replicas import run_on_replicas
+from .runtime.skipping import DynamicLossScale, warn_if_stuck
+from .runtime.step import apply_step
+from .saving import loader
 from .saving import weights as weight_lists
 from .saving.checkpoint import CheckpointState
-from .saving.keeper import warn_of_other_state
+from .saving.loader import warn_of_other_state
 from .saving.snapshot import MANIFEST, Snapshot
-
-
-@functools.cache
-def _algorithm(rule: Rule, ranges: tuple[tuple[str, Range], ...]) -> Algorithm:
-    numbers = {name: kind for name, kind in ranges if isinstance(kind, Number) and not kind.static}
-    return Algorithm(
-        rule,
-        numbers=tuple(name for name, kind in numbers.items() if not kind.decay),
-        decays=tuple(name for name, kind in numbers.items() if kind.decay),
-        options=tuple(name for name, _ in ranges if name not in numbers),
-    )
+from .state.monitor import Monitor
+from .state.optimizer_state import OptimizerState
+from .state.settings import change_settings, refresh_options, set_learning_rate
+from .state.variables import common_name
+from .structure.variables import key, path_of
+from .update.algorithm import Algorithm
 
 
 class Optimizer(keras.optimizers.Optimizer):
-    """A Keras optimizer that runs its class's `rule` on the engine.
+    """A Keras optimizer that runs its class's `rule`.
 
     Every class takes Keras's base arguments (`weight_decay`, `clipnorm`, `clipvalue`, `global_clipnorm`,
     `use_ema`, `ema_momentum`, `ema_overwrite_frequency`, `loss_scale_factor`, `gradient_accumulation_steps`,
@@ -80,23 +79,25 @@ class Optimizer(keras.optimizers.Optimizer):
             if argument not in ranges:
                 known = ["learning_rate", *ranges, "groups", "name"]
                 raise TypeError(unknown(f"argument of {kind}:", argument, known))
-        given = {**{key: default for key, (_, default) in COMMON.items()}, **self.defaults, **kwargs}
-        settings = {key: ranges[key].check(key, value) for key, value in given.items()}
+        given = {**{setting: default for setting, (_, default) in COMMON.items()}, **self.defaults, **kwargs}
+        settings = {setting: ranges[setting].check(setting, value) for setting, value in given.items()}
         rate = rates.checked_rate("learning_rate", learning_rate)
 
         shared = self.rule.reduction.settings if self.rule.reduction else ()
-        per_group = {key: ranges[key] for key in (*PER_GROUP, *self.ranges) if key not in shared}
-        grouping = Grouping.parse(groups, per_group, rate)
-        self._check_all(settings, grouping)
+        per_group = {setting: ranges[setting] for setting in (*PER_GROUP, *self.ranges) if setting not in shared}
+        groups = group_configs.parse(groups, per_group, rate)
+        groups.needs_head = self.rule.needs_head
+        self._check_all(settings, groups)
         with common_name():  # Keras gets a callable so that it makes no rate variable: ours is float64
             super().__init__(learning_rate=lambda: 0.0, name=name)
-        algorithm = _algorithm(self.rule, tuple(self.ranges.items()))
-        for key in COMMON:
-            self.__dict__.pop(key, None)
-        core = Core(self._registered_name(), self.name, algorithm, settings, rate, grouping)
-        self.__dict__.update(core=core, _checkpoint_state=CheckpointState(core.snapshot, core.restore))
+        for setting in COMMON:
+            self.__dict__.pop(setting, None)
+        algorithm = Algorithm.of(self._registered_name(), self.rule, self.ranges)
+        state = OptimizerState(self.name, algorithm, settings, rate, groups)
+        checkpoint = CheckpointState(functools.partial(loader.save, state), functools.partial(loader.restore, state))
+        self.__dict__.update(_state=state, _checkpoint_state=checkpoint)
 
-    core: Core
+    _state: OptimizerState
 
     @classmethod
     def _all_ranges(cls) -> dict[str, Range]:
@@ -118,130 +119,208 @@ class Optimizer(keras.optimizers.Optimizer):
         if rule.evaluate and (h.use_ema or h.swa_start is not None or h.lookahead_steps):
             raise ValueError(f"{kind} averages by itself; it takes no `use_ema`, `swa_start` or `lookahead_steps`.")
 
-    def _check_all(self, settings: Mapping[str, Any], grouping: Grouping) -> None:
+    def _check_all(self, settings: Mapping[str, Any], groups: ParameterGroups) -> None:
         check_combination(settings)
-        for overrides in ({}, *(group.settings for group in grouping.groups)):
+        for overrides in ({}, *(group.settings for group in groups.groups)):
             self.check_settings(Settings(**{**settings, **overrides}))
 
     # Settings are attributes, as in Keras. Setting one takes effect, also in a traced step, or raises.
 
     def __getattr__(self, name: str) -> Any:
-        core = self.__dict__.get("core")
-        if core is not None and name in core.store.settings:
-            return core.store.settings[name]
+        state = self.__dict__.get("_state")
+        if state is not None and name in state.settings:
+            return state.settings[name]
         if name == "_model_variables_moving_average":
             raise ValueError("With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for SwapEMAWeights.")
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        core = self.__dict__.get("core")
-        if core is not None and name == "learning_rate":
-            core.set_rate(value)
-        elif core is not None and name in core.store.settings:
-            settings = {**core.store.settings, name: self._all_ranges()[name].check(name, value)}
-            if settings != core.store.settings:
-                self._check_all(settings, core.grouping)
-                core.configure(name, settings)
+        state = self.__dict__.get("_state")
+        if state is not None and name == "learning_rate":
+            set_learning_rate(state, value)
+        elif state is not None and name in state.settings:
+            settings = {**state.settings, name: self._all_ranges()[name].check(name, value)}
+            if settings != state.settings:
+                self._check_all(settings, state.groups)
+                change_settings(state, name, settings)
         else:
             super().__setattr__(name, value)
 
     def __dir__(self) -> Iterable[str]:
-        return [*super().__dir__(), *self.core.store.settings]
+        return [*super().__dir__(), *self._state.settings]
 
     @property
     def learning_rate(self) -> Any:
         """A float64 variable, or the current value of the schedule or callable."""
-        return self.core.current_rate()
+        return self._state.learning_rate()
 
     @property
     def iterations(self) -> Any:
-        """The real steps taken: skipped steps and unfinished accumulations do not count."""
-        calls, accumulation = self.core.store.scalars["iteration"], self.core.store.accumulation
+        """The update steps taken: skipped steps and unfinished accumulations do not count."""
+        calls, accumulation = self._state.scalars["iteration"], self._state.accumulation_steps
         return calls if accumulation == 1 else calls.value // accumulation
 
     @property
     def skipped_steps(self) -> keras.Variable:
         """The calls of `apply` that were skipped because a gradient was not finite."""
-        return self.core.store.scalars["skipped_steps"]
+        return self._state.scalars["skipped_steps"]
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """The step count, the rate if it is a number, then the state, variable by variable."""
-        core = self.core
-        names = ["iteration", *["learning_rate"] * core.fixed_rate, *core.store.pooled]
-        scalars = [core.store.scalars[name] for name in names]
-        return [*scalars, *core.store.slot_variables(), *core.keeper.waiting_variables()]
+        """The step count, the learning rate if it is a number, then the state, variable by variable."""
+        return self._state.variables
 
-    # Training. AutoGraph would rewrite the whole engine on a first call from the user's `tf.function`.
+    # Training. AutoGraph would rewrite the whole package on a first call from the user's `tf.function`.
 
     @tf.autograph.experimental.do_not_convert
     def build(self, variables: Iterable[Any]) -> None:
         """Creates state for those of `variables` that have none. It can be called again, with more."""
-        self.core.build(list(variables))
+        building.build(self._state, list(variables))
         self.built = True
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         """One step. A gradient is a tensor, an array, `tf.IndexedSlices` or None."""
-        self.core.apply(grads, trainable_variables)
-        self.built = self.built or bool(self.core.store.entries)
+        self._apply(grads, trainable_variables)
+
+    def _apply(self, grads: Iterable[Any], variables: Any, loss_scale: DynamicLossScale | None = None) -> None:
+        state, grads = self._state, list(grads)
+        if variables is None and grads and not (variables := state.default_variables()):
+            raise ValueError("`apply(grads)` needs variables: pass them too, or call `build(variables)` first.")
+        variables = [] if variables is None else list(variables)
+        given, checks = checked_gradients(grads, variables)
+        if not given:
+            return
+        if any(key(variable) not in state.parameters for variable in variables):
+            building.build(state, variables)
+        if len(given) < len(variables):
+            missing = [path_of(variable) for variable in variables if key(variable) not in given]
+            state.warn_once(f"Gradients do not exist for variables {missing}; they are not updated.")
+        self.built, state.applied, state.applied_in_branch = True, True, in_branch()
+        # An empty variable has nothing to update, and a mean over it would put NaN into its state.
+        gradients = {state.parameters[own]: g for own, g in given.items() if state.parameters[own].config.size}
+        step = functools.partial(apply_step, state, state.learning_rates(), loss_scale)
+        with tf.control_dependencies(checks):
+            run_on_replicas(state.strategy, gradients, step)
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> keras.Variable:
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
-        return self.core.store.scalars["iteration"]
+        return self._state.scalars["iteration"]
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Exempts variables or layers, and whatever a regular expression finds in a variable's or layer's name.
 
         Calls add up, and they take effect after `build` too.
         """
-        self.core.grouping.exclude(var_list, var_names)
-        self.core.refresh()
+        self._state.groups.exclude(var_list, var_names)
+        refresh_options(self._state)
+
+    def attach_model(
+        self, model: Any, variables: Sequence[Any] | None, *, filter_bias_and_bn: bool, layer_decay: Any, blocks: Any
+    ) -> None:
+        """Tells a new optimizer of its model, or of the only variables that it may train. See `create_optimizer`."""
+        if self._state.parameters:
+            raise ValueError("A model can only be attached before the optimizer is built.")
+        self._state.groups.attach(model, variables, filter_bias_and_bn, layer_decay, blocks)
+
+    def reset_state(self) -> None:
+        """Forgets all steps and loaded state, and goes back to the rate that was last given to the optimizer."""
+        self._state.reset()
+
+    def fresh_copy(self, learning_rate: float | None = None) -> Optimizer:
+        """The same settings and groups, without state.
+
+        With `learning_rate`, the copy has that rate, and every group's rate but 0 follows it when it changes.
+        """
+        config = self._config(lambda rate: rate)
+        if learning_rate is not None:
+            groups = config["groups"] and group_configs.following_the_rate(config["groups"])
+            config.update(learning_rate=learning_rate, groups=groups)
+        return type(self).from_config(config)
+
+    # Averaged weights
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Leaves the averaged weights, if there are any, in the variables. `fit` calls this when it ends."""
-        self.core.finalize(var_list)
+        state = self._state
+        warn_if_stuck(state, finalizing=True)
+        if var_list:
+            building.claim_deferred(state, var_list)
+        evaluation.finalize(state, [state.parameters[key(v)] for v in var_list if key(v) in state.parameters])
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """The model holds the averaged weights inside the block, and its training weights again after it."""
-        averages.require(self.core.store)
-        self.core.claim_loaded_state(self.core.default_variables())
-        swapped = averages.swap_in(self.core.store)
+        swapped = self.swap_in_averaged_weights()
         try:
             yield
         finally:
             if swapped:
-                averages.swap_out(self.core.store)
+                self.swap_out_averaged_weights()
 
-    def use_training_weights(self) -> None:
+    @property
+    def has_averaged_weights(self) -> bool:
+        """Whether the optimizer keeps a weight average, or has an algorithm that does."""
+        return evaluation.keeps_average(self._state)
+
+    def swap_in_averaged_weights(self, variables: Sequence[Any] | None = None) -> bool:
+        """The start of an `averaged_weights` block. Returns False if the model held the averaged weights already.
+
+        An optimizer whose state was loaded before `build` needs the `variables`, unless it comes from the factory.
+        """
+        if not self.has_averaged_weights:
+            raise ValueError(evaluation.NO_AVERAGE)
+        building.claim_deferred(self._state, variables or self._state.default_variables())
+        return evaluation.swap_in(self._state)
+
+    def swap_out_averaged_weights(self) -> None:
+        """The end of an `averaged_weights` block."""
+        evaluation.swap_out(self._state)
+
+    def use_training_weights(self, variables: Sequence[Any] | None = None) -> None:
         """Takes averaged weights out of the model again, where the training weights were kept or can be rebuilt.
 
         A custom loop calls this after loading a checkpoint that was saved with averaged weights in place.
+        `variables` are as for `swap_in_averaged_weights`.
         """
-        self.core.claim_loaded_state(self.core.default_variables())
-        averages.resume(self.core.store)
-
-    def reset_state(self) -> None:
-        """Forgets all steps and loaded state, and goes back to the rate that was last given to the optimizer."""
-        self.core.reset()
+        building.claim_deferred(self._state, variables or self._state.default_variables())
+        evaluation.resume(self._state)
 
     # Looking inside
 
     def plan(self) -> list[dict[str, Any]]:
         """For each variable, as plain data: its group, its settings, and how and where its state is kept."""
-        return plan.describe(self.core)
+        return plan.describe(self._state)
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
         """Prints each group's variables, weights, rate, decay and state memory, and the totals by device."""
-        print_fn(plan.render(f"{type(self).__name__} ({self.name})", self.plan()))
+        print_fn(summary.render(f"{type(self).__name__} ({self.name})", self.plan()))
+
+    def set_monitoring(self, enabled: bool) -> None:
+        """Whether steps that are traced or run eagerly from now on measure themselves for `monitor_logs`."""
+        state = self._state
+        state.monitor = Monitor(state.groups.names, state.strategy, state.scalars.device) if enabled else None
+
+    def monitor_logs(self) -> dict[str, float]:
+        """The logs of `callbacks.OptimizerMonitor` for the steps since the last call; none without monitoring."""
+        state = self._state
+        if state.monitor is None:
+            return {}
+        logs = state.monitor.drain(sorted({parameter.options.group for parameter in state.parameters.values()}))
+        return {**logs, "skipped_steps": state.scalars.values()["skipped_steps"]}
 
     # Saving
 
+    def _config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
+        state = self._state
+        rate = state.scalars.values()["learning_rate"] if state.rate_is_number else serialize(state.rate)
+        groups = group_configs.to_config(state.groups, serialize)
+        return {"name": state.name, "learning_rate": rate, **state.settings, "groups": groups}
+
     def get_config(self) -> dict[str, Any]:
-        return self.core.config(rates.serialize)
+        return self._config(rates.serialize)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> Optimizer:
@@ -253,22 +332,22 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def get_weights(self) -> list[Any]:
         """The state as arrays, in the order of `variables`, and the same for any number of replicas."""
-        return weight_lists.to_weights(self.core.snapshot())
+        return weight_lists.to_weights(loader.save(self._state))
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the list from `get_weights`, matched by variable; any other list is taken by position."""
-        snapshot = weight_lists.from_weights(weights, self.core.keeper.take(self.core.fixed_rate))
+        snapshot = weight_lists.from_weights(weights, loader.take_snapshot(self._state))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Loading the optimizer's state replaced")
-            self.core.restore(snapshot)
+            loader.restore(self._state, snapshot)
 
     def save_own_variables(self, store: Any) -> None:
-        self.core.snapshot().write(store)
+        loader.save(self._state).write(store)
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
         if MANIFEST in keys:
-            self.core.restore(Snapshot.read(store))
+            loader.restore(self._state, Snapshot.read(store))
         elif keys:
             warn_of_other_state(f"one with {len(keys)} variables", type(self).__name__)
 
@@ -276,14 +355,14 @@ class Optimizer(keras.optimizers.Optimizer):
         state: dict[str, Any] = {}
         self.save_own_variables(state)
         # Pickle takes schedules and functions as they are, whether or not Keras could serialize them.
-        return type(self).from_config, (self.core.config(lambda rate: rate),), state
+        return type(self).from_config, (self._config(lambda rate: rate),), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.load_own_variables(state)
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """TensorFlow asks for each object in a checkpoint by name, and would pass over Keras's in silence."""
-        if "core" not in self.__dict__:  # Keras's constructor is tracking its own attributes
+        if "_state" not in self.__dict__:  # Keras's constructor is tracking its own attributes
             return super()._lookup_dependency(name, *args, **kwargs)
         if other := {"_iterations": "one of Keras's", "loss_scale_dynamic_scale": "a LossScaleOptimizer"}.get(name):
             warn_of_other_state(other, type(self).__name__)
@@ -293,7 +372,8 @@ class Optimizer(keras.optimizers.Optimizer):
         """What TensorFlow saves: the matched state for a checkpoint, live variables for a SavedModel."""
         if save_type == "checkpoint":
             return {"state": self._checkpoint_state}
-        store = self.core.store
-        trained = [entry.variable for entry in store.entries.values()]
-        live = [*store.scalars.variables.values(), *store.slot_variables(), *trained]
-        return {f"variable_{i}": v for i, v in enumerate([*live, store.table]) if v is not None}
+        state = self._state
+        slots = [variable for parameter in state.parameters.values() for variable in parameter.state.variables]
+        trained = [parameter.variable for parameter in state.parameters.values()]
+        live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values()]
+        return {f"variable_{i}": variable for i, variable in enumerate(live)}

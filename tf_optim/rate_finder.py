@@ -15,7 +15,6 @@ import numpy as np
 import tensorflow as tf
 
 from .arguments import POSITIVE, Number
-from .callbacks import Logs
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
 from .structure.depth import all_layers
@@ -70,11 +69,11 @@ class _Sweep(keras.callbacks.Callback):
         self.smoothed: list[float] = []
         self._mean = 0.0
 
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         self.model.reset_metrics()  # so that the logs hold this batch's loss, not the epoch's mean
         self.model.optimizer.learning_rate = self.rates[len(self.losses)]
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         loss, done = float((logs or {})["loss"]), True
         if math.isfinite(loss):
             self.losses.append(loss)
@@ -93,14 +92,9 @@ def _fresh_copy(optimizer: Any, swept: bool) -> Any:
         inner, scale = _fresh_copy(optimizer.inner_optimizer, swept), getattr(optimizer, "dynamic_scale", None)
         wrapper = LossScaleOptimizer if isinstance(inner, Optimizer) else type(optimizer)
         return wrapper(inner, optimizer.initial_scale if scale is None else float(scale.numpy()))
-    config = optimizer.core.config(lambda rate: rate) if isinstance(optimizer, Optimizer) else optimizer.get_config()
-    if swept:
-        config["learning_rate"] = 1.0
-        groups = config.get("groups") or {}
-        for group in groups.get("groups", ()):
-            if callable(group.get("lr")) or (group.get("lr") and not groups["reference_rate"]):
-                del group["lr"]
-    return type(optimizer).from_config(config)
+    if isinstance(optimizer, Optimizer):
+        return optimizer.fresh_copy(1.0 if swept else None)
+    return type(optimizer).from_config({**optimizer.get_config(), **({"learning_rate": 1.0} if swept else {})})
 
 
 def _leaves(value: Any) -> list[Any]:

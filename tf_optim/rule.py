@@ -143,7 +143,7 @@ def _with_aliases(**aliases: str) -> Callable[[_Class], _Class]:
 @_with_aliases(rests="zero_gradient_is_noop", pool="reduction")
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """An algorithm. Only `update` and `slots` are needed; the rest asks the engine for more.
+    """An algorithm. Only `update` and `slots` are needed; the rest is optional.
 
     Attributes:
         update: `(w, g, state, h) -> (w, state)`. State that it does not return stays as it is.
@@ -161,6 +161,7 @@ class Rule:
         evaluate_writes: the slots that `evaluate` changes.
         resume: the inverse of `evaluate`.
         offsets: slots that lead from `w` to other weights, which must obey the variable's constraint too.
+        needs_head: `specialize` reads `ParameterInfo.head`, so the factory must find the model's output layer.
     """
 
     update: Callable[[Tensor, Tensor, State, Settings], Result]
@@ -177,6 +178,7 @@ class Rule:
     evaluate_writes: tuple[str, ...] = ()
     resume: Callable[[Tensor, State, Settings], Result] | None = None
     offsets: tuple[str, ...] = ()
+    needs_head: bool = False
 
 
 def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:

@@ -19,13 +19,13 @@ _SUPPORTED = (
 )
 
 
-def detached(function: Callable[[], T]) -> T:
+def detached(function: Callable[..., T], *arguments: Any) -> T:
     """Runs `function` eagerly, outside the caller's trace and its device, name and strategy scopes.
 
     All of those belong to a thread, and a strategy's scope cannot be left by any other means.
     """
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
+        return thread.submit(function, *arguments).result()
 
 
 def _mirroring(strategy: Strategy) -> Strategy:

@@ -196,9 +196,6 @@ def test_a_step_without_merge_call(monkeypatch):
         return original(self, function, *arguments, **keywords)
 
     monkeypatch.setattr(tf.distribute.ReplicaContext, "merge_call", refuse_ours)
-    monkeypatch.setattr(
-        tf_optim.engine.step, "when", lambda condition, action: action()
-    )  # CPUs allow no collective in a branch
     check_against_one_device(lambda: tf_optim.Adam(0.1, global_clipnorm=1.0), SHAPES, dense_steps(3))
     check_against_one_device(lambda: tf_optim.LazyAdam(0.1), TABLE, sparse_steps(3))
 

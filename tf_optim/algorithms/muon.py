@@ -63,6 +63,7 @@ class Muon(Optimizer):
         lambda h, shape: [Slot("momentum")] if h.matrix else [Slot("momentum"), Slot("velocity")],
         specialize=_choose,
         rowwise=False,
+        needs_head=True,
     )
     ranges = {
         "momentum": DECAY,
@@ -91,4 +92,3 @@ class Muon(Optimizer):
         kwargs.update(momentum=momentum, nesterov=nesterov, ns_steps=ns_steps, scaling=scaling)
         kwargs.update(use_muon=use_muon, input_axes=input_axes)
         super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
-        self.core.grouping.wants_head = True

@@ -83,4 +83,4 @@ class Prodigy(Optimizer):
     @property
     def d(self) -> Any:
         """The estimated rate, a variable."""
-        return self.core.store.scalars["d"]
+        return self._state.scalars["d"]

@@ -1,1 +1,1 @@
-"""Runs any pure rule: gradient preparation, kernels, row updates, replicas and state."""
+"""Holds only `engine.rule`, an import path of release 0.1.0."""

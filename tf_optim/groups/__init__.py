@@ -1,5 +1,6 @@
-"""Parameter groups: which settings each variable gets."""
+"""Parameter groups: which algorithm and settings each variable gets."""
 
-from .grouping import Grouping, Placement
+from .assignment import Assignment, Assignments
+from .parameter_groups import ParameterGroups, ParameterOptions
 
-__all__ = ["Grouping", "Placement"]
+__all__ = ["Assignment", "Assignments", "ParameterGroups", "ParameterOptions"]

@@ -23,7 +23,7 @@ class Record:
     slots: dict[str, Any]
     first_step: int = 0
     excluded: bool = False
-    stash: dict[str, Any] = field(default_factory=dict)
+    backup: dict[str, Any] = field(default_factory=dict)  # "stash" in a file
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Snapshot:
         arrays = {f"scalar.{name}": value for name, value in self.scalars.items()}
         for index, record in enumerate(self.records):
             arrays.update({f"{index}.{name}": value for name, value in record.slots.items()})
-            arrays.update({f"{index}.stash.{name}": value for name, value in record.stash.items()})
+            arrays.update({f"{index}.stash.{name}": value for name, value in record.backup.items()})
         return arrays
 
     def manifest(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Snapshot:
                     "first_step": record.first_step,
                     "excluded": record.excluded,
                     "slots": list(record.slots),
-                    "stash": list(record.stash),
+                    "stash": list(record.backup),
                 }
                 for record in self.records
             ],

@@ -56,5 +56,5 @@ def from_weights(weights: Sequence[Any], present: Snapshot) -> Snapshot:
             raise ValueError(f"Array {index} has shape {value.shape}, but {what} has shape {arrays[name].shape}.")
     arrays.update(zip(names, values, strict=True))
     snapshot = Snapshot.assemble(present.manifest(), lambda name: np.asarray(arrays[name]))
-    records = [replace(r, first_step=int(s), stash={}) for r, s in zip(snapshot.records, first_steps, strict=True)]
+    records = [replace(r, first_step=int(s), backup={}) for r, s in zip(snapshot.records, first_steps, strict=True)]
     return replace(snapshot, records=records)

@@ -30,6 +30,11 @@ def is_variable(x: Any) -> bool:
     return isinstance(x, keras.Variable | tf.Variable)
 
 
+def is_overwritten(variable: Any) -> bool:
+    """Whether the variable's "gradient" is its next value, as for the scales of Keras's float8 layers."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
 def is_layer(x: Any) -> bool:
     return isinstance(x, keras.Layer | tf.Module)
 

@@ -1,0 +1,102 @@
+"""Gives variables their state.
+
+A build is atomic. It prepares the new parameters beside the optimizer, which adopts them in the last two lines, so
+an error or an interrupt leaves nothing half-built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from .groups import Assignments
+from .rule import ParameterInfo
+from .runtime.checks import check_distinct, check_trainable
+from .runtime.sharding import assign_shards
+from .saving import loader
+from .saving.validation import check_record, match_variables
+from .scopes import detached
+from .state.optimizer_state import OptimizerState
+from .state.parameter import DeferredParameter, Parameter
+from .structure.variables import key, path_of, storage
+
+
+def build(state: OptimizerState, variables: Sequence[Any]) -> None:
+    """Creates state for those of `variables` that have none, from restored state where there is some."""
+    check_distinct(variables)
+    new = [variable for variable in variables if key(variable) not in state.parameters]
+    if not new:
+        return
+    with tf.init_scope():
+        steps, restored = state.steps, _match_deferred(state, new)
+        excluded = [new[i] for i, deferred in restored.items() if deferred.excluded]
+        assignments = state.groups.with_saved_exclusions(state.groups.assign(new), excluded)
+        parameters = describe(state, new, assignments)
+        records = detached(lambda: {parameters[i]: loader.deferred_record(x, steps) for i, x in restored.items()})
+        for parameter, record in records.items():
+            check_record(parameter, record)
+
+        if not state.parameters:
+            state.scalars.move(parameters[0].strategy, parameters[0].value.device)
+        _allocate(state, parameters, first_step=steps if state.all_parameters else 0)
+        loader.fill(records, steps)
+        state.write_tables(parameters)
+
+    everything = {**state.parameters, **{id(parameter.value): parameter for parameter in parameters}}
+    if len(variables) == len(everything):  # take their order, as a reloaded model would
+        everything = {key(variable): everything[key(variable)] for variable in variables}
+    taken = set(map(id, restored.values()))
+    left = [each._replace(unverified=each.unverified and not taken) for each in state.deferred if id(each) not in taken]
+    # Assignments without parameters do no harm: the next build reuses them.
+    state.groups.assignments = assignments
+    state.commit(everything.values(), left)
+
+
+def describe(state: OptimizerState, variables: Sequence[Any], assignments: Assignments) -> list[Parameter]:
+    """Checked parameters, with their shards but without state, for variables that have none."""
+    parameters = []
+    for variable in variables:
+        value, assignment = storage(variable), assignments.of(variable)
+        check_trainable(value, path_of(variable))
+        info = ParameterInfo(path_of(variable), tuple(value.shape), assignment.head)
+        options = state.groups.options(assignment, info, state.algorithm, state.settings, state.rate_is_number)
+        parameters.append(Parameter(variable, info, options))
+    first = next(iter(state.parameters.values()), parameters[0])
+    for parameter in parameters:
+        if parameter.strategy is not first.strategy:
+            raise ValueError(
+                f"{parameter.info.path} and {first.info.path} were not created under the same "
+                "strategy. Create all variables inside one `with strategy.scope():`."
+            )
+    if state.settings["shard_state"]:
+        assign_shards(parameters, state.parameters.values())
+    return parameters
+
+
+def claim_deferred(state: OptimizerState, variables: Sequence[Any]) -> None:
+    """Builds for the `variables` whose restored state is deferred, because their averages are in it."""
+    if not state.deferred:
+        return
+    if not state.parameters and not variables:
+        raise ValueError("The loaded state needs its variables: call `build(model.trainable_variables)` first.")
+    new = [variable for variable in variables if key(variable) not in state.parameters]
+    restored = _match_deferred(state, new)
+    build(state, [each for i, each in enumerate(new) if i in restored or (each.trainable and not state.parameters)])
+
+
+def _match_deferred(state: OptimizerState, variables: Sequence[Any]) -> dict[int, DeferredParameter]:
+    strict = any(each.unverified for each in state.deferred)
+    pairs = match_variables([each.identity for each in state.deferred], variables, strict)
+    return {i: state.deferred[j] for i, j in pairs.items()}
+
+
+def _allocate(state: OptimizerState, parameters: Sequence[Parameter], first_step: int) -> None:
+    def allocate() -> None:
+        with keras.name_scope(state.name):
+            for parameter in parameters:
+                parameter.allocate(first_step)
+
+    detached(allocate)

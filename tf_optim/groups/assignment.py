@@ -1,0 +1,55 @@
+"""What has been decided for each variable: its group, its depth, whether it decays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..structure.identity import Identity, identify
+from ..structure.matching import match
+from ..structure.variables import key, path_of
+
+
+class Assignment(NamedTuple):
+    group: int | None = None
+    height: int = 0  # depths between the variable and the output
+    head: bool = False
+    excluded: bool = False  # by `exclude_from_weight_decay`
+    position: int | None = None  # in the gradients of `apply(grads)`
+
+
+class Assignments(NamedTuple):
+    """Never changed in place, so that a build can work on new ones and adopt them only if it succeeds.
+
+    A config cannot hold variables or layers, and paths change on reload. It therefore saves the assignment of every
+    variable known so far, and a reloaded optimizer gives each to the variable that matches it.
+    """
+
+    live: Mapping[int, tuple[Any, Assignment]] = {}  # by the variable's key
+    saved: tuple[tuple[Identity, Assignment], ...] = ()  # those that have met no variable yet
+    checked: bool = False  # the patterns are known to match variables
+
+    @property
+    def variables(self) -> list[Any]:
+        return [variable for variable, _ in self.live.values()]
+
+    def of(self, variable: Any) -> Assignment:
+        return self.live[key(variable)][1]
+
+    def excluding(self, variables: Iterable[Any]) -> Assignments:
+        """With these variables excluded from weight decay."""
+        excluded = {key(variable): (variable, self.of(variable)._replace(excluded=True)) for variable in variables}
+        return self._replace(live={**self.live, **excluded})
+
+    def match_saved(self, variables: Sequence[Any]) -> dict[int, int]:
+        """For each index of `variables` that has one, its index in `saved`. Raises if they are another model's."""
+        pairs = match([identity for identity, _ in self.saved], identify(variables)) if self.saved else {}
+        taken = set(pairs.values())
+        lost = [identity for j, (identity, _) in enumerate(self.saved) if j not in taken]
+        if len(pairs) < len(variables) and any(identity.trainable for identity in lost):
+            stranger = next(variable for i, variable in enumerate(variables) if i not in pairs)
+            raise ValueError(
+                f"This optimizer's groups were made for other variables: it knows {lost[0]}, "
+                f"but not {path_of(stranger)}."
+            )
+        return pairs

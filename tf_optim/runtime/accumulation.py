@@ -1,0 +1,181 @@
+"""Gradient accumulation. Each replica adds up its own gradients, so only update steps need an all-reduce."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import tensorflow as tf
+
+from ..rule import Shape, Tensor
+from ..state.optimizer_state import OptimizerState
+from ..state.parameter import Parameter
+from ..state.parameter_state import ACCUMULATOR, LISTED
+from ..update.stages import by_row
+from . import sparse
+from .gradients import merge_repeated_rows
+from .launch import Job, Mode, launch, launch_all, mode_of, read, write
+from .replicas import Gradients, Replicas
+from .sparse import Masked, Rows
+
+# An update step has capacity for this many times the rows of its last micro-batch, for each micro-batch. XLA needs
+# the bound before it sees the data; a step that exceeds it makes one pass over the whole table.
+HEADROOM = 2
+
+Static = tuple[Shape, tf.DType, Mode]
+
+
+def is_last_micro_batch(state: OptimizerState, replicas: Replicas, finite: Tensor | None) -> Tensor:
+    """A micro-batch that is skipped does not count."""
+    last = tf.equal((replicas.read(state.scalars["iteration"].value) + 1) % state.accumulation_steps, 0)
+    return last if finite is None else last & finite
+
+
+def add(state: OptimizerState, replicas: Replicas, gradients: Gradients, scale: Tensor) -> None:
+    mode, dense, rows = mode_of(state.settings), [], []
+    for parameter, copies in gradients.items():
+        for job, g in zip(_jobs(replicas, parameter, mode), copies, strict=True):
+            if isinstance(g, Rows):
+                rows.append(job._replace(tensors=[scale, *g, *job.tensors]))
+            else:
+                dense.append(job._replace(tensors=[scale, g, *job.tensors]))
+    launch_all(_add, dense, mode)
+    launch_all(_add_rows, rows, mode)
+
+
+def clear(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter]) -> None:
+    mode = mode_of(state.settings)
+    launch_all(_clear, [job for parameter in parameters for job in _jobs(replicas, parameter, mode)], mode)
+
+
+def release(state: OptimizerState, replicas: Replicas, last: Gradients, update: Callable[..., None]) -> None:
+    """Calls `update` with the accumulated gradients, summed over replicas, and clears the accumulators.
+
+    It cannot return them instead, since a lazy table's come in one of two forms, which only the running step picks.
+    """
+    mode, mean = mode_of(state.settings), tf.constant(1 / state.accumulation_steps, tf.float64)
+    capacities = {
+        parameter: [_capacity(parameter, g, state.accumulation_steps) for g in copies]
+        for parameter, copies in last.items()
+        if isinstance(copies[0], Rows) and parameter.lazy
+    }
+    # A variable without a gradient in this micro-batch may have had one in an earlier one. A frozen one's is dropped.
+    absent = [each for each in state.parameters.values() if each not in last and not each.overwritten]
+    possibly_unused = dict.fromkeys(each for each in absent if each.variable.trainable)
+    lazy = {*capacities, *(each for each in possibly_unused if each.lazy and LISTED in each.state.accumulators)}
+
+    def by_rows() -> None:
+        local = {
+            each: _drain_rows(replicas, each, capacities[each], mode)
+            if each in capacities
+            else _read(replicas, each, ACCUMULATOR)
+            for each in last
+        }
+        gradients = merge_repeated_rows(state, replicas, replicas.sum(local), summed=True)
+        update({**gradients, **_totals(replicas, possibly_unused, lazy)}, mean, None, possibly_unused)
+        clear(state, replicas, [each for each in (*last, *absent) if each not in capacities])
+
+    def by_tables() -> None:
+        update(_totals(replicas, [*last, *possibly_unused], lazy), mean, None, possibly_unused)
+        clear(state, replicas, [*last, *absent])
+
+    if capacities:
+        fits = zip(*(_rows_fit(replicas, *each) for each in capacities.items()), strict=True)
+        tf.cond(replicas.everywhere([tf.reduce_all(tf.stack(own)) for own in fits]), by_rows, by_tables)
+    else:
+        by_rows()
+
+
+def _totals(replicas: Replicas, parameters: Collection[Parameter], lazy: Collection[Parameter]) -> Gradients:
+    """Whole accumulators, summed over replicas; for the `lazy` parameters, with the mask of their listed rows."""
+    keys = [*((each, ACCUMULATOR) for each in parameters), *((each, LISTED) for each in parameters if each in lazy)]
+    sums = replicas.sum({key: _read(replicas, *key) for key in keys})
+    return {
+        each: list(map(Masked, sums[each, LISTED], sums[each, ACCUMULATOR]))
+        if each in lazy
+        else sums[each, ACCUMULATOR]
+        for each in parameters
+    }
+
+
+def _capacity(parameter: Parameter, last: sparse.Gradient, micro_batches: int) -> int | Tensor:
+    size, rows = HEADROOM * micro_batches * sparse.length(sparse.values_of(last)), parameter.info.shape[0]
+    return min(size, rows) if isinstance(size, int) else tf.minimum(size, rows)
+
+
+def _rows_fit(replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor]) -> list[Tensor]:
+    """For each replica, whether the rows that it has listed are within its capacity."""
+    counts = [tf.math.count_nonzero(listed, dtype=tf.int32) for listed in _read(replicas, parameter, LISTED)]
+    return [count <= capacity for count, capacity in zip(counts, capacities, strict=True)]
+
+
+def _drain_rows(
+    replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor], mode: Mode
+) -> list[tf.IndexedSlices]:
+    """Each replica's listed rows, which are then cleared."""
+    drained, jobs = [], _jobs(replicas, parameter, mode)
+    for job, listed, capacity in zip(jobs, _read(replicas, parameter, LISTED), capacities, strict=True):
+        with tf.device(job.device):
+            found, ids = tf.math.top_k(listed, capacity, sorted=False)
+            ids = tf.where(found > 0, ids, sparse.NO_ROW)
+            values = launch(_take_rows, job.static, [ids, *job.tensors], mode)
+            launch(_clear_rows, job.static, [ids, values, *job.tensors], mode)
+            drained.append(
+                tf.IndexedSlices(values, tf.cast(ids, tf.int64), tf.constant(parameter.info.shape, tf.int64))
+            )
+    return drained
+
+
+def _read(replicas: Replicas, parameter: Parameter, name: str) -> list[Tensor]:
+    variable, values = parameter.state.accumulators[name].value, []
+    for copy in replicas.copies(variable):
+        with tf.device(copy.device):
+            values.append(read(copy.handle, variable.dtype, tuple(variable.shape)))
+    return values
+
+
+def _jobs(replicas: Replicas, parameter: Parameter, mode: Mode) -> list[Job]:
+    """For each replica, a job whose tensors are the handles of its accumulators."""
+    config = parameter.config
+    copies = zip(*(replicas.copies(each.value) for each in parameter.state.accumulators.values()), strict=True)
+    static = (config.shape, config.compute_dtype, mode)
+    return [Job(static, [each.handle for each in own], own[0].device, config.size) for own in copies]
+
+
+# The kernels.
+
+
+def _add(static: Static, scale: Tensor, g: Tensor, total: Tensor, listed: Tensor | None = None) -> None:
+    shape, dtype, _ = static
+    write(total, read(total, dtype, shape) + tf.cast(g, dtype) * tf.cast(scale, dtype))
+    if listed is not None:
+        write(listed, tf.ones(shape[:1]))
+
+
+def _add_rows(
+    static: Static, scale: Tensor, ids: Tensor, values: Tensor, total: Tensor, listed: Tensor | None = None
+) -> None:
+    shape, dtype, mode = static
+    table = read(total, dtype, shape)
+    write(total, sparse.put(table, ids, sparse.take(table, ids) + values * tf.cast(scale, dtype), mode))
+    if listed is not None:
+        write(listed, sparse.put(read(listed, tf.float32, shape[:1]), ids, tf.ones_like(ids, tf.float32), mode))
+
+
+def _clear(static: Static, *handles: Tensor) -> None:
+    shape, dtype, _ = static
+    for handle, zeros in zip(handles, (tf.zeros(shape, dtype), tf.zeros(shape[:1])), strict=False):
+        write(handle, zeros)
+
+
+def _take_rows(static: Static, ids: Tensor, total: Tensor, listed: Tensor) -> Tensor:
+    shape, dtype, _ = static
+    values = sparse.take(read(total, dtype, shape), ids)
+    return tf.where(by_row(ids >= 0, values), values, 0.0)
+
+
+def _clear_rows(static: Static, ids: Tensor, values: Tensor, total: Tensor, listed: Tensor) -> None:
+    shape, dtype, mode = static
+    # `minimum(abs(x), 0)` is zero but depends on the rows, which tells XLA to read them before it clears them.
+    zeros = tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.minimum(tf.abs(values), 0.0))
+    write(total, sparse.put(read(total, dtype, shape), ids, zeros, mode))
+    write(listed, tf.zeros(shape[:1]))

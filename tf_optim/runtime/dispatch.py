@@ -1,0 +1,147 @@
+"""Gives each variable's kernel its inputs, and launches it on every replica or shard."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from ..rule import Settings, Tensor
+from ..state.optimizer_state import OptimizerState, by_algorithm
+from ..state.parameter import Parameter
+from ..update import clipping, coefficients
+from ..update.algorithm import Algorithm
+from ..update.coefficients import Coefficients, Features
+from ..update.config import StaticConfig
+from . import kernels
+from .kernels import KernelInputs, KernelOutputs, KernelSpec
+from .launch import Body, Job, launch, launch_all, mode_of, uncompiled, write
+from .replicas import Replicas
+from .sparse import Gradient, Masked, Rows
+
+
+class Dispatcher:
+    """Runs kernels on `parameters`, with the coefficients of one update step."""
+
+    def __init__(self, state: OptimizerState, replicas: Replicas, parameters: Sequence[Parameter]) -> None:
+        self.state, self.replicas, self.parameters = state, replicas, parameters
+        self.mode, self.members = mode_of(state.settings), by_algorithm(parameters)
+        self._matrices: dict[Algorithm, Tensor] = {}  # a row of coefficients for each of the algorithm's members
+        self._shared: dict[Algorithm, tuple[str, ...]] = dict.fromkeys(self.members, ())
+        self._rows: dict[Parameter, Tensor] = {}
+
+    def compute_coefficients(
+        self,
+        rates: Tensor | None = None,
+        unscale: Tensor | None = None,
+        norms: Tensor | None = None,
+        steps: Tensor | None = None,
+    ) -> None:
+        """Kernels that take no gradient need none of the arguments.
+
+        Args:
+            rates: the learning rates that a parameter's `rate_index` picks from.
+            unscale: a factor for all gradients.
+            norms: of the gradients, which belong to the first of the parameters.
+            steps: the update steps taken before this one, if not the optimizer's present count.
+        """
+        state, features = self.state, Features.of(self.state.settings)
+        if steps is None:
+            steps = self.replicas.read(state.scalars["iteration"].value)
+            steps = steps // state.accumulation_steps if state.accumulation_steps > 1 else steps
+        rates = tf.zeros([1 + len(state.group_rates)], tf.float64) if rates is None else rates
+        unscale = tf.ones([], tf.float64) if unscale is None else unscale
+        # The global norm is over the variables of all algorithms, so it is taken before they part.
+        if norms is None or not (features.clipnorm or features.global_clipnorm):
+            norms = tf.zeros([], tf.float64)
+        elif features.global_clipnorm:
+            norms = clipping.global_norm(norms)
+        elif norms.shape[0] < len(self.parameters):
+            norms = tf.pad(norms, [[0, len(self.parameters) - norms.shape[0]]])
+        for algorithm, members in self.members.items():
+            table = self.replicas.copies(state.tables[algorithm])[0]
+            hyperparameters = tf.raw_ops.ReadVariableOp(resource=table.handle, dtype=tf.float64)
+            hyperparameters = tf.gather(hyperparameters, [parameter.row for parameter in members])
+            hyperparameters.set_shape((len(members), table.shape[1]))
+            own_norms = norms
+            if norms.shape.rank and len(self.members) > 1:
+                places = [i for i, each in enumerate(self.parameters) if each.config.algorithm == algorithm]
+                own_norms = tf.gather(norms, places)
+            with tf.device(table.device):  # these few operations cost less than a launch of XLA
+                tensors = [hyperparameters, rates, steps, unscale, own_norms]
+                self._keep(
+                    algorithm, launch(coefficients.compute, (algorithm, features), tensors, uncompiled(self.mode))
+                )
+
+    def _keep(self, algorithm: Algorithm, matrix: Tensor) -> None:
+        # Each job takes its row as an argument of its own. The loops for like tensors are then equal, and XLA
+        # compiles them once for each launch; rows sliced inside a kernel would make them all differ.
+        self._matrices[algorithm] = matrix
+        self._rows.update(zip(self.members[algorithm], tf.unstack(matrix), strict=True))
+
+    def share(self, algorithm: Algorithm, scalars: Mapping[str, Tensor]) -> None:
+        """Lets all of the algorithm's kernels read `scalars` from here on."""
+        columns = tf.tile(tf.stack(list(scalars.values()))[None], [len(self.members[algorithm]), 1])
+        self._shared[algorithm] += tuple(scalars)
+        self._keep(algorithm, tf.concat([self._matrices[algorithm], columns], 1))
+
+    def settings(self, parameter: Parameter) -> Settings:
+        """The numbers that the parameter's rule sees, in float64."""
+        algorithm = parameter.config.algorithm
+        return coefficients.split(algorithm, self._rows[parameter], self._shared[algorithm])[1]
+
+    def coefficients(self, parameters: Sequence[Parameter]) -> Coefficients:
+        """Each as a vector over `parameters`."""
+        places = {each: i for i, each in enumerate(each for members in self.members.values() for each in members)}
+        common = tf.concat([self._matrices[each][:, : len(Coefficients._fields)] for each in self.members], 0)
+        return Coefficients(*tf.unstack(tf.gather(common, [places[each] for each in parameters]), axis=1))
+
+    def spec(self, parameter: Parameter, gradient: Gradient | None, monitored: bool = False) -> KernelSpec:
+        config, shared = parameter.config, self._shared[parameter.config.algorithm]
+        spec = KernelSpec(config, self.mode, shared=shared, sharded=parameter.sharded, monitored=monitored)
+        if isinstance(gradient, Masked):
+            return spec._replace(gradient="masked", lazy=True)
+        if isinstance(gradient, Rows):
+            return spec._replace(gradient="rows", lazy=parameter.lazy)
+        return spec if gradient is None else spec._replace(gradient="dense")
+
+    def jobs(
+        self,
+        parameter: Parameter,
+        gradients: Sequence[Gradient] | None = None,
+        config: StaticConfig | None = None,
+        monitored: bool = False,
+    ) -> list[Job]:
+        """One job for each replica, or for each shard. `config` is the parameter's own with some stages left out."""
+        spec = self.spec(parameter, gradients[0] if gradients else None, monitored)
+        spec = spec if config is None else spec._replace(config=config)
+        weights, jobs = self.replicas.copies(parameter.value), []
+        if spec.sharded and len(weights) == 1:
+            raise RuntimeError("shard_state=True cannot run inside a step that XLA compiles per replica.")
+        for shard, slots in parameter.state.shards.items():
+            copies = {name: self.replicas.copies(slot.value) for name, slot in slots.items()}
+            static = spec._replace(span=shard.span) if shard.span else spec
+            for replica in range(len(weights)) if shard.owner is None else [shard.owner]:
+                handles = {name: each[0 if spec.sharded else replica].handle for name, each in copies.items()}
+                gradient = gradients[replica] if gradients else None
+                inputs = KernelInputs(self._rows[parameter], weights[replica].handle, handles, gradient)
+                jobs.append(Job(static, inputs.flatten(), weights[replica].device, spec.config.size))
+        return jobs
+
+    def run(self, body: Body, jobs: Mapping[Parameter, Sequence[Job]]) -> dict[Parameter, list[KernelOutputs]]:
+        """Runs the jobs, and sends the shards' new weights to all replicas. Returns the outputs of each shard."""
+        results = iter(launch_all(body, [job for each in jobs.values() for job in each], self.mode))
+        outputs = {p: [next(results) for _ in each][: len(p.shards)] for p, each in jobs.items()}
+        for parameter, shards in outputs.items():
+            if shards[0].weights:
+                self._broadcast(parameter, [shard.weights for shard in shards])
+        return outputs
+
+    def _broadcast(self, parameter: Parameter, shards: Sequence[Sequence[Tensor]]) -> None:
+        for copy in self.replicas.copies(parameter.value):
+            with tf.device(copy.device):
+                whole = [tf.concat(parts, 0) if len(parts) > 1 else parts[0] for parts in zip(*shards, strict=True)]
+                if len(whole) == 1:
+                    write(copy.handle, whole[0])
+                else:
+                    launch(kernels.receive_rows, (parameter.info.shape, self.mode), [copy.handle, *whole], self.mode)

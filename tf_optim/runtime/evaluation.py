@@ -1,0 +1,103 @@
+"""Puts averaged weights into the model, for good or for a while. These run between steps, eagerly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ..scopes import scope
+from ..state.optimizer_state import OptimizerState
+from ..state.parameter import Parameter
+from ..state.parameter_state import WeightBackup
+from ..structure.identity import fingerprint
+from ..update import averaging
+from ..update.precision import COMPENSATION
+from . import kernels
+from .dispatch import Dispatcher
+from .launch import Body
+from .replicas import all_replicas
+
+WEIGHTS = "weights"
+NO_AVERAGE = "This optimizer keeps no average: give it `use_ema=True` or `swa_start`."
+
+
+def keeps_average(state: OptimizerState) -> bool:
+    return bool(averaging.is_on(state.settings) or state.algorithm.rule.evaluate)
+
+
+def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:
+    """Leaves the averaged weights in the model."""
+    averaged = _averaged(state, parameters)
+    _run(state, averaged, kernels.evaluate)
+    for parameter in averaged:
+        parameter.state.backup = None
+
+
+def swap_in(state: OptimizerState) -> bool:
+    """Puts the averaged weights in the model and keeps the training ones. False if that is done already."""
+    averaged, steps = _averaged(state, _unfrozen(state)), state.steps
+    if any(parameter.valid_backup(steps) for parameter in averaged):
+        return False
+    backups = {}
+    for parameter in averaged:
+        slots = {name: parameter.state.read(name).numpy() for name in _written_slots(parameter)}
+        backup = WeightBackup({**slots, WEIGHTS: parameter.value.numpy()}, steps, None)
+        backups[parameter] = parameter.state.backup = backup
+    _run(state, averaged, kernels.evaluate)
+    for parameter, backup in backups.items():
+        parameter.state.backup = backup._replace(fingerprint=fingerprint(parameter.value))
+    return True
+
+
+def swap_out(state: OptimizerState) -> None:
+    """Brings back the weights that `swap_in` has kept, bit for bit, unless training has gone on since."""
+    backups = {each: each.state.backup for each in state.parameters.values() if each.state.backup}
+    steps = state.steps if backups else 0
+    for parameter, backup in backups.items():
+        parameter.state.backup = None
+        if backup.step == steps:
+            parameter.value.assign(backup.values[WEIGHTS])
+            for name in _written_slots(parameter):
+                parameter.state.write(name, backup.values[name])
+
+
+def resume(state: OptimizerState) -> None:
+    """Makes the model hold its training weights, also after `finalize` where the rule can rebuild them.
+
+    Weights that were frozen or replaced since `swap_in` are the user's choice, and stay.
+    """
+    steps, unfrozen, parameters = state.steps, set(_unfrozen(state)), state.parameters.values()
+    for parameter in parameters:
+        if parameter not in unfrozen or not parameter.valid_backup(steps):
+            parameter.state.backup = None
+    swap_out(state)
+    resumable = [each for each in parameters if each.config.rule.resume and each.variable.trainable]
+    _run(state, _averaged(state, resumable), kernels.resume)
+
+
+def _averaged(state: OptimizerState, parameters: Iterable[Parameter]) -> list[Parameter]:
+    """Those of `parameters` that have an average with at least one step in it."""
+    keeping = [
+        each for each in parameters if each.config.average or (each.config.rule.evaluate and not each.overwritten)
+    ]
+    steps = state.steps if keeping else 0
+    return [parameter for parameter in keeping if steps > parameter.state.first_step]
+
+
+def _unfrozen(state: OptimizerState) -> list[Parameter]:
+    """Frozen variables stay as they are, as at the end of `fit`, unless the whole model is frozen for serving."""
+    parameters = list(state.parameters.values())
+    return [parameter for parameter in parameters if parameter.variable.trainable] or parameters
+
+
+def _written_slots(parameter: Parameter) -> list[str]:
+    """The slots that `kernels.evaluate` may write."""
+    written = (COMPENSATION, *parameter.config.rule.evaluate_writes)
+    return [slot.name for slot in parameter.config.slots if slot.name in written]
+
+
+def _run(state: OptimizerState, parameters: Sequence[Parameter], kernel: Body) -> None:
+    if parameters:
+        with scope(state.strategy):
+            dispatcher = Dispatcher(state, all_replicas(state.strategy), parameters)
+            dispatcher.compute_coefficients()
+            dispatcher.run(kernel, {parameter: dispatcher.jobs(parameter) for parameter in parameters})

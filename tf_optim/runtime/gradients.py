@@ -1,0 +1,72 @@
+"""Passes over a step's gradients as a whole: merging repeated rows, and taking norms."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from ..rule import Tensor, norm64
+from ..state.optimizer_state import OptimizerState
+from ..state.parameter import Parameter
+from . import sparse
+from .launch import Job, launch_all, mode_of
+from .replicas import Gradients, Replicas
+
+# A CPU sums float32 squares in half the time of float64 ones, which repays a branch from this many weights on.
+# On a GPU the branch would make the host wait.
+FLOAT32_NORM_FROM = 1 << 16
+FLOAT32_NORM_RANGE = (1e-10, 1e18)  # of norms whose float32 squares have neither overflowed nor lost a part that counts
+
+
+def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gradients, summed: bool) -> Gradients:
+    """Turns each `tf.IndexedSlices` into `Rows`.
+
+    Gradients that are `summed` are merged once, on the first replica, so that all copies get the very same numbers.
+    """
+
+    def merge(parameter: Parameter, replica: int) -> sparse.Rows:
+        config = parameter.config
+        with tf.device(replicas.copies(parameter.value)[replica].device):
+            gradient = gradients[parameter][replica]
+            return sparse.merge(gradient, config.shape, config.compute_dtype, mode_of(state.settings))
+
+    merged = dict(gradients)
+    for parameter, copies in gradients.items():
+        if isinstance(copies[0], tf.IndexedSlices):
+            parameter.had_sparse_gradient = True
+            count = len(copies)
+            merged[parameter] = [merge(parameter, 0)] * count if summed else [merge(parameter, i) for i in range(count)]
+    return merged
+
+
+def _gradient_norm(in_float32: bool, values: Tensor) -> Tensor:
+    if not in_float32:
+        return norm64(values)
+    return tf.sqrt(tf.cast(tf.reduce_sum(tf.square(tf.cast(values, tf.float32))), tf.float64))
+
+
+def _norm_job(values: Tensor, device: str, weights: int) -> Job:
+    on_cpu = tf.DeviceSpec.from_string(device).device_type == "CPU"
+    in_float32 = on_cpu and values.dtype != tf.float64 and (values.shape.num_elements() or 0) >= FLOAT32_NORM_FROM
+    return Job(in_float32, [values], device, weights)
+
+
+def gradient_norms(state: OptimizerState, replicas: Replicas, gradients: Gradients, replica: int = 0) -> Tensor:
+    """The float64 norm of each gradient on one replica. It is finite exactly when the gradient is."""
+    mode = mode_of(state.settings)
+    jobs = [
+        _norm_job(sparse.values_of(copies[replica]), replicas.copies(each.value)[replica].device, each.config.size)
+        for each, copies in gradients.items()
+    ]
+    if not jobs:
+        return tf.zeros([0], tf.float64)
+    norms = tf.stack(launch_all(_gradient_norm, jobs, mode))
+    places = [place for place, job in enumerate(jobs) if job.static]
+    if not places:
+        return norms
+
+    def in_float64() -> Tensor:
+        exact = launch_all(_gradient_norm, [jobs[place]._replace(static=False) for place in places], mode)
+        return tf.tensor_scatter_nd_update(norms, [[place] for place in places], tf.stack(exact))
+
+    rough, (low, high) = tf.gather(norms, places), FLOAT32_NORM_RANGE
+    return tf.cond(tf.reduce_all((rough > low) & (rough < high)), lambda: norms, in_float64)

@@ -1,0 +1,111 @@
+"""Runs a rule on variables that the caller owns, for `tf_optim.ops`: no groups, clipping or saved state."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from ..rule import Settings, Shape, State, Tensor
+from ..structure.variables import storage
+from ..update.precision import compute_dtype
+from . import sparse
+from .checks import check_trainable, checked_gradient
+from .launch import launch, read, write
+
+# `(values, g, h) -> new values`, by argument name. `RESULT` among the new values is returned to the caller.
+Update: TypeAlias = Callable[[State, Tensor, Settings], State]
+RESULT = "result"
+
+
+class _Call(NamedTuple):
+    update: Update
+    variables: tuple[str, ...]
+    numbers: tuple[str, ...]
+    flags: tuple[tuple[str, bool], ...]
+    shape: Shape
+    dtype: tf.DType
+    is_sparse: bool
+    lazy: bool
+
+
+def _kernel(call: _Call, scalars: Tensor, *tensors: Tensor) -> Tensor | None:
+    dtype = compute_dtype(call.dtype)
+    handles = dict(zip(call.variables, tensors, strict=False))
+    h = Settings(**dict(zip(call.numbers, tf.unstack(scalars), strict=True)), **dict(call.flags), dtype=dtype)
+    stored = {name: read(handle, call.dtype, call.shape) for name, handle in handles.items()}
+    g, ids = tensors[-1], tensors[-2] if call.is_sparse and call.lazy else None
+    if call.is_sparse and not call.lazy:
+        g = sparse.masked(sparse.Rows(*tensors[-2:]), call.shape, "xla").values
+    values = {name: tf.cast(x if ids is None else sparse.take(x, ids), dtype) for name, x in stored.items()}
+    new = {name: tf.cast(x, call.dtype) for name, x in call.update(values, tf.cast(g, dtype), h).items()}
+    result = new.pop(RESULT, None)
+    for name, value in new.items():
+        write(handles[name], value if ids is None else sparse.put(stored[name], ids, value, "xla"))
+    return result
+
+
+def _scalar(name: str, value: Any) -> Tensor:
+    message = f"`{name}` must be a real number, or a tensor of shape () or (1,); got {value!r}."
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Real | np.ndarray | np.generic) or tf.is_tensor(value)
+    ):
+        raise TypeError(message)
+    x = tf.convert_to_tensor(value, dtype_hint=tf.float64)
+    if not (x.dtype.is_floating or x.dtype.is_integer):
+        raise TypeError(message)
+    if not (x.shape.is_compatible_with(()) or x.shape.is_compatible_with((1,))):
+        raise ValueError(message)
+    return tf.reshape(tf.cast(x, tf.float64), [])
+
+
+@tf.autograph.experimental.do_not_convert
+def run(
+    update: Update,
+    variables: Mapping[str, Any],
+    grad: Any,
+    settings: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    lazy: bool = True,
+) -> Any:
+    """Checks everything, then updates `variables` in one XLA kernel. With `lazy`, sparse means listed rows only."""
+    held = {name: storage(variable, f"`{name}`") for name, variable in variables.items()}
+    for name, value in held.items():
+        if isinstance(value, tf.distribute.DistributedValues):
+            raise TypeError(f"`{name}` is distributed. Pass one replica's own variables, or use an optimizer class.")
+    (first, model), *others = held.items()
+    check_trainable(model, f"`{first}`")
+    shape, seen = tuple(model.shape), {id(model): first}
+    for name, value in others:
+        if value.dtype != model.dtype:
+            raise TypeError(f"`{name}` has type {value.dtype.name}, but `{first}` has type {model.dtype.name}.")
+        if value.shape != shape:
+            raise ValueError(f"`{name}` has shape {value.shape}, but `{first}` has shape {shape}.")
+        if seen.setdefault(id(value), name) != name:
+            raise ValueError(f"`{name}` and `{seen[id(value)]}` are the same variable.")
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"`{name}` must be True or False; got {flag!r}.")
+    scalars = tf.stack([_scalar(name, value) for name, value in settings.items()])
+
+    checks: list[Any] = []
+    gradient = checked_gradient(grad, shape, model.dtype, f"`{first}` (`grad`)", checks)
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    given = grad.values if is_sparse else grad
+    if tf.is_tensor(given) and tf.as_dtype(given.dtype) != model.dtype:
+        raise TypeError(f"`grad` has type {tf.as_dtype(given.dtype).name}, but `{first}` has type {model.dtype.name}.")
+    if is_sparse:
+        checks.append(sparse.assert_in_range(gradient.indices, shape, f"`{first}`"))
+    if is_sparse and not shape[0]:
+        return gradient
+    call = _Call(update, tuple(held), tuple(settings), tuple(flags.items()), shape, model.dtype, is_sparse, lazy)
+    with tf.control_dependencies([check for check in checks if check is not None]), tf.device(model.device):
+        parts = sparse.merge(gradient, shape, compute_dtype(model.dtype), "xla") if is_sparse else [gradient]
+        result = launch(_kernel, call, [scalars, *(value.handle for value in held.values()), *parts], "xla")
+    if result is None or not is_sparse:
+        return result
+    listed = tf.reverse(tf.where(parts[0] >= 0)[:, 0], [0])  # merged ids fall
+    return tf.IndexedSlices(tf.gather(result, listed), tf.gather(parts[0], listed), tf.constant(shape))

@@ -1,0 +1,203 @@
+"""The kernels: read a variable and its slots, run a function of `update.stages` on all rows or on some, write back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import tensorflow as tf
+
+from ..rule import Result, Shape, State, Tensor, after, norm64
+from ..update import coefficients, precision, stages
+from ..update.config import SlotSpec, StaticConfig
+from ..update.precision import COMPENSATION
+from . import sparse
+from .launch import Mode, read, when, write
+from .sparse import Gradient, Masked, Rows
+
+
+class KernelSpec(NamedTuple):
+    """The static argument of a kernel."""
+
+    config: StaticConfig
+    mode: Mode
+    gradient: Literal["dense", "rows", "masked", None] = None  # how it is stored: as a tensor, `Rows` or `Masked`
+    lazy: bool = False  # the rows that it does not list stay as they are
+    shared: tuple[str, ...] = ()  # the algorithm's scalars that follow the coefficients
+    span: tuple[int, int] | None = None  # the rows that these slots belong to; None: all
+    sharded: bool = False  # return the new weights, for all replicas, instead of writing them
+    monitored: bool = False
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether a sparse gradient can stay sparse. Otherwise the kernel scatters it into a dense one."""
+        if self.gradient != "rows" or not self.config.rowwise:
+            return False
+        return not self.config.lookahead if self.lazy else not (self.sharded or self.monitored)
+
+
+class KernelInputs(NamedTuple):
+    """The tensors of a kernel. A traced function takes them as a flat list."""
+
+    coefficients: Tensor
+    weights: Tensor  # a resource handle
+    slots: dict[str, Tensor]  # handles, in the order of the config's slots
+    gradient: Gradient | None
+
+    def flatten(self) -> list[Tensor]:
+        parts = self.gradient if isinstance(self.gradient, Rows | Masked) else [self.gradient]
+        return [self.coefficients, self.weights, *self.slots.values(), *(x for x in parts if x is not None)]
+
+    @classmethod
+    def unflatten(cls, spec: KernelSpec, tensors: Sequence[Tensor]) -> KernelInputs:
+        row, weights, *rest = tensors
+        slots = {slot.name: rest.pop(0) for slot in spec.config.slots}
+        if spec.gradient in ("rows", "masked"):
+            return cls(row, weights, slots, Rows(*rest) if spec.gradient == "rows" else Masked(*rest))
+        return cls(row, weights, slots, rest[0] if rest else None)
+
+
+class KernelOutputs(NamedTuple):
+    weights: list[Tensor]  # of a shard: its new weights, after the ids of their rows if these are not all
+    squared_norms: Tensor | None = None  # for the monitor: of the step, and of the weights before it
+
+
+class _View:
+    """A variable and its slots as values to compute with: the rows `ids` of the span, or all of it."""
+
+    def __init__(self, spec: KernelSpec, inputs: KernelInputs, ids: Tensor | None = None) -> None:
+        self.spec, self.config, self.inputs, self.ids = spec, spec.config, inputs, ids
+        self.c, self.h = coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
+        self.start, self.stop = spec.span or (0, self.config.shape[0] if self.config.shape else 1)
+        stored = self._read_weights()
+        stored = self._in_span(stored) if ids is None else sparse.take(stored, ids + self.start)
+        self.slots = {}
+        for slot in self.config.slots:
+            value = self._read_slot(slot)
+            value = sparse.take(value, ids) if slot.per_row and ids is not None else value
+            self.slots[slot.name] = tf.cast(value, self.config.compute_dtype)
+        self.compensated = self.config.dtype in precision.HALF
+        self.w = precision.join(stored, self.slots[COMPENSATION]) if self.compensated else stored
+
+    def _read_weights(self) -> Tensor:
+        return read(self.inputs.weights, self.config.dtype, self.config.shape)
+
+    def _read_slot(self, slot: SlotSpec) -> Tensor:
+        shape = (self.stop - self.start, *slot.shape[1:]) if slot.per_row and self.spec.span else slot.shape
+        return read(self.inputs.slots[slot.name], slot.dtype, shape)
+
+    def _in_span(self, whole: Tensor) -> Tensor:
+        return whole[self.start : self.stop] if self.spec.span else whole
+
+    def dense_gradient(self) -> tuple[Tensor | None, Tensor | None]:
+        """The gradient of all rows, and the mask of those that may move, if not all may."""
+        g, listed = self.inputs.gradient, None
+        if g is None:
+            return None, None
+        if isinstance(g, Rows):
+            g = sparse.masked(g, self.config.shape, self.spec.mode)
+        if isinstance(g, Masked):
+            g, listed = g.values, self._in_span(g.listed) > 0 if self.spec.lazy else None
+        return self._in_span(tf.cast(g, self.config.compute_dtype)), listed
+
+    def rounded(self, w: Tensor | None, changed: State) -> Result:
+        """New values in the types in which they are stored. Weights that are None or unchanged come back as None."""
+        w, changed = None if w is self.w else w, dict(changed)
+        if self.compensated and w is not None:
+            w, changed[COMPENSATION] = precision.split(w, self.config.dtype)
+        for stream, slot in enumerate(self.config.slots):
+            if slot.name not in changed:
+                continue
+            value = changed[slot.name]
+            if slot.dtype == tf.bfloat16:
+                rows = tf.range(value.shape[0] if value.shape.rank else 1) if self.ids is None else self.ids
+                value = precision.round_stochastically(value, rows + self.start, self.c.t, stream)
+            changed[slot.name] = tf.cast(value, slot.dtype)
+        return w, changed
+
+    def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
+        """Writes `rounded` values, except the weights of a shard, which it returns."""
+        for slot in self.config.slots:
+            if slot.name in changed:
+                value = changed[slot.name]
+                if slot.per_row and self.ids is not None:
+                    value = sparse.put(self._read_slot(slot), self.ids, value, self.spec.mode)
+                write(self.inputs.slots[slot.name], value)
+        if w is None:
+            return []
+        if self.spec.sharded:
+            return [w] if self.ids is None else [tf.where(self.ids >= 0, self.ids + self.start, self.ids), w]
+        if self.ids is not None:
+            w = sparse.put(self._read_weights(), self.ids, w, self.spec.mode)
+        write(self.inputs.weights, w)
+        return []
+
+    def squared_norms(self, w: Tensor) -> Tensor | None:
+        if not self.spec.monitored:
+            return None
+        parts = [w - self.w, self.w]
+        if self.ids is not None:
+            parts = [tf.where(stages.by_row(self.ids >= 0, x), x, 0.0) for x in parts]
+        return tf.square(tf.stack([norm64(x) for x in parts]))
+
+
+def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
+    """One update step of one variable."""
+    inputs = KernelInputs.unflatten(spec, tensors)
+    if spec.by_rows:
+        return _update_by_rows(spec, inputs)
+    view = _View(spec, inputs)
+    g, listed = view.dense_gradient()
+    w, changed = stages.update_parameter(spec.config, view.w, g, view.slots, view.c, view.h, listed)
+    return KernelOutputs(view.store(*view.rounded(w, changed)), view.squared_norms(w))
+
+
+def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
+    assert isinstance(inputs.gradient, Rows)
+    ids, g = inputs.gradient
+    listed = _View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
+    c, h = listed.c, listed.h
+    w, changed = stages.update_parameter(spec.config, listed.w, g, listed.slots, c, h)
+    new = listed.rounded(w, changed)
+
+    def move_all_rows() -> None:
+        view = _View(spec, inputs)
+        w, changed = stages.update_parameter(spec.config, view.w, tf.zeros_like(view.w), view.slots, c, h)
+        # With no gradient to read, XLA computes the new weights from the old state, so they must go first.
+        first = {slot.name for slot in spec.config.rule_slots if slot.shape == spec.config.shape}
+        view.store(*view.rounded(w, {name: after(w, x, h) if name in first else x for name, x in changed.items()}))
+
+    if not spec.lazy:
+        # The listed rows are computed from the old values, all rows move, and the listed ones are replaced. Fused,
+        # these steps need copies of the table. XLA fuses nothing across a branch, so the pass over the table is in
+        # one, whose condition always holds but waits for the rows.
+        waits = [tf.math.is_nan(tf.reshape(x, [-1])[0]) for x in (new[0], *new[1].values()) if x is not None]
+        when((c.t > 0) | tf.reduce_any(waits), move_all_rows)()
+    return KernelOutputs(listed.store(*new), listed.squared_norms(w))
+
+
+def measure(spec: KernelSpec, *tensors: Tensor) -> Tensor:
+    view = _View(spec, KernelInputs.unflatten(spec, tensors))
+    return stages.measure(spec.config, view.w, view.dense_gradient()[0], view.slots, view.c, view.h)
+
+
+def refresh(spec: KernelSpec, *tensors: Tensor) -> None:
+    view = _View(spec, KernelInputs.unflatten(spec, tensors))
+    changed = stages.refresh(spec.config, view.w, view.dense_gradient()[0], view.slots, view.c, view.h)
+    view.store(*view.rounded(None, changed))
+
+
+def evaluate(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
+    view = _View(spec, KernelInputs.unflatten(spec, tensors))
+    return KernelOutputs(view.store(*view.rounded(*stages.evaluate(spec.config, view.w, view.slots, view.h))))
+
+
+def resume(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
+    view = _View(spec, KernelInputs.unflatten(spec, tensors))
+    return KernelOutputs(view.store(*view.rounded(*stages.resume(spec.config, view.w, view.slots, view.h))))
+
+
+def receive_rows(static: tuple[Shape, Mode], handle: Tensor, ids: Tensor, values: Tensor) -> None:
+    """Writes rows that another replica has computed."""
+    shape, mode = static
+    write(handle, sparse.put(read(handle, values.dtype, shape), ids, values, mode))

@@ -1,0 +1,154 @@
+"""Compiles functions of tensors once and calls them from any context: eager, graph or XLA.
+
+Kernels take resource handles, never variables. A traced kernel therefore refers to no variable and can
+serve every optimizer in the process, and `tf.function` cannot mistake one mirrored variable for another.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from ..rule import Shape, Tensor
+from ..scopes import detached
+
+Mode: TypeAlias = Literal["xla", "graph", "python"]
+Body: TypeAlias = Callable[..., Any]  # (static, *tensors) -> tensors
+Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...]], ...]
+
+# A launch costs as much as updating some 20,000 weights, so small tensors share one. Compile time grows
+# with the tensors in a launch, hence the second limit.
+LAUNCH_WEIGHTS = 1 << 18
+LAUNCH_TENSORS = 16
+
+
+def mode_of(settings: Mapping[str, Any]) -> Mode:
+    return "xla" if settings["jit_compile"] else "python"
+
+
+def uncompiled(mode: Mode) -> Mode:
+    return "graph" if mode == "xla" else mode
+
+
+def read(handle: Tensor, dtype: tf.DType, shape: Shape) -> Tensor:
+    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+    value.set_shape(shape)
+    return value
+
+
+def write(handle: Tensor, value: Tensor) -> None:
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def when(condition: Tensor | None, action: Callable[..., Any]) -> Callable[..., Any]:
+    """`action`, made to run only if `condition` holds or is None.
+
+    Choosing between old and new values with `tf.where` instead makes XLA copy the state.
+    """
+
+    def guarded(*arguments: Any) -> None:
+        def run() -> None:
+            action(*arguments)
+
+        tf.cond(condition, run, lambda: None)
+
+    return action if condition is None else guarded
+
+
+def in_branch() -> bool:
+    """Whether the caller is being traced as a branch of `tf.cond`."""
+    return not tf.executing_eagerly() and "CondBranch" in type(tf.compat.v1.get_default_graph()).__name__
+
+
+def _signature(tensors: Sequence[Tensor]) -> Signature:
+    return tuple((x.dtype, () if x.dtype is tf.resource else tuple(x.shape)) for x in tensors)
+
+
+@functools.lru_cache(maxsize=2048)
+def _traced(body: Body, static: Hashable, signature: Signature, mode: Mode) -> Any:
+    def kernel(*tensors: Tensor) -> Any:
+        return body(static, *tensors)
+
+    kernel.__name__ = f"tf_optim_{body.__name__.lstrip('_')}"
+    function = tf.function(kernel, jit_compile=(mode == "xla") or None, autograph=False)
+    specs = [tf.TensorSpec(shape, dtype) for dtype, shape in signature]
+    return detached(lambda: function.get_concrete_function(*specs))
+
+
+def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode) -> Any:
+    """`body(static, *tensors)`, traced once for each `static` and each set of shapes."""
+    if mode == "python":
+        return body(static, *tensors)
+    return _traced(body, static, _signature(tensors), mode)(*tensors)
+
+
+class Job(NamedTuple):
+    """One tensor's share of a launch."""
+
+    static: Hashable
+    tensors: Sequence[Tensor]
+    device: str
+    weights: int
+
+
+def _several(static: tuple[Body, tuple[tuple[Hashable, int], ...], Mode], *tensors: Tensor) -> list[Any]:
+    body, parts, mode = static
+    rest = iter(tensors)
+    return [launch(body, inner, list(itertools.islice(rest, count)), mode) for inner, count in parts]
+
+
+def _launch_size(count: int, weights: int) -> int:
+    """How many of `count` like tensors go in one launch; a divisor spares a kernel for the remainder."""
+    most = max(1, min(LAUNCH_TENSORS, LAUNCH_WEIGHTS // max(weights, 1)))
+    return next((size for size in range(most, most // 2, -1) if count % size == 0), most)
+
+
+def _launches(jobs: Sequence[Job]) -> list[list[int]]:
+    """Like jobs fill launches that share one kernel. What is left over goes in mixed ones."""
+    kinds: dict[Hashable, list[int]] = defaultdict(list)
+    for index, job in enumerate(jobs):
+        kinds[job.static, job.device, _signature(job.tensors)].append(index)
+    launches: list[list[int]] = []
+    filling: dict[str, list[int]] = {}
+    for indices in kinds.values():
+        size = _launch_size(len(indices), jobs[indices[0]].weights)
+        whole = len(indices) // size * size
+        launches += [indices[start : start + size] for start in range(0, whole, size)]
+        for index in indices[whole:]:
+            mixed = filling.get(jobs[index].device)
+            if not mixed or len(mixed) == LAUNCH_TENSORS or sum(jobs[i].weights for i in mixed) > LAUNCH_WEIGHTS:
+                mixed = filling[jobs[index].device] = []
+                launches.append(mixed)
+            mixed.append(index)
+    return launches
+
+
+def launch_all(body: Body, jobs: Sequence[Job], mode: Mode) -> list[Any]:
+    """The result of `body` for each job. All kernels are traced first, so one that raises leaves nothing written."""
+    results: list[Any] = [None] * len(jobs)
+    if mode == "python":
+        for index, job in enumerate(jobs):
+            with tf.device(job.device):
+                results[index] = body(job.static, *job.tensors)
+        return results
+    launches = []
+    for indices in _launches(jobs):
+        chosen = [jobs[index] for index in indices]
+        tensors = [x for job in chosen for x in job.tensors]
+        if len(chosen) == 1:
+            kernel = _traced(body, chosen[0].static, _signature(tensors), mode)
+        else:
+            parts = tuple((job.static, len(job.tensors)) for job in chosen)
+            kernel = _traced(_several, (body, parts, mode), _signature(tensors), mode)
+        launches.append((indices, kernel, tensors))
+    for indices, kernel, tensors in launches:
+        with tf.device(jobs[indices[0]].device):
+            outputs = kernel(*tensors)
+        for index, output in zip(indices, outputs if len(indices) > 1 else [outputs], strict=True):
+            results[index] = output
+    return results

@@ -1,0 +1,39 @@
+"""Keras's `overwrite_with_gradient`: the "gradient" of such a variable, as of a float8 scale, is its next value.
+
+The value is the largest over replicas and micro-batches. It is not unscaled or clipped, and it is in no norm.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from ..rule import Tensor
+from ..state.parameter import Parameter
+from ..state.parameter_state import ACCUMULATOR
+from .launch import when
+from .replicas import Gradients, Replicas
+from .sparse import Gradient
+
+
+def _dense(parameter: Parameter, gradient: Gradient) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, parameter.info.shape[0])
+    return gradient
+
+
+def separate(replicas: Replicas, gradients: Gradients) -> tuple[Gradients, dict[Parameter, Tensor]]:
+    """The gradients of the variables that are trained, and the new values of those that are overwritten."""
+    values = {p: replicas.maximum([_dense(p, g) for g in copies]) for p, copies in gradients.items() if p.overwritten}
+    return {p: copies for p, copies in gradients.items() if p not in values}, values
+
+
+def assign(replicas: Replicas, values: Mapping[Parameter, Tensor], due: Tensor | None) -> None:
+    """In an accumulation, keeps the largest value so far and assigns it when the update step is `due`."""
+    for parameter, value in values.items():
+        if due is not None:
+            kept = parameter.state.accumulators[ACCUMULATOR].value
+            value = tf.maximum(replicas.read(kept), tf.cast(value, kept.dtype))
+            replicas.assign(kept, tf.where(due, tf.zeros_like(value), value))
+        when(due, replicas.assign)(parameter.value, tf.cast(value, parameter.value.dtype))

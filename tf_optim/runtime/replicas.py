@@ -1,0 +1,190 @@
+"""How a step meets `tf.distribute`. The rest of the runtime sees a list of local copies and a sum."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+import tensorflow as tf
+
+from ..rule import Tensor
+from ..scopes import Strategy, current_strategy, spans_workers
+from ..state.parameter import Parameter
+from ..update.precision import HALF
+from .launch import read, write
+from .sparse import Gradient
+
+Key = TypeVar("Key")
+Gradients: TypeAlias = Mapping[Parameter, Sequence[Gradient]]  # each variable's gradient on each local replica
+
+
+class Replicas:
+    """One device. Subclasses stand for more; lists hold one item for each copy that this code drives."""
+
+    def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
+        return (variable,)
+
+    def read(self, variable: tf.Variable) -> Tensor:
+        """The value of a variable whose copies are equal."""
+        return read(self.copies(variable)[0].handle, variable.dtype, tuple(variable.shape))
+
+    def assign(self, variable: tf.Variable, value: Tensor) -> None:
+        for copy in self.copies(variable):
+            with tf.device(copy.device):
+                write(copy.handle, value)
+
+    def sum(self, values: Mapping[Key, Sequence[Gradient]]) -> Mapping[Key, Sequence[Gradient]]:
+        """For each key, the sum over all replicas, on each copy. Sparse stays sparse."""
+        return values
+
+    def everywhere(self, flags: Sequence[Tensor]) -> Tensor:
+        """Whether the flag is set on all replicas."""
+        return flags[0]
+
+    def maximum(self, values: Sequence[Tensor]) -> Tensor:
+        return values[0]
+
+
+class _InReplica(Replicas):
+    """The calling replica alone, for a step compiled whole by XLA on GPUs, where `merge_call` is barred."""
+
+    def __init__(self, context: tf.distribute.ReplicaContext) -> None:
+        self.context = context
+
+    def _stacked(self, x: Tensor) -> Tensor:
+        """Every replica's `x`, by a sum: `all_gather` always needs `merge_call`."""
+        own = self.context.replica_id_in_sync_group
+        parts = [tf.where(tf.equal(own, i), x, tf.zeros_like(x)) for i in range(self.context.num_replicas_in_sync)]
+        return self.context.all_reduce("SUM", tf.stack(parts))
+
+    def sum(self, values: Mapping[Key, Sequence[Gradient]]) -> Mapping[Key, Sequence[Gradient]]:
+        def gathered(g: tf.IndexedSlices) -> tf.IndexedSlices:
+            return tf.IndexedSlices(*(tf.concat(tf.unstack(self._stacked(x)), 0) for x in (g.values, g.indices)))
+
+        dense = [g for (g,) in values.values() if not isinstance(g, tf.IndexedSlices)]
+        totals = iter(self.context.all_reduce("SUM", dense) if dense else ())
+        return {key: [gathered(g) if isinstance(g, tf.IndexedSlices) else next(totals)] for key, (g,) in values.items()}
+
+    def everywhere(self, flags: Sequence[Tensor]) -> Tensor:
+        return tf.equal(self.context.all_reduce("SUM", tf.cast(~flags[0], tf.float32)), 0.0)
+
+    def maximum(self, values: Sequence[Tensor]) -> Tensor:
+        return tf.reduce_max(self._stacked(values[0]), axis=0)
+
+
+class _CrossReplica(Replicas):
+    """All of this process's replicas, driven from the cross-replica context."""
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self.strategy = strategy
+
+    def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
+        return tuple(self.strategy.experimental_local_results(variable))
+
+    def _per_replica(self, values: Sequence[Gradient]) -> tf.distribute.DistributedValues:
+        placed = []
+        for device, x in zip(self.strategy.extended.worker_devices, values, strict=True):
+            with tf.device(device):  # collectives take their devices from their inputs
+                sparse = isinstance(x, tf.IndexedSlices)
+                placed.append(tf.nest.map_structure(tf.identity, x, expand_composites=sparse))
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: placed[context.replica_id_in_sync_group % len(placed)]
+        )
+
+    def sum(self, values: Mapping[Key, Sequence[Gradient]]) -> Mapping[Key, Sequence[Gradient]]:
+        if not values:
+            return {}
+        totals = self.strategy.extended.batch_reduce_to(
+            "SUM", [(x, x) for x in map(self._per_replica, values.values())]
+        )
+        return dict(zip(values, map(self.strategy.experimental_local_results, totals), strict=True))
+
+    def everywhere(self, flags: Sequence[Tensor]) -> Tensor:
+        if not spans_workers(self.strategy):
+            return functools.reduce(tf.logical_and, flags)
+        return tf.equal(self.sum({"unset": [tf.cast(~flag, tf.float32) for flag in flags]})["unset"][0], 0.0)
+
+    def maximum(self, values: Sequence[Tensor]) -> Tensor:
+        return tf.reduce_max(self.strategy.gather(self._per_replica([x[None] for x in values]), axis=0), axis=0)
+
+
+class _OutsideRun(_CrossReplica):
+    """For a call outside `strategy.run`. The first replica has the caller's values, and the others have zeros."""
+
+    def maximum(self, values: Sequence[Tensor]) -> Tensor:
+        return values[0]
+
+
+def all_replicas(strategy: Strategy) -> Replicas:
+    """For work between steps. Use it inside the strategy's scope."""
+    return _CrossReplica(strategy) if strategy else Replicas()
+
+
+def _summable(parameter: Parameter, gradient: Tensor | tf.IndexedSlices) -> Gradient:
+    """Sums across replicas need one type, and must not overflow 16 bits."""
+    dtype = parameter.config.compute_dtype
+    if isinstance(gradient, tf.IndexedSlices):
+        values, ids = tf.cast(gradient.values, dtype), tf.cast(gradient.indices, tf.int64)
+        return tf.IndexedSlices(values, ids, tf.constant(parameter.info.shape, tf.int64))
+    return tf.cast(gradient, dtype) if gradient.dtype in HALF else gradient
+
+
+def _zeros_like(gradient: Gradient) -> Gradient:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values[:0], gradient.indices[:0], gradient.dense_shape)
+    return tf.zeros_like(gradient)
+
+
+@dataclass(eq=False)
+class _Opaque:
+    """One replica's gradients, which `merge_call` must not look into."""
+
+    gradients: Mapping[Parameter, Gradient]
+
+
+def run_on_replicas(
+    strategy: Strategy, gradients: Mapping[Parameter, Gradient], step: Callable[[Replicas, Gradients], None]
+) -> None:
+    """Calls `step` once for this process, with the `gradients` that each local replica has called with.
+
+    Outside `strategy.run`, `gradients` stand for the sum.
+    """
+    current = current_strategy()
+    if current is not None and current is not strategy and (strategy or current.num_replicas_in_sync > 1):
+        raise ValueError(
+            "The variables were not created under the strategy that runs this step. "
+            "Create the model inside `with strategy.scope():`."
+        )
+    if strategy is None:
+        return step(Replicas(), {parameter: [g] for parameter, g in gradients.items()})
+    gradients = {parameter: _summable(parameter, g) for parameter, g in gradients.items()}
+    if current is None or tf.distribute.in_cross_replica_context():
+        if spans_workers(strategy):
+            raise RuntimeError("With several workers, call `apply` inside `strategy.run`.")
+        others = strategy.extended.worker_devices[1:]
+        with strategy.scope():
+            return step(
+                _OutsideRun(strategy), {p: [g, *(_zeros_like(g) for _ in others)] for p, g in gradients.items()}
+            )
+    alone = {parameter: [g] for parameter, g in gradients.items()}
+    if strategy.num_replicas_in_sync == 1:
+        return step(Replicas(), alone)
+
+    merged = False
+
+    def across(strategy: tf.distribute.Strategy, each: tf.distribute.DistributedValues) -> None:
+        nonlocal merged
+        merged = True
+        local = [opaque.gradients for opaque in strategy.experimental_local_results(each)]
+        step(_CrossReplica(strategy), {parameter: [own[parameter] for own in local] for parameter in gradients})
+
+    context = tf.distribute.get_replica_context()
+    try:
+        context.merge_call(across, args=(_Opaque(gradients),))
+    except RuntimeError as error:
+        if merged or "merge_call" not in str(error):
+            raise
+        step(_InReplica(context), alone)
+    return None

@@ -1,0 +1,116 @@
+"""Sparse gradients: merging repeated rows, and reading and writing rows at a cost that ignores the table."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from ..rule import Shape, Tensor
+from .launch import Mode, launch
+
+FEWEST_ROWS = 16
+NO_ROW = -1
+
+
+class Rows(NamedTuple):
+    """A sparse gradient without repeats. Padding has the id `NO_ROW` and zero values."""
+
+    ids: Tensor
+    values: Tensor
+
+
+class Masked(NamedTuple):
+    """A sparse gradient in dense form; `listed` is positive for each row that it lists."""
+
+    listed: Tensor
+    values: Tensor
+
+
+Gradient: TypeAlias = Tensor | tf.IndexedSlices | Rows | Masked
+
+
+def values_of(gradient: Gradient) -> Tensor:
+    return gradient.values if isinstance(gradient, Rows | Masked) else gradient
+
+
+def assert_in_range(ids: Tensor, shape: Shape, name: str) -> tf.Operation | None:
+    """Fails on a row that the variable lacks. XLA drops asserts, so this runs outside the kernels."""
+    outside = (ids < 0) | (ids >= shape[0])
+    message = f"The gradient of {name} lists a row out of range [0, {shape[0]}):"
+    culprit = tf.reduce_max(tf.where(outside, ids, ids.dtype.min))
+    if tf.executing_eagerly():
+        return tf.debugging.Assert(~tf.reduce_any(outside), [message, culprit])
+    return tf.raw_ops.Assert(condition=~tf.reduce_any(outside), data=[message, culprit])  # spares a branch
+
+
+def padded_size(count: int | Tensor) -> int | Tensor:
+    """The next power of two, so that batches of any size compile a logarithmic number of kernels."""
+    if isinstance(count, int):
+        return max(FEWEST_ROWS, 1 << (count - 1).bit_length())
+    # A sum of terms that never fall as `count` grows, so that XLA can bound it when it can only bound `count`.
+    sizes = tf.constant([FEWEST_ROWS << i for i in range(26)])
+    return FEWEST_ROWS + tf.reduce_sum(tf.minimum(tf.maximum(count - sizes, 0), 1) * sizes)
+
+
+def length(x: Tensor) -> int | Tensor:
+    return tf.shape(x)[0] if x.shape[0] is None else x.shape[0]
+
+
+def _merge(static: tuple[int, tf.DType], ids: Tensor, values: Tensor) -> Rows:
+    rows, dtype = static
+    count = tf.shape(ids)[0]
+    ids = tf.cast(tf.where((ids >= 0) & (ids < rows), ids, NO_ROW), tf.int32)
+    # `tf.unique` would be simpler, but its result has no static size.
+    ordered, order = tf.math.top_k(ids, count)
+    fresh = tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)
+    segments = tf.where(ordered >= 0, tf.cumsum(tf.cast(fresh, tf.int32)), NO_ROW)
+    unique = tf.maximum(tf.math.unsorted_segment_max(ordered, segments, count), NO_ROW)
+    places = tf.tensor_scatter_nd_update(segments, order[:, None], segments)
+    summed = tf.math.unsorted_segment_sum(tf.cast(values, dtype), places, count)
+    unique.set_shape(ids.shape)
+    summed.set_shape(values.shape)
+    return Rows(unique, summed)
+
+
+def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode) -> Rows:
+    """Sums repeated rows in `dtype`, and drops rows that are out of range."""
+    ids, values = gradient.indices, gradient.values
+    count = length(ids)
+    size = padded_size(count)
+    if not isinstance(size, int) or size != count:
+        places = tf.minimum(tf.range(size), count)
+        ids = tf.gather(tf.pad(ids, [[0, 1]], constant_values=NO_ROW), places)
+        values = tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(shape) - 1)), places)
+    return Rows(*launch(_merge, (shape[0], dtype), [ids, values], mode))
+
+
+def within(ids: Tensor, start: int, stop: int) -> Tensor:
+    """`ids` counted from `start`, with `NO_ROW` for those outside `[start, stop)`."""
+    return tf.where((ids >= start) & (ids < stop), ids - start, NO_ROW)
+
+
+def take(table: Tensor, ids: Tensor) -> Tensor:
+    """The rows `ids` of `table`; padding gets row 0."""
+    return tf.gather(table, tf.maximum(ids, 0))
+
+
+def put(table: Tensor, ids: Tensor, values: Tensor, mode: Mode) -> Tensor:
+    """`table` with the rows `ids` replaced. XLA does it in place and skips the padding by itself.
+
+    TensorFlow's resource scatter ops are no substitute: they switch a variable to copy-on-read, after which
+    every `keras.layers.Embedding` lookup copies the table.
+    """
+    if mode != "xla":
+        ids, values = tf.boolean_mask(ids, ids >= 0), tf.boolean_mask(values, ids >= 0)
+    return tf.tensor_scatter_nd_update(table, ids[:, None], values)
+
+
+def _scatter(static: tuple[Shape, Mode], ids: Tensor, values: Tensor) -> Masked:
+    shape, mode = static
+    listed = put(tf.zeros(shape[:1]), ids, tf.ones_like(ids, tf.float32), mode)
+    return Masked(listed, put(tf.zeros(shape, values.dtype), ids, values, mode))
+
+
+def masked(gradient: Rows, shape: Shape, mode: Mode) -> Masked:
+    return Masked(*launch(_scatter, (shape, mode), gradient, mode))

@@ -1,0 +1,74 @@
+"""One call of `apply`, from checked gradients to counters."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import tensorflow as tf
+
+from ..rule import Tensor
+from ..state.optimizer_state import OptimizerState
+from ..state.parameter import Parameter
+from . import accumulation, monitoring, overwrite, skipping
+from .gradients import gradient_norms, merge_repeated_rows
+from .launch import when
+from .replicas import Gradients, Replicas
+from .updates import UpdateStep
+
+
+def apply_step(
+    state: OptimizerState,
+    rates: Tensor,
+    loss_scale: skipping.DynamicLossScale | None,
+    replicas: Replicas,
+    gradients: Gradients,
+) -> None:
+    """The stages of a step, in order. `update.stages.update_parameter` is what a kernel then does to one tensor."""
+    state.note_trace()
+    settings, accumulating = state.settings, state.accumulation_steps > 1
+    guarded = bool(settings["skip_nonfinite"] or loss_scale or state.num_replicas > 1)
+    needs_norms = bool(settings["clipnorm"] or settings["global_clipnorm"] or state.monitor)
+
+    # 1. Set aside the variables that are overwritten instead of trained.
+    gradients, new_values = overwrite.separate(replicas, gradients)
+
+    # 2. Sum across replicas, which an accumulation leaves to its last micro-batch, and merge repeated rows.
+    gradients = gradients if accumulating else replicas.sum(gradients)
+    gradients = merge_repeated_rows(state, replicas, gradients, summed=not accumulating)
+
+    # 3. Decide whether to skip, once for all variables and replicas.
+    norms = gradient_norms(state, replicas, gradients) if guarded and not accumulating else None
+    finite = skipping.all_finite(state, replicas, gradients, norms, new_values.values()) if guarded else None
+    unscale = 1.0 / loss_scale.read(replicas) if loss_scale else tf.ones([], tf.float64)
+
+    # 4. Update, or accumulate and update at the last micro-batch.
+    def update(
+        gradients: Gradients, unscale: Tensor, norms: Tensor | None = None, possibly_unused: Collection[Parameter] = ()
+    ) -> None:
+        if norms is None and (needs_norms or possibly_unused):
+            norms = gradient_norms(state, replicas, gradients)
+        step = UpdateStep(state, replicas, gradients, possibly_unused)
+        step.compute_coefficients(rates, unscale, norms)  # learning rates, clipping factors, bias corrections
+        step.reduce_globally()  # Prodigy's estimate
+        step.refresh_preconditioners()  # Soap's bases
+        step.update_weights()  # clip, decay, the rule, Lookahead, and the weight average where it can be fused
+        step.apply_constraints()
+        step.update_other_averages()
+        if state.monitor:
+            monitoring.record(state.monitor, step)
+
+    due = None
+    if accumulating:
+        due = accumulation.is_last_micro_batch(state, replicas, finite)
+        when(finite, accumulation.add)(state, replicas, gradients, unscale)
+        when(due, accumulation.release)(state, replicas, gradients, update)
+    else:
+        when(finite, update)(gradients, unscale, norms)
+    if new_values:
+        when(finite, overwrite.assign)(replicas, new_values, due)
+
+    # 5. Count the step or the skip, and adjust the loss scale.
+    iteration = state.scalars["iteration"].value
+    replicas.assign(iteration, replicas.read(iteration) + (1 if finite is None else tf.cast(finite, tf.int64)))
+    if finite is not None:
+        skipping.count(state, replicas, finite, loss_scale)

@@ -1,0 +1,140 @@
+"""The stages of an update step that launch kernels. `step.apply_step` calls them in order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import replace
+
+import tensorflow as tf
+
+from ..rule import REFRESH_IN, Tensor
+from ..state.optimizer_state import OptimizerState, by_algorithm
+from ..state.parameter import Parameter
+from ..update.config import StaticConfig
+from . import kernels
+from .dispatch import Dispatcher
+from .kernels import KernelOutputs
+from .launch import launch_all, uncompiled, when
+from .replicas import Gradients, Replicas
+from .sparse import Masked, Rows
+
+
+def frozen_config(parameter: Parameter) -> StaticConfig:
+    """A frozen variable's average goes on moving, but nothing may change its weights."""
+    return replace(parameter.config, lookahead=False, ema_overwrite=False)
+
+
+class UpdateStep:
+    """One update of the weights, given the gradients summed over replicas and micro-batches.
+
+    A variable that is `possibly_unused` is updated only if its gradient is not zero. The averages of variables
+    without a gradient move too, as in Keras.
+    """
+
+    def __init__(
+        self, state: OptimizerState, replicas: Replicas, gradients: Gradients, possibly_unused: Collection[Parameter]
+    ) -> None:
+        self.state, self.replicas, self.gradients, self.possibly_unused = state, replicas, gradients, possibly_unused
+        others = (each for each in state.parameters.values() if each not in gradients)
+        idle = [each for each in others if each.config.average or each.config.lookahead]
+        self.dispatcher = Dispatcher(state, replicas, [*gradients, *idle])
+        self.norms: Tensor | None = None
+        self.outputs: dict[Parameter, list[KernelOutputs]] = {}
+        # What `update_other_averages` has left to do for each variable.
+        self._remaining = {each: each.config if each.variable.trainable else frozen_config(each) for each in idle}
+
+    def compute_coefficients(self, rates: Tensor, unscale: Tensor, norms: Tensor | None) -> None:
+        self.norms = norms
+        self.dispatcher.compute_coefficients(rates, unscale, norms)
+
+    def reduce_globally(self) -> None:
+        """Moves each algorithm's shared scalars, by sums over the variables that this algorithm trains."""
+        dispatcher, replicas = self.dispatcher, self.replicas
+        for algorithm, members in by_algorithm(self.gradients).items() if self.state.shared_scalars else ():
+            if not algorithm.rule.reduction:
+                continue
+            scalars = {
+                key: self.state.scalars[name].value for key, name in self.state.shared_scalars[algorithm].items()
+            }
+            dispatcher.share(algorithm, {key: replicas.read(scalar) for key, scalar in scalars.items()})
+            jobs = [dispatcher.jobs(parameter, self.gradients[parameter])[0] for parameter in members]
+            sums = tf.unstack(tf.reduce_sum(tf.stack(launch_all(kernels.measure, jobs, dispatcher.mode)), 0))
+            new = algorithm.rule.reduction.combine(sums, dispatcher.settings(members[0]))
+            for key, value in new.items():
+                replicas.assign(scalars[key], value)
+            dispatcher.share(algorithm, {f"next_{key}": value for key, value in new.items()})
+
+    def refresh_preconditioners(self) -> None:
+        for parameter, gradients in self.gradients.items():
+            slots = parameter.state.shards[parameter.shards[0]]
+            if parameter.config.rule.refresh and REFRESH_IN in slots:
+                due = self.replicas.read(slots[REFRESH_IN].value) <= 0
+                jobs = self.dispatcher.jobs(parameter, gradients)
+                when(due, launch_all)(kernels.refresh, jobs, uncompiled(self.dispatcher.mode))
+
+    def update_weights(self) -> None:
+        dispatcher, monitored, jobs = self.dispatcher, self.state.monitor is not None, {}
+        for place, (parameter, gradients) in enumerate(self.gradients.items()):
+            config, unused = parameter.config, parameter in self.possibly_unused
+            # The average is of all rows, and of constrained weights. Where this kernel has neither, it comes later.
+            if config.average:
+                spec = dispatcher.spec(parameter, gradients[0])
+                if unused or parameter.constraint or (spec.lazy and spec.by_rows):
+                    self._remaining[parameter] = replace(config, lookahead=False)
+                    config = replace(config, average=False)
+            if unused:
+                assert self.norms is not None
+                self._update_if(self.norms[place] > 0, parameter, config)
+                continue
+            if parameter.options.settings["lazy"]:
+                self._warn_if_all_rows_are_touched(parameter)
+            jobs[parameter] = dispatcher.jobs(parameter, gradients, config, monitored)
+        self.outputs = dispatcher.run(kernels.update, jobs)
+
+    def _update_if(self, used: Tensor, parameter: Parameter, config: StaticConfig) -> None:
+        run = functools.partial(self.dispatcher.run, kernels.update)
+        when(used, run)({parameter: self.dispatcher.jobs(parameter, self.gradients[parameter], config)})
+        if config.lookahead:
+            when(~used, run)({parameter: self.dispatcher.jobs(parameter, None, config)})
+
+    def apply_constraints(self) -> None:
+        for parameter in self.gradients:
+            if parameter.constraint:
+                _constrain(self.replicas, parameter)
+
+    def update_other_averages(self) -> None:
+        """Those that `update_weights` has left, and those of variables without a gradient."""
+        jobs = {each: self.dispatcher.jobs(each, None, config) for each, config in self._remaining.items()}
+        self.dispatcher.run(kernels.update, jobs)
+
+    def _warn_if_all_rows_are_touched(self, parameter: Parameter) -> None:
+        causes = [f"of {cause}" for cause in parameter.config.touches_all_rows]
+        if parameter.constraint:
+            causes.append("of its constraint")
+        if not isinstance(self.gradients[parameter][0], Rows | Masked):
+            if not parameter.info.is_embedding:
+                return
+            causes.append("its gradient is dense (from a regularizer, or from output weights tied to it)")
+        for cause in causes:
+            self.state.warn_once(f"{parameter.info.path} is lazy, but every step touches all its rows because {cause}.")
+
+
+def _constrain(replicas: Replicas, parameter: Parameter) -> None:
+    """A constraint is the user's code: it need not compile, and it runs once so that copies stay equal."""
+    dtype, wide = parameter.value.dtype, parameter.config.compute_dtype
+
+    def constrained(x: Tensor) -> Tensor:
+        return tf.ensure_shape(tf.cast(parameter.constraint(tf.cast(x, dtype)), dtype), parameter.info.shape)
+
+    with tf.device(replicas.copies(parameter.value)[0].device):
+        free = replicas.read(parameter.value)
+        w = constrained(free)
+        replicas.assign(parameter.value, w)
+        for name in parameter.config.rule.offsets:
+            slots = [(shard.span, own[name].value) for shard, own in parameter.state.shards.items()]
+            parts = [tf.cast(replicas.read(slot), wide) for _, slot in slots]
+            other = tf.cast(free, wide) + (tf.concat(parts, 0) if len(parts) > 1 else parts[0])
+            offset = tf.cast(constrained(other), wide) - tf.cast(w, wide)
+            for span, slot in slots:
+                replicas.assign(slot, tf.cast(offset[slice(*span)] if span else offset, slot.dtype))

@@ -1,0 +1,1 @@
+"""What an optimizer holds: each variable's slots, the counters and the hyperparameter tables."""

@@ -1,0 +1,48 @@
+"""Running sums of what steps do to each group. A step adds to them only while a monitor is attached."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from ..scopes import Strategy, detached, scope
+from .variables import new_variable
+
+
+class GroupSums(NamedTuple):
+    """The columns of a monitor's variable. All but the latest `learning_rate` are sums over update steps."""
+
+    steps: Any
+    learning_rate: Any
+    gradient_norm: Any
+    update_ratio: Any
+    clipped: Any
+
+
+class Monitor:
+    """Holds a row of `GroupSums` for each group."""
+
+    def __init__(self, groups: Sequence[str], strategy: Strategy, device: str) -> None:
+        self.groups, self.shape = groups, (len(groups), len(GroupSums._fields))
+
+        def create() -> tf.Variable:
+            with scope(strategy, device):
+                return new_variable("monitor", self.shape, tf.float64, 0.0).value
+
+        self.sums = detached(create)
+
+    def drain(self, groups: Iterable[int]) -> dict[str, float]:
+        """The logs of `groups` since the last call: NaN for one that has taken no step."""
+        rows = [GroupSums(*row) for row in self.sums.numpy().tolist()]
+        self.sums.assign(np.zeros(self.shape))
+        logs = {}
+        for group in groups:
+            name, row = self.groups[group], rows[group]
+            logs[f"{name}/learning_rate"] = row.learning_rate if row.steps else math.nan
+            logs[f"{name}/gradient_norm"] = row.gradient_norm / (row.steps or math.nan)
+            logs[f"{name}/update_ratio"] = row.update_ratio / (row.steps or math.nan)
+        return {**logs, "clipped_share": max((row.clipped / row.steps for row in rows if row.steps), default=0.0)}

@@ -1,0 +1,169 @@
+"""All that one optimizer holds."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from .. import rates
+from ..groups import ParameterGroups
+from ..rule import Settings, Tensor
+from ..scopes import Strategy, detached, scope
+from ..update.algorithm import Algorithm
+from ..update.coefficients import table_row
+from .monitor import Monitor
+from .parameter import DeferredParameter, Parameter
+from .variables import Scalars
+
+
+def by_algorithm(parameters: Iterable[Parameter]) -> dict[Algorithm, list[Parameter]]:
+    members: dict[Algorithm, list[Parameter]] = {}
+    for parameter in parameters:
+        members.setdefault(parameter.config.algorithm, []).append(parameter)
+    return members
+
+
+class OptimizerState:
+    """Not a container and not trackable, so neither Keras nor TensorFlow looks inside it when saving.
+
+    `algorithm`, `settings` and `rate` are the optimizer's own; each parameter has its group's on top.
+    """
+
+    def __init__(
+        self, name: str, algorithm: Algorithm, settings: Mapping[str, Any], rate: rates.Rate, groups: ParameterGroups
+    ) -> None:
+        self.name, self.algorithm, self.settings, self.groups = name, algorithm, settings, groups
+        self.rate = rate  # a number here is the one that the user last gave
+        self.rate_is_number = not callable(rate)
+        self.group_rates = groups.rates()
+        self.parameters: dict[int, Parameter] = {}  # by the key of the variable
+        self.deferred: tuple[DeferredParameter, ...] = ()
+        self.tables: dict[Algorithm, tf.Variable] = {}  # of hyperparameters, with a row for each parameter
+        self.monitor: Monitor | None = None
+
+        shared = self.initial_shared_scalars(settings)
+        # For each algorithm with a global reduction, the names in `scalars` by the names that its rule uses.
+        self.shared_scalars = {each: {key: key for key in values} for each, values in shared.items()}
+        initial = {"iteration": 0, "learning_rate": 0.0 if callable(rate) else rate}
+        initial.update({self.shared_scalars[a][key]: float(x) for a in shared for key, x in shared[a].items()})
+        self.scalars = Scalars(name, {**initial, "skipped_steps": 0, "skipped_in_a_row": 0})
+
+        # For the warning that nothing is being trained.
+        self.applied = self.applied_in_branch = False
+        self.iteration_when_finalized = 0
+
+        self._warned: set[str] = set()
+        self._traces: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+
+    def initial_shared_scalars(self, settings: Mapping[str, Any]) -> dict[Algorithm, Mapping[str, float]]:
+        reduction = self.algorithm.rule.reduction
+        return {self.algorithm: reduction.initial(Settings(**settings))} if reduction else {}
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.scalars.strategy
+
+    @property
+    def num_replicas(self) -> int:
+        return int(self.strategy.num_replicas_in_sync) if self.strategy else 1
+
+    @property
+    def accumulation_steps(self) -> int:
+        return int(self.settings["gradient_accumulation_steps"] or 1)
+
+    @property
+    def steps(self) -> int:
+        """The update steps taken so far."""
+        return int(self.scalars.values()["iteration"]) // self.accumulation_steps
+
+    @property
+    def all_parameters(self) -> list[Parameter | DeferredParameter]:
+        return [*self.parameters.values(), *self.deferred]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        shared = (name for names in self.shared_scalars.values() for name in names.values())
+        scalars = [self.scalars[name] for name in ("iteration", *["learning_rate"] * self.rate_is_number, *shared)]
+        return [*scalars, *(variable for each in self.all_parameters for variable in each.state.variables)]
+
+    def default_variables(self) -> list[Any]:
+        """The variables of `apply(grads)`, in order."""
+        return self.groups.default_variables([parameter.variable for parameter in self.parameters.values()])
+
+    def learning_rate(self) -> Any:
+        scalars = self.scalars
+        return scalars["learning_rate"] if self.rate_is_number else rates.evaluate(self.rate, scalars["iteration"])
+
+    def learning_rates(self) -> Tensor:
+        """The float64 rates that a parameter's `rate_index` picks from."""
+        others = (rates.evaluate(rate, self.scalars["iteration"]) for rate in self.group_rates)
+        return tf.stack([rates.as_float64(rate) for rate in (self.learning_rate(), *others)])
+
+    def commit(self, parameters: Iterable[Parameter], deferred: Iterable[DeferredParameter]) -> None:
+        """Replaces both at once: no interrupt can come between the two."""
+        vars(self).update(parameters={id(each.value): each for each in parameters}, deferred=tuple(deferred))
+
+    def write_tables(self, new: Sequence[Parameter] = ()) -> None:
+        """Sends the hyperparameters to the device, where steps that were traced earlier read them too.
+
+        `new` parameters get the rows after the others. No step reads those until they are committed.
+        """
+
+        def send() -> None:
+            tables = dict(self.tables) if self.parameters else {}  # an interrupted build may have left some
+            for algorithm, members in by_algorithm([*self.parameters.values(), *new]).items():
+                rows = {}
+                for place, parameter in enumerate(members):
+                    parameter.row = place if parameter.row < 0 else parameter.row
+                    options = parameter.options
+                    rows[parameter.row] = table_row(
+                        algorithm, options.settings, options.rate_index, options.lr_scale, parameter.state.first_step
+                    )
+                table = np.array([rows[row] for row in range(len(rows))])
+                if algorithm in tables:
+                    tables[algorithm].assign(table)
+                    continue
+                with scope(self.strategy, self.scalars.device):
+                    shape = [None, table.shape[1]]
+                    tables[algorithm] = tf.Variable(table, trainable=False, shape=shape, name="settings")
+            self.tables = tables
+
+        detached(send)
+
+    def reset(self) -> None:
+        """Forgets all steps and all restored state."""
+        for parameter in self.parameters.values():
+            detached(parameter.state.reset, 0)
+        self.scalars.assign({**self.scalars.initial, "learning_rate": 0.0 if callable(self.rate) else self.rate})
+        self.write_tables()
+        self.deferred, self.iteration_when_finalized = (), 0
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def note_trace(self) -> None:
+        if not tf.executing_eagerly():
+            graph = tf.compat.v1.get_default_graph()
+            while getattr(getattr(graph, "outer_graph", None), "building_function", False):
+                graph = graph.outer_graph
+            self._traces.add(graph)
+
+    def refuse_if_traced(self, what: str) -> None:
+        """Raises if a live trace has the old value of `what` built in."""
+        for _ in range(3):  # a dropped function is freed over several collections
+            if self._traces:
+                gc.collect()
+        if self._traces:
+            raise ValueError(
+                f"This change of `{what}` cannot reach a step that is already traced. Create a new optimizer, "
+                "or drop the traced step first (`model.compile` does) and set it then."
+            )

@@ -1,0 +1,94 @@
+"""A variable as the optimizer knows it: live, or so far only from a saved file."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from ..groups import ParameterOptions
+from ..rule import ParameterInfo
+from ..scopes import detached, strategy_of
+from ..structure.identity import Identity, fingerprint
+from ..structure.variables import is_overwritten, storage
+from ..update.config import SlotSpec, StaticConfig, make_config
+from .parameter_state import ACCUMULATOR, LISTED, ParameterState, Shard, WeightBackup
+
+
+class Parameter:
+    """A variable, its options and its state. It has no state until `allocate`."""
+
+    state: ParameterState
+
+    def __init__(self, variable: Any, info: ParameterInfo, options: ParameterOptions) -> None:
+        self.variable, self.value, self.info, self.options = variable, storage(variable), info, options
+        self.strategy = strategy_of(self.value)
+        self.overwritten = is_overwritten(variable)
+        if self.overwritten:  # no rule runs on it, so it has no slots
+            self.config = StaticConfig(options.algorithm, (), info.shape, self.value.dtype)
+        else:
+            self.config = make_config(options.algorithm, options.settings, info, self.value.dtype)
+        self.shards = [Shard()]
+        self.row = -1  # in its algorithm's table of hyperparameters
+        self.had_sparse_gradient = False
+
+    @property
+    def constraint(self) -> Any:
+        return getattr(self.variable, "constraint", None)
+
+    @property
+    def sharded(self) -> bool:
+        return self.shards[0].owner is not None
+
+    @property
+    def lazy(self) -> bool:
+        """Whether the rows that a sparse gradient does not list stay as they are."""
+        settings = self.options.settings
+        return bool(settings["lazy"] or (self.config.zero_gradient_is_noop and not settings["weight_decay"]))
+
+    @property
+    def accumulator_specs(self) -> tuple[SlotSpec, ...]:
+        settings, shape = self.options.settings, self.info.shape
+        if not settings["gradient_accumulation_steps"]:
+            return ()
+        total = SlotSpec(ACCUMULATOR, 0.0, shape, True, self.config.compute_dtype)
+        if shape and not self.overwritten and (settings["lazy"] or self.config.zero_gradient_is_noop):
+            return total, SlotSpec(LISTED, 0.0, shape[:1], True, tf.float32)
+        return (total,)
+
+    @property
+    def specs(self) -> tuple[SlotSpec, ...]:
+        return self.config.slots + self.accumulator_specs
+
+    def allocate(self, first_step: int) -> None:
+        self.state = ParameterState(
+            self.info.path,
+            self.config.slots,
+            self.accumulator_specs,
+            self.shards,
+            self.strategy,
+            self.value.device,
+            per_replica_accumulators=not self.overwritten,
+        )
+        self.state.first_step = first_step
+
+    def valid_backup(self, steps: int) -> WeightBackup | None:
+        """The backup, if neither a step nor other weights have come since it was made."""
+        backup = self.state.backup
+        if backup is None or backup.step != steps:
+            return None
+        unchanged = backup.fingerprint is None or backup.fingerprint == detached(lambda: fingerprint(self.value))
+        return backup if unchanged else None
+
+
+class DeferredParameter(NamedTuple):
+    """Restored state whose variable the optimizer has not met: it is unbuilt, or the variable is frozen."""
+
+    identity: Identity
+    state: ParameterState  # on the host
+    excluded: bool  # from weight decay
+    unverified: bool  # no state from its file has matched a variable yet
+
+    def valid_backup(self, steps: int) -> WeightBackup | None:
+        backup = self.state.backup
+        return backup if backup and backup.step == steps else None

@@ -1,0 +1,112 @@
+"""One variable's slots and accumulators, in whatever shards and copies they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ..rule import Tensor
+from ..scopes import Strategy, scope
+from ..update.config import SlotSpec
+from .variables import new_variable
+
+ACCUMULATOR = "gradient_accumulator"
+LISTED = "listed_rows"  # positive for each row that a micro-batch has listed
+
+
+class Shard(NamedTuple):
+    """Where a part of one variable's slots lives."""
+
+    owner: int | None = None  # a replica; None: every replica has a copy
+    span: tuple[int, int] | None = None  # rows; None: all
+
+
+class WeightBackup(NamedTuple):
+    """The training values, kept while the model holds averaged weights."""
+
+    values: dict[str, Any]
+    step: int  # the update steps taken when it was made
+    fingerprint: int | None  # of the averaged weights that took their place
+
+
+def _summed_on_read(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+    arguments.update(synchronization=tf.VariableSynchronization.ON_READ, aggregation=tf.VariableAggregation.SUM)
+    return create(**arguments)
+
+
+class ParameterState:
+    """Creates its variables at once. Construct it and call `write` detached."""
+
+    def __init__(
+        self,
+        path: str,
+        slots: Sequence[SlotSpec],
+        accumulators: Sequence[SlotSpec] = (),
+        shards: Sequence[Shard] = (Shard(),),
+        strategy: Strategy = None,
+        device: str = "CPU:0",
+        per_replica_accumulators: bool = True,
+    ) -> None:
+        self.specs = {slot.name: slot for slot in (*slots, *accumulators)}
+        self.strategy = strategy
+        self.first_step = 0  # the update steps that the optimizer had taken before it met this variable
+        self.backup: WeightBackup | None = None
+
+        def create(specs: Sequence[SlotSpec], shard: Shard) -> dict[str, keras.Variable]:
+            variables = {}
+            for slot in specs:
+                name, shape = f"{path}_{slot.name}", slot.shape
+                if shard.span:
+                    name += f"_{shard.owner}"
+                    shape = (shard.span[1] - shard.span[0], *shape[1:]) if slot.per_row else shape
+                variables[slot.name] = new_variable(name, shape, slot.dtype, slot.initial)
+            return variables
+
+        self.shards: dict[Shard, dict[str, keras.Variable]] = {}
+        for shard in shards:
+            if strategy is None or shard.owner is None:
+                place = scope(strategy, device)
+            else:
+                place = scope(None, strategy.extended.worker_devices[shard.owner])
+            with place:
+                self.shards[shard] = create(slots, shard)
+        with scope(strategy, device):
+            if strategy is not None and per_replica_accumulators:
+                with tf.variable_creator_scope(_summed_on_read):
+                    self.accumulators = create(accumulators, Shard())
+            else:
+                self.accumulators = create(accumulators, Shard())
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*(v for slots in self.shards.values() for v in slots.values()), *self.accumulators.values()]
+
+    def read(self, name: str) -> Tensor:
+        """A slot's value as one device would hold it."""
+        if name in self.accumulators:
+            with scope(self.strategy):
+                total = tf.convert_to_tensor(self.accumulators[name].value)
+            return tf.minimum(total, 1.0) if name == LISTED else total
+        parts = [tf.convert_to_tensor(slots[name].value) for slots in self.shards.values()]
+        return tf.concat(parts, 0) if self.specs[name].per_row and len(parts) > 1 else parts[0]
+
+    def write(self, name: str, value: Any) -> None:
+        """The inverse of `read`."""
+        slot = self.specs[name]
+        whole = np.broadcast_to(np.asarray(value).astype(slot.dtype.as_numpy_dtype, copy=False), slot.shape)
+        if name in self.accumulators:
+            with scope(self.strategy):
+                self.accumulators[name].value.assign(whole)
+            return
+        for shard, slots in self.shards.items():
+            slots[name].value.assign(whole[slice(*shard.span)] if shard.span and slot.per_row else whole)
+
+    def reset(self, first_step: int) -> None:
+        """Becomes the state of a variable that the optimizer meets after `first_step` update steps."""
+        self.first_step, self.backup = first_step, None
+        for name, slot in self.specs.items():
+            self.write(name, slot.initial)

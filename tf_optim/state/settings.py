@@ -1,0 +1,84 @@
+"""Changing a setting during a run. It takes effect, also in a step that is already traced, or it raises."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from .. import rates
+from ..update.coefficients import Features
+from .optimizer_state import OptimizerState
+from .parameter import Parameter
+
+_SHAPE_THE_STATE = ("gradient_accumulation_steps", "shard_state")
+# A traced `scale_loss` has the last one built in.
+_SHAPE_THE_STEP = ("skip_nonfinite", "lazy", "jit_compile", "loss_scale_factor")
+
+
+def set_learning_rate(state: OptimizerState, value: Any) -> None:
+    symbolic = tf.is_symbolic_tensor(value) or isinstance(value, keras.Variable | tf.Variable)
+    rate = state.rate if symbolic else rates.checked_rate("learning_rate", value)
+    if callable(state.rate) and (symbolic or not callable(rate)):
+        raise TypeError(
+            "This optimizer's learning rate is a schedule or a callable, so it cannot be set to a number. "
+            "Create the optimizer with a number if a callback is to change the rate."
+        )
+    if not callable(rate):
+        state.scalars["learning_rate"].value.assign(rates.as_float64(value if symbolic else rate))
+        state.rate = rate
+    elif rate is not state.rate:
+        state.refuse_if_traced("learning_rate")
+        state.rate, state.rate_is_number = rate, False
+        refresh_options(state)
+
+
+def refresh_options(state: OptimizerState) -> None:
+    """Brings the parameters up to date with the groups and the exclusions from weight decay."""
+    change_settings(state, "weight_decay", state.settings)
+
+
+def change_settings(state: OptimizerState, what: str, settings: Mapping[str, Any]) -> None:
+    """Adopts settings in which `what` has changed, or raises and changes nothing."""
+    if state.initial_shared_scalars(settings) != state.initial_shared_scalars(state.settings):
+        raise ValueError(f"`{what}` sets the starting state. Pass it to the constructor of a new optimizer.")
+    changes = []
+    for old in state.parameters.values():
+        assignment = state.groups.assignments.of(old.variable)
+        options = state.groups.options(assignment, old.info, state.algorithm, settings, state.rate_is_number)
+        new = Parameter(old.variable, old.info, options)
+        if _needs_other_state(old, new, what):
+            raise ValueError(
+                f"This change of `{what}` needs other state than the optimizer was built with. "
+                "Pass it to the constructor of a new optimizer."
+            )
+        new.config = replace(new.config, rule_slots=old.config.rule_slots)
+        new.had_sparse_gradient = old.had_sparse_gradient
+        changes.append((old, new))
+    if any(_built_into_a_trace(old) != _built_into_a_trace(new) for old, new in changes):
+        state.refuse_if_traced(what)
+    state.settings = settings
+    for old, new in changes:
+        old.options, old.config = new.options, new.config
+    state.write_tables()
+
+
+def _needs_other_state(old: Parameter, new: Parameter, what: str) -> bool:
+    # A slot stays in use once it exists. That is harmless only for a momentum that is set to 0.
+    drops_a_slot = (
+        what != "momentum" and Parameter(old.variable, old.info, old.options).config.slots != new.config.slots
+    )
+    return (
+        drops_a_slot
+        or not set(new.specs) <= set(old.state.specs.values())
+        or any(new.options.settings[name] != old.options.settings[name] for name in _SHAPE_THE_STATE)
+        or (len(old.shards) > 1 and not new.config.rowwise)
+    )
+
+
+def _built_into_a_trace(parameter: Parameter) -> tuple[Any, ...]:
+    settings, lazy = parameter.options.settings, parameter.had_sparse_gradient and parameter.lazy
+    return parameter.config, lazy, Features.of(settings), *(settings[name] for name in _SHAPE_THE_STEP)

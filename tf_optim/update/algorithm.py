@@ -1,0 +1,28 @@
+"""A rule together with the way in which each of its settings reaches it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..arguments import Number, Range
+from ..rule import Rule
+
+
+class Algorithm(NamedTuple):
+    name: str  # in saved state, which loads only into an algorithm of the same name
+    rule: Rule
+    numbers: tuple[str, ...]  # settings that reach the rule as tensors
+    decays: tuple[str, ...]  # as `Decay`
+    options: tuple[str, ...]  # as Python values
+
+    @classmethod
+    def of(cls, name: str, rule: Rule, ranges: Mapping[str, Range]) -> Algorithm:
+        tensors = {key: kind for key, kind in ranges.items() if isinstance(kind, Number) and not kind.static}
+        return cls(
+            name,
+            rule,
+            numbers=tuple(key for key, kind in tensors.items() if not kind.decay),
+            decays=tuple(key for key, kind in tensors.items() if kind.decay),
+            options=tuple(key for key in ranges if key not in tensors),
+        )

@@ -1,0 +1,53 @@
+"""The weight average: exponential with `use_ema`, equally weighted (SWA) with `swa_start`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from ..rule import Result, Settings, Slot, State, Tensor, scalar_slot
+
+AVERAGE = "average"
+# 0 until the average has been set from the weights. The step count cannot tell: a variable may join mid-trace.
+STARTED = "average_started"
+SLOTS = (Slot(AVERAGE, exact=True), scalar_slot(STARTED))
+HYPERPARAMETERS = ("ema_momentum", "ema_overwrite_frequency", "swa_start", "swa_frequency")
+
+
+def is_on(settings: Mapping[str, Any]) -> bool:
+    return bool(settings["use_ema"] or settings["swa_start"] is not None)
+
+
+def _every(period: Tensor, count: Tensor) -> Tensor:
+    return tf.cast(tf.equal(tf.math.floormod(count, period), 0.0), tf.float64)
+
+
+def sample_weight(swa: bool, h: Settings, step: Tensor) -> Tensor:
+    """The share of this step's weights in the average.
+
+    SWA samples step `swa_start` + 1 and every `swa_frequency`-th after it.
+    """
+    if not swa:
+        return 1.0 - h.ema_momentum
+    since = step - tf.maximum(h.swa_start, h.first_step) - 1.0
+    samples = tf.floor(since / h.swa_frequency) + 1.0
+    return tf.where(since > 0, _every(h.swa_frequency, since) / samples, 1.0)
+
+
+def overwrite_due(h: Settings, step: Tensor) -> Tensor:
+    """1 in the steps in which the average replaces the weights, else 0."""
+    return _every(h.ema_overwrite_frequency, step)
+
+
+def update(w: Tensor, slots: State, weight: Tensor, overwrite: Tensor | None) -> Result:
+    """average ← average + weight·(w - average), and w ← average where `overwrite` is positive."""
+    average = tf.where((weight < 1) & (slots[STARTED] > 0), slots[AVERAGE] + weight * (w - slots[AVERAGE]), w)
+    w = w if overwrite is None else tf.where(overwrite > 0, average, w)
+    return w, {AVERAGE: average, STARTED: tf.ones_like(weight)}
+
+
+def evaluate(w: Tensor, slots: State) -> Result:
+    """The average in place of the weights."""
+    return tf.where(slots[STARTED] > 0, slots[AVERAGE], w), {}

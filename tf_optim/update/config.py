@@ -1,0 +1,132 @@
+"""Everything about a variable's update that is fixed when its kernel is compiled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from ..rule import ParameterInfo, Rule, Settings, Shape, Slot
+from . import averaging, lookahead
+from .algorithm import Algorithm
+from .precision import COMPENSATION, HALF, compute_dtype
+
+
+class SlotSpec(NamedTuple):
+    """A slot with its shape and type settled."""
+
+    name: str
+    initial: float
+    shape: Shape
+    per_row: bool
+    dtype: tf.DType
+
+    @property
+    def bytes(self) -> int:
+        return int(math.prod(self.shape) * self.dtype.size)
+
+
+@dataclass(frozen=True)
+class StaticConfig:
+    """Variables with equal configs share their kernels. Learning rates and other numbers are not part of it."""
+
+    algorithm: Algorithm
+    options: tuple[tuple[str, Any], ...]  # the Python values that the rule sees
+    shape: Shape
+    dtype: tf.DType
+    rule_slots: tuple[SlotSpec, ...] = ()
+    other_slots: tuple[SlotSpec, ...] = ()  # of the weight average, Lookahead and 16-bit weights
+    rowwise: bool = False  # a row can be updated without looking at the others
+    clip_value: bool = False
+    adaptive_clip: bool = False
+    l2: bool = False
+    centralize: bool = False
+    cautious: bool = False
+    lookahead: bool = False
+    average: bool = False
+    ema_overwrite: bool = False
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, name) for name in self.__dataclass_fields__))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def slots(self) -> tuple[SlotSpec, ...]:
+        return self.rule_slots + self.other_slots
+
+    @cached_property
+    def rule(self) -> Rule:
+        return self.algorithm.rule
+
+    @cached_property
+    def compute_dtype(self) -> tf.DType:
+        return compute_dtype(self.dtype)
+
+    @cached_property
+    def zero_gradient_is_noop(self) -> bool:
+        """Whether, without weight decay, rows with a zero gradient stay as they are."""
+        return self.rowwise and self.rule.zero_gradient_is_noop({slot.name for slot in self.rule_slots})
+
+    @property
+    def touches_all_rows(self) -> list[str]:
+        """The options in use that make even a lazy step pass over the whole variable."""
+        options = {
+            "its weight average": self.average,
+            "lookahead_steps": self.lookahead,
+            "grad_centralization": self.centralize,
+            "adaptive_clip": self.adaptive_clip,
+            "cautious": self.cautious,
+        }
+        return [name for name, used in options.items() if used]
+
+
+def make_config(
+    algorithm: Algorithm, settings: Mapping[str, Any], info: ParameterInfo, dtype: tf.DType
+) -> StaticConfig:
+    rule, h = algorithm.rule, Settings(**settings)
+    options = {name: settings[name] for name in algorithm.options}
+    if rule.specialize:
+        options.update(rule.specialize(h, info))
+
+    def settled(slot: Slot) -> SlotSpec:
+        stored = compute_dtype(dtype) if slot.exact or not h.state_dtype else tf.as_dtype(h.state_dtype)
+        shape = info.shape if slot.shape is None else tuple(slot.shape)
+        return SlotSpec(slot.name, slot.initial, shape, slot.per_row and bool(info.shape), stored)
+
+    average = averaging.is_on(settings)
+    rule_slots = rule.slots(Settings(**{**settings, **options}), info.shape)
+    other_slots = [
+        *(averaging.SLOTS if average else ()),
+        *(lookahead.SLOTS if h.lookahead_steps else ()),
+        *([Slot(COMPENSATION, exact=True)] if dtype in HALF else ()),
+    ]
+    adaptive_clip = h.adaptive_clip is not None and not info.is_bias_or_norm
+    centralize = h.grad_centralization and len(info.shape) > 1
+    return StaticConfig(
+        algorithm=algorithm,
+        options=tuple(sorted(options.items())),
+        shape=info.shape,
+        dtype=dtype,
+        rule_slots=tuple(map(settled, rule_slots)),
+        other_slots=tuple(map(settled, other_slots)),
+        rowwise=bool(info.shape) and rule.rowwise and not (adaptive_clip or centralize or h.cautious),
+        clip_value=h.clipvalue is not None,
+        adaptive_clip=adaptive_clip,
+        l2=h.weight_decay_mode == "l2",
+        centralize=centralize,
+        cautious=h.cautious,
+        lookahead=bool(h.lookahead_steps),
+        average=average,
+        ema_overwrite=bool(h.use_ema and h.ema_overwrite_frequency),
+    )

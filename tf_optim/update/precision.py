@@ -1,0 +1,64 @@
+"""Float32 arithmetic on weights and state that are stored in 16 bits."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from ..rule import Tensor
+
+HALF = (tf.float16, tf.bfloat16)
+FLOATS = (*HALF, tf.float32, tf.float64)
+COMPENSATION = "compensation"  # the slot that keeps what rounding has lost of 16-bit weights
+
+
+def compute_dtype(dtype: tf.DType) -> tf.DType:
+    return tf.float32 if dtype in HALF else dtype
+
+
+def _round(x: Tensor, dtype: tf.DType) -> Tensor:
+    """`x` in a 16-bit type. It passes through integer arithmetic, since XLA may drop a cast that is undone."""
+    bits = tf.bitcast(tf.cast(x, dtype), tf.uint16)
+    return tf.bitcast(tf.minimum(bits, tf.constant(0xFFFE, tf.uint16)), dtype)  # turns one NaN into another
+
+
+def join(stored: Tensor, compensation: Tensor) -> Tensor:
+    """A 16-bit weight plus what rounding has lost of it so far (Kahan summation).
+
+    The compensation is dropped where it cannot belong to this value: someone has assigned the weight.
+    """
+    wide = tf.cast(stored, tf.float32)
+    exact = wide + compensation
+    return tf.where(tf.equal(tf.cast(_round(exact, stored.dtype), tf.float32), wide), exact, wide)
+
+
+def split(exact: Tensor, dtype: tf.DType) -> tuple[Tensor, Tensor]:
+    """The inverse of `join`."""
+    stored = _round(exact, dtype)
+    return stored, exact - tf.cast(stored, tf.float32)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection of uint32 in which every input bit reaches every output bit (MurmurHash3's finalizer)."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, shift)) * tf.constant(factor, tf.uint32)
+    return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, 16))
+
+
+def round_stochastically(x: Tensor, rows: Tensor, step: Tensor, stream: int) -> Tensor:
+    """`x` in bfloat16, rounded up or down so that the expected value is `x`.
+
+    The noise is a hash of the element's place, the step and `stream`. It needs no state, so it is the same
+    on every replica, after a resume, and for a row updated alone. `rows` numbers the rows of `x`.
+    """
+    x = tf.cast(x, tf.float32)
+    tail = tuple(x.shape[1:])
+    width = math.prod(tail)
+    starts = tf.reshape(tf.cast(rows, tf.uint32), (-1, *[1] * len(tail)) if x.shape.rank else ())
+    seed = _mix(tf.cast(step, tf.uint32) * 16 + stream)
+    # The seed goes in first, or the compiler keeps all the places as a constant, twice the size of the result.
+    place = seed + starts * tf.constant(width, tf.uint32) + tf.cast(tf.reshape(tf.range(width), tail), tf.uint32)
+    noise = tf.bitwise.right_shift(_mix(place), 16)
+    bits = tf.bitcast(x, tf.uint32) + tf.where(tf.math.is_finite(x), noise, tf.constant(0, tf.uint32))
+    return tf.bitcast(tf.cast(tf.bitwise.right_shift(bits, 16), tf.uint16), tf.bfloat16)

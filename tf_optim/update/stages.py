@@ -1,0 +1,105 @@
+"""What an update step does to one tensor: the rule, and the stages before and after it."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from ..rule import Result, Settings, State, Tensor
+from . import averaging, clipping, lookahead
+from .coefficients import Coefficients
+from .config import StaticConfig
+
+CAUTIOUS_FLOOR = 1e-3
+
+
+def update_parameter(
+    config: StaticConfig,
+    w: Tensor,
+    g: Tensor | None,
+    slots: State,
+    c: Coefficients,
+    h: Settings,
+    listed: Tensor | None = None,
+) -> Result:
+    """The new weights, and the slots that have changed. Without a gradient only the last two stages run.
+
+    Args:
+        listed: for each row, whether the gradient may move it. None: all may move.
+    """
+    before, changed = w, dict[str, Tensor]()
+    if g is not None:
+        g, h = prepare_gradient(config, w, g, c, h)
+        if not (config.l2 or config.rule.decays_inside):
+            w = w - w * (h.weight_decay * h.lr)
+        moved, new = config.rule.update(w, g, rule_state(config, slots), h)
+        w, changed = _cautious(w, moved, g) if config.cautious else moved, dict(new)
+    if listed is not None:
+        w = tf.where(by_row(listed, w), w, before)
+        for name in (slot.name for slot in config.rule_slots if slot.per_row and slot.name in changed):
+            changed[name] = tf.where(by_row(listed, slots[name]), changed[name], slots[name])
+    if config.lookahead:
+        w, new = lookahead.update(before, w, slots, c.lookahead_sync, c.lookahead_alpha)
+        changed.update(new)
+    if config.average:
+        w, new = averaging.update(w, slots, c.average_weight, c.ema_overwrite if config.ema_overwrite else None)
+        changed.update(new)
+    return w, changed
+
+
+def prepare_gradient(
+    config: StaticConfig, w: Tensor, g: Tensor, c: Coefficients, h: Settings
+) -> tuple[Tensor, Settings]:
+    """Unscales and clips the gradient, adds L2 decay, centralizes. Also returns the settings for the rule."""
+    g = g * c.gradient_scale
+    if config.clip_value:
+        g = tf.clip_by_value(g, -c.clipvalue, c.clipvalue)
+    if config.adaptive_clip:
+        g = clipping.clip_adaptively(g, w, c.adaptive_clip)
+    if config.l2:
+        g = g + h.weight_decay * w
+        h = h.replace(weight_decay=tf.zeros_like(h.weight_decay))
+    if config.centralize:
+        g = g - tf.reduce_mean(g, clipping.input_axes(g), keepdims=True)
+    return g, h
+
+
+def _cautious(w: Tensor, moved: Tensor, g: Tensor) -> Tensor:
+    """Cautious updates (Liang et al., 2024): keeps the part of the step that goes against the gradient."""
+    agrees = tf.cast(tf.sign(w - moved) * tf.sign(g) > 0, w.dtype)
+    return w + (moved - w) * agrees / tf.maximum(tf.reduce_mean(agrees), CAUTIOUS_FLOOR)
+
+
+def refresh(config: StaticConfig, w: Tensor, g: Tensor, slots: State, c: Coefficients, h: Settings) -> State:
+    """The slots that the rule's occasional step changes."""
+    assert config.rule.refresh
+    g, h = prepare_gradient(config, w, g, c, h)
+    return config.rule.refresh(g, rule_state(config, slots), h)
+
+
+def measure(config: StaticConfig, w: Tensor, g: Tensor, slots: State, c: Coefficients, h: Settings) -> Tensor:
+    """This variable's terms of the sums in the rule's global reduction."""
+    assert config.rule.reduction
+    g, h = prepare_gradient(config, w, g, c, h)
+    return tf.cast(tf.stack(config.rule.reduction.measure(w, g, rule_state(config, slots), h)), tf.float64)
+
+
+def evaluate(config: StaticConfig, w: Tensor, slots: State, h: Settings) -> Result:
+    """The averaged weights: the rule's own, or else the weight average."""
+    if not config.rule.evaluate:
+        return averaging.evaluate(w, slots)
+    return config.rule.evaluate(w, rule_state(config, slots), h)
+
+
+def resume(config: StaticConfig, w: Tensor, slots: State, h: Settings) -> Result:
+    """Undoes `evaluate`, for a rule that can."""
+    assert config.rule.resume
+    return config.rule.resume(w, rule_state(config, slots), h)
+
+
+def rule_state(config: StaticConfig, slots: State) -> State:
+    return {slot.name: slots[slot.name] for slot in config.rule_slots}
+
+
+def by_row(flags: Tensor, like: Tensor) -> Tensor:
+    """One value for each row, shaped to broadcast against `like`."""
+    return tf.reshape(flags, (-1, *[1] * (like.shape.rank - 1)))
