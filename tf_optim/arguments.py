@@ -141,7 +141,7 @@ def check_combination(settings: Mapping[str, Any]) -> None:
 
 def unknown(what: str, name: Any, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the nearest one that is."""
-    known = list(known)
-    near = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
-    return f"Unknown {what} {name!r}.{hint} Allowed: {', '.join(known)}."
+    spellings = {each.lower(): each for each in known}
+    near = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=0.5)
+    hint = f" Did you mean {spellings[near[0]]!r}?" if near else ""
+    return f"Unknown {what} {name!r}.{hint} Allowed: {', '.join(spellings.values()) or 'none'}."

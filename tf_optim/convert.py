@@ -14,7 +14,7 @@ import numpy as np
 
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
-from .registry import REGISTRY
+from .registry import BUILT_IN
 from .state.parameter_state import ACCUMULATOR, LISTED
 from .structure.variables import is_overwritten
 from .update.averaging import AVERAGE, STARTED
@@ -98,7 +98,7 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
         config["ema_overwrite_frequency"] = None
     if name == "Adafactor":
         config["relative_step"] = True  # what Keras computes, whatever the flag says
-    ours = REGISTRY[name.lower()].cls(**{**config, **overrides})
+    ours = BUILT_IN[name.lower()].cls(**{**config, **overrides})
 
     listed = getattr(optimizer, "_exclude_from_weight_decay", ())
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)

@@ -9,7 +9,7 @@ from . import algorithms  # noqa: F401  (fills the registry)
 from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, unknown
 from .optimizer import Optimizer
 from .rates import checked_rate
-from .registry import REGISTRY
+from .registry import BUILT_IN, REGISTRY
 from .structure.variables import distinct, is_layer, is_variable, path_of
 
 # mindcv's "sgd" is torch's: the rate stays outside the buffer, unlike in the class SGD.
@@ -83,7 +83,7 @@ def create_optimizer(
     name = opt.strip().lower()
     if name not in REGISTRY and name not in _ALIASES:
         raise ValueError(unknown("`opt`", opt, sorted({*REGISTRY, *_ALIASES})))
-    registration = REGISTRY[_ALIASES.get(name, name)]
+    registration = BUILT_IN[_ALIASES[name]] if name in _ALIASES else REGISTRY[name]
     cls = registration.cls
     for theirs, ours in _OWN_SPELLING.items():
         if theirs in kwargs:
@@ -107,6 +107,8 @@ def create_optimizer(
         arguments["loss_scale_factor"] = loss_scale
 
     model, listed, groups = _split_params(model_or_params, groups)
-    optimizer = cls(checked_rate("lr", lr), weight_decay=weight_decay, groups=groups, **{**arguments, **kwargs})
+    optimizer: Optimizer = cls(
+        checked_rate("lr", lr), weight_decay=weight_decay, groups=groups, **{**arguments, **kwargs}
+    )
     optimizer.attach_model(model, listed, filter_bias_and_bn=filter_bias_and_bn, layer_decay=layer_decay, blocks=blocks)
     return optimizer

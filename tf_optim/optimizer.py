@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from . import building, plan, rates, summary
-from .arguments import COMMON, PER_GROUP, POSITIONAL, Range, check_combination, unknown
+from . import building, plan, rates, registry, summary
+from .arguments import COMMON, POSITIONAL, Range, check_combination, unknown
 from .groups import ParameterGroups
 from .groups import config as group_configs
 from .rule import Rule, Settings
@@ -32,7 +32,6 @@ from .state.optimizer_state import OptimizerState
 from .state.settings import change_settings, refresh_options, set_learning_rate
 from .state.variables import common_name
 from .structure.variables import key, path_of
-from .update.algorithm import Algorithm
 
 
 class Optimizer(keras.optimizers.Optimizer):
@@ -44,7 +43,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     Args:
         groups: dicts that give some variables their own settings. `params` holds variables, layers or glob
-            patterns on `variable.path`.
+            patterns on `variable.path`; `optimizer` names another algorithm for them.
         lazy: rows that a sparse gradient does not list keep their weights and state.
         weight_decay_mode: "decoupled" shrinks the weights; "l2" adds `weight_decay * w` to the gradient.
         grad_centralization: subtracts each output unit's mean gradient.
@@ -81,19 +80,17 @@ class Optimizer(keras.optimizers.Optimizer):
                 raise TypeError(unknown(f"argument of {kind}:", argument, known))
         given = {**{setting: default for setting, (_, default) in COMMON.items()}, **self.defaults, **kwargs}
         settings = {setting: ranges[setting].check(setting, value) for setting, value in given.items()}
+        if missing := [setting for setting in ranges if setting not in settings]:
+            raise TypeError(f"{kind} has {missing} in its `ranges`, but its constructor passes on no value.")
         rate = rates.checked_rate("learning_rate", learning_rate)
 
-        shared = self.rule.reduction.settings if self.rule.reduction else ()
-        per_group = {setting: ranges[setting] for setting in (*PER_GROUP, *self.ranges) if setting not in shared}
-        groups = group_configs.parse(groups, per_group, rate)
-        groups.needs_head = self.rule.needs_head
+        groups = group_configs.parse(groups, type(self), rate)
         self._check_all(settings, groups)
         with common_name():  # Keras gets a callable so that it makes no rate variable: ours is float64
             super().__init__(learning_rate=lambda: 0.0, name=name)
         for setting in COMMON:
             self.__dict__.pop(setting, None)
-        algorithm = Algorithm.of(self._registered_name(), self.rule, self.ranges)
-        state = OptimizerState(self.name, algorithm, settings, rate, groups)
+        state = OptimizerState(self.name, registry.algorithm_of(self), settings, rate, groups)
         checkpoint = CheckpointState(functools.partial(loader.save, state), functools.partial(loader.restore, state))
         self.__dict__.update(_state=state, _checkpoint_state=checkpoint)
 
@@ -103,16 +100,10 @@ class Optimizer(keras.optimizers.Optimizer):
     def _all_ranges(cls) -> dict[str, Range]:
         return {**{name: kind for name, (kind, _) in COMMON.items()}, **cls.ranges}
 
-    @classmethod
-    def _registered_name(cls) -> str:
-        """The nearest class of this package, so that a user's subclass shares its saved state."""
-        own = [c for c in cls.__mro__ if c.__module__.startswith("tf_optim.algorithms")]
-        return (own[0] if own else cls).__name__
-
     def check_settings(self, h: Settings) -> None:
         """Raises for a combination that the algorithm cannot honour. Subclasses add their own."""
         kind, rule = type(self).__name__, self.rule
-        if h.lazy and not rule.rowwise:
+        if h.lazy and rule.rowwise is False:
             raise ValueError(f"{kind} cannot be `lazy`: each row's update depends on the other rows.")
         if h.cautious and (rule.decays_inside or not rule.steps):
             raise ValueError(f"{kind} cannot be `cautious`: its update is not a step that could be masked.")
@@ -121,8 +112,8 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def _check_all(self, settings: Mapping[str, Any], groups: ParameterGroups) -> None:
         check_combination(settings)
-        for overrides in ({}, *(group.settings for group in groups.groups)):
-            self.check_settings(Settings(**{**settings, **overrides}))
+        self.check_settings(Settings(**settings))
+        groups.check_settings(settings, self.check_settings)
 
     # Settings are attributes, as in Keras. Setting one takes effect, also in a traced step, or raises.
 
@@ -328,7 +319,7 @@ class Optimizer(keras.optimizers.Optimizer):
         with keras.saving.custom_object_scope(custom_objects or {}):
             if "learning_rate" in config:
                 config["learning_rate"] = rates.deserialize(config["learning_rate"])
-            return cls(**config)
+            return registry.class_for_config(cls, config)(**config)
 
     def get_weights(self) -> list[Any]:
         """The state as arrays, in the order of `variables`, and the same for any number of replicas."""

@@ -150,7 +150,8 @@ class Rule:
         slots: the state to keep for a variable of a given shape.
         derive: further scalars for `h`, computed in float64, for all variables at once.
         specialize: further Python values for `h`; each distinct result gets its own kernel.
-        rowwise: rows are independent, so `lazy` and splitting by rows are possible.
+        rowwise: whether rows are independent, so that a sparse gradient can stay sparse and state can be split by
+            rows. None assumes so only where the user sets `lazy`; False refuses `lazy`.
         zero_gradient_is_noop: given its slots' names, whether a zero gradient changes nothing.
         decays_inside: `update` applies `h.weight_decay` itself.
         steps: `update` adds a step to `w`, which `cautious` can mask.
@@ -168,7 +169,7 @@ class Rule:
     slots: Callable[[Settings, Shape], Sequence[Slot]]
     derive: Callable[[Settings], State] | None = None
     specialize: Callable[[Settings, ParameterInfo], Mapping[str, Any]] | None = None
-    rowwise: bool = True
+    rowwise: bool | None = None
     zero_gradient_is_noop: Callable[[Collection[str]], bool] = lambda slots: False
     decays_inside: bool = False
     steps: bool = True

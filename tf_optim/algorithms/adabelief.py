@@ -23,7 +23,7 @@ def adabelief(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class AdaBelief(Optimizer):
     """Adam that divides by the gradient's spread about its average, as in optax and timm."""
 
-    rule = Rule(adabelief, keeps("momentum", "velocity"))
+    rule = Rule(adabelief, keeps("momentum", "velocity"), rowwise=True)
     ranges = MOMENT_RANGES
 
     def __init__(

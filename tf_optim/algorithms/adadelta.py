@@ -23,7 +23,7 @@ def adadelta(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Adadelta(Optimizer):
     """Keras's Adadelta. The paper's has `learning_rate=1.0`."""
 
-    rule = Rule(adadelta, keeps("accumulated_grad", "accumulated_delta"))
+    rule = Rule(adadelta, keeps("accumulated_grad", "accumulated_delta"), rowwise=True)
     ranges = {"rho": DECAY, "epsilon": NON_NEGATIVE}
 
     def __init__(

@@ -39,7 +39,7 @@ def accumulator(h: Settings, shape: Shape) -> list[Slot]:
 class Adagrad(Optimizer):
     """Keras's Adagrad. `epsilon_outside_root=True` puts ε where torch and TensorFlow's kernel have it."""
 
-    rule = Rule(adagrad, accumulator, zero_gradient_is_noop=lambda slots: True)
+    rule = Rule(adagrad, accumulator, zero_gradient_is_noop=lambda slots: True, rowwise=True)
     ranges = {"initial_accumulator_value": static(NON_NEGATIVE), "epsilon": NON_NEGATIVE, "epsilon_outside_root": FLAG}
 
     def __init__(
@@ -62,6 +62,7 @@ class RowWiseAdagrad(Adagrad):
     rule = Rule(
         row_wise_adagrad,
         lambda h, shape: [Slot("accumulator", h.initial_accumulator_value, shape[:1])],
+        rowwise=True,
         zero_gradient_is_noop=lambda slots: True,
     )
     defaults = {"lazy": True}

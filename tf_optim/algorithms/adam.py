@@ -48,7 +48,7 @@ MOMENT_RANGES = {"beta_1": DECAY, "beta_2": DECAY, "epsilon": NON_NEGATIVE}
 class Adam(Optimizer):
     """Keras's Adam. `epsilon_after_correction=True` puts ε where torch and optax have it."""
 
-    rule = Rule(adam, _slots)
+    rule = Rule(adam, _slots, rowwise=True)
     ranges = {**MOMENT_RANGES, "amsgrad": FLAG, "nesterov": FLAG, "epsilon_after_correction": FLAG}
 
     def __init__(

@@ -23,7 +23,7 @@ def adamax(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Adamax(Optimizer):
     """Keras's Adamax: Adam with a decaying maximum in place of the root mean square."""
 
-    rule = Rule(adamax, keeps("momentum", "norm"))
+    rule = Rule(adamax, keeps("momentum", "norm"), rowwise=True)
     ranges = MOMENT_RANGES
 
     def __init__(

@@ -31,7 +31,7 @@ def adan(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Adan(Optimizer):
     """Adaptive Nesterov momentum, as in timm. Each β is the weight of the old value."""
 
-    rule = Rule(adan, keeps("momentum", "difference", "velocity", "gradient"), decays_inside=True)
+    rule = Rule(adan, keeps("momentum", "difference", "velocity", "gradient"), decays_inside=True, rowwise=True)
     ranges = {**MOMENT_RANGES, "beta_3": DECAY}
 
     def __init__(

@@ -33,7 +33,7 @@ def ademamix(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class AdEMAMix(Optimizer):
     """AdamW with a second, very slow momentum. The paper warms α and β₃ up over the whole run."""
 
-    rule = Rule(ademamix, keeps("momentum", "velocity", "slow_momentum"), _warm_up)
+    rule = Rule(ademamix, keeps("momentum", "velocity", "slow_momentum"), _warm_up, rowwise=True)
     ranges = {
         **MOMENT_RANGES,
         "beta_3": DECAY,

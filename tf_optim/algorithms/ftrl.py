@@ -38,6 +38,7 @@ class Ftrl(Optimizer):
         ftrl,
         lambda h, shape: [Slot("accumulator", h.initial_accumulator_value), Slot("linear")],
         specialize=lambda h, info: {"square_root": h.learning_rate_power == -0.5},
+        rowwise=True,
         steps=False,
     )
     ranges = {

@@ -23,7 +23,7 @@ def lion(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Lion(Optimizer):
     """Keras's Lion. It wants a rate 3 to 10 times below AdamW's, and a decay as much higher."""
 
-    rule = Rule(lion, keeps("momentum"))
+    rule = Rule(lion, keeps("momentum"), rowwise=True)
     ranges = {"beta_1": DECAY, "beta_2": DECAY}
 
     def __init__(

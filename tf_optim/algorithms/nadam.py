@@ -32,7 +32,12 @@ def nadam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Nadam(Optimizer):
     """Keras's Nadam. `momentum_decay=0.004` gives the paper's and torch's schedule of the momentum."""
 
-    rule = Rule(nadam, lambda h, shape: [Slot("momentum"), Slot("velocity"), scalar_slot("product", 1.0)], _schedule)
+    rule = Rule(
+        nadam,
+        lambda h, shape: [Slot("momentum"), Slot("velocity"), scalar_slot("product", 1.0)],
+        _schedule,
+        rowwise=True,
+    )
     ranges = {**MOMENT_RANGES, "momentum_decay": NON_NEGATIVE}
 
     def __init__(

@@ -38,7 +38,7 @@ _PENALTIES = {"l1_regularization_strength": NON_NEGATIVE, "l2_regularization_str
 class ProximalGradientDescent(Optimizer):
     """Gradient descent with L1 and L2 penalties in a proximal step. Lazy by default."""
 
-    rule = Rule(proximal_gradient_descent, keeps(), steps=False)
+    rule = Rule(proximal_gradient_descent, keeps(), steps=False, rowwise=True)
     ranges = _PENALTIES
     defaults = {"lazy": True}
 
@@ -61,7 +61,7 @@ class ProximalGradientDescent(Optimizer):
 class ProximalAdagrad(Optimizer):
     """Adagrad with L1 and L2 penalties in a proximal step. Lazy by default."""
 
-    rule = Rule(proximal_adagrad, accumulator, steps=False)
+    rule = Rule(proximal_adagrad, accumulator, steps=False, rowwise=True)
     ranges = {"initial_accumulator_value": static(NON_NEGATIVE), **_PENALTIES}
     defaults = {"lazy": True}
 

@@ -31,7 +31,7 @@ def radam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class RAdam(Optimizer):
     """Adam with a warm-up of its own, as in torch."""
 
-    rule = Rule(radam, keeps("momentum", "velocity"), _rectifier)
+    rule = Rule(radam, keeps("momentum", "velocity"), _rectifier, rowwise=True)
     ranges = MOMENT_RANGES
 
     def __init__(

@@ -37,7 +37,7 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 class RMSprop(Optimizer):
     """Keras's RMSprop. `initial_mean_square=1.0` starts it as MindSpore and TensorFlow 1 do."""
 
-    rule = Rule(rmsprop, _slots)
+    rule = Rule(rmsprop, _slots, rowwise=True)
     ranges = {
         "rho": DECAY,
         "momentum": FRACTION,

@@ -62,6 +62,7 @@ class ScheduleFreeAdamW(Optimizer):
     rule = Rule(
         schedule_free_adamw,
         _slots,
+        rowwise=True,
         decays_inside=True,
         evaluate=serve,
         evaluate_writes=("serving",),

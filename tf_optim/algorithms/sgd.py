@@ -43,7 +43,7 @@ def _buffer(h: Settings, shape: Shape) -> list[Slot]:
 class SGD(Optimizer):
     """Keras's SGD, which is also Caffe2's: the buffer holds past steps, each with the rate of its time."""
 
-    rule = Rule(sgd, _buffer, zero_gradient_is_noop=lambda slots: not slots)
+    rule = Rule(sgd, _buffer, zero_gradient_is_noop=lambda slots: not slots, rowwise=True)
     ranges = {"momentum": FRACTION, "nesterov": FLAG}
 
     def __init__(
@@ -56,7 +56,7 @@ class SGD(Optimizer):
 class Momentum(Optimizer):
     """The SGD of torch and MindSpore: the buffer holds past gradients, so a new rate acts at once."""
 
-    rule = Rule(momentum, _buffer, zero_gradient_is_noop=lambda slots: not slots)
+    rule = Rule(momentum, _buffer, zero_gradient_is_noop=lambda slots: not slots, rowwise=True)
     ranges = {"momentum": FRACTION, "nesterov": FLAG, "dampening": FRACTION}
 
     def __init__(

@@ -33,7 +33,7 @@ def power_sign(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class AddSign(Optimizer):
     """Scales each gradient by α ± `sign_decay`."""
 
-    rule = Rule(add_sign, keeps("momentum"))
+    rule = Rule(add_sign, keeps("momentum"), rowwise=True)
     ranges = {"alpha": NON_NEGATIVE, "sign_decay": NON_NEGATIVE, "beta": DECAY}
 
     def __init__(
@@ -46,7 +46,7 @@ class AddSign(Optimizer):
 class PowerSign(Optimizer):
     """Scales each gradient by base^±`sign_decay`. `logbase` is the base's logarithm: 1 for e."""
 
-    rule = Rule(power_sign, keeps("momentum"))
+    rule = Rule(power_sign, keeps("momentum"), rowwise=True)
     ranges = {"logbase": NON_NEGATIVE, "sign_decay": NON_NEGATIVE, "beta": DECAY}
 
     def __init__(

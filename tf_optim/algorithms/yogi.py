@@ -25,7 +25,7 @@ def yogi(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Yogi(Optimizer):
     """Adam whose second moment changes by bounded amounts, as in optax: both moments start at 1e-6."""
 
-    rule = Rule(yogi, lambda h, shape: [Slot("momentum", START), Slot("velocity", START)])
+    rule = Rule(yogi, lambda h, shape: [Slot("momentum", START), Slot("velocity", START)], rowwise=True)
     ranges = MOMENT_RANGES
 
     def __init__(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import rates
-from ..arguments import Range
+from ..registry import OptimizerClass
 from ..structure.identity import Identity, identify
 from ..structure.variables import distinct
 from ..versions import FORMAT_VERSION, check_version
@@ -20,15 +20,19 @@ _ASSIGNMENTS, _NEEDS_ASSIGNMENTS = "roster", "needs_roster"
 _PLAIN = ("reference_rate", "filter_bias_and_bn", "layer_decay", "closed")
 
 
-def parse(given: Any, ranges: Mapping[str, Range], rate: rates.Rate) -> ParameterGroups:
+def parse(given: Any, owner: OptimizerClass, rate: rates.Rate) -> ParameterGroups:
+    """`owner` is the optimizer's class, and `rate` its learning rate."""
     if isinstance(given, Mapping) and _ASSIGNMENTS in given:
-        return _from_config(given, ranges)
-    return ParameterGroups(*parse_groups([] if given is None else given, ranges), None if callable(rate) else rate)
+        groups = _from_config(given, owner)
+    else:
+        groups = ParameterGroups(*parse_groups([] if given is None else given, owner), None if callable(rate) else rate)
+    groups.needs_head = owner.rule.needs_head or any(each.rule.needs_head for each in groups.algorithms)
+    return groups
 
 
-def _from_config(config: Mapping[str, Any], ranges: Mapping[str, Range]) -> ParameterGroups:
+def _from_config(config: Mapping[str, Any], owner: OptimizerClass) -> ParameterGroups:
     check_version(config.get("format_version"), "config")
-    groups = ParameterGroups([Group.parse(group, i, ranges, saved=True) for i, group in enumerate(config["groups"])])
+    groups = ParameterGroups([Group.parse(group, i, owner, saved=True) for i, group in enumerate(config["groups"])])
     for name in _PLAIN:
         setattr(groups, name, config[name])
     groups.needs_saved_assignments = config[_NEEDS_ASSIGNMENTS]

@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import rates
-from ..arguments import NON_NEGATIVE, Range, unknown
+from ..arguments import COMMON, NON_NEGATIVE, PER_GROUP, Range, unknown
+from ..registry import OptimizerClass
+from .algorithm import GroupAlgorithm, find_class
 from .selection import Selection
 
 ORDER = "order_params"
+_KEYS = ("params", "name", "optimizer", "lr", "lr_scale")
+
+
+@contextlib.contextmanager
+def naming(group: str) -> Iterator[None]:
+    """Puts the group's name in front of an error about its settings."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the group {group!r}, {error}") from None
+
+
+def _ranges(cls: OptimizerClass, own_algorithm: bool) -> dict[str, Range]:
+    """The settings that a group may have. Those of a global reduction are the same for all of its variables."""
+    shared = cls.rule.reduction.settings if cls.rule.reduction and not own_algorithm else ()
+    ranges = {**{name: COMMON[name][0] for name in PER_GROUP}, **cls.ranges}
+    return {name: kind for name, kind in ranges.items() if name not in shared}
 
 
 @dataclass
@@ -20,17 +40,21 @@ class Group:
     settings: dict[str, Any]
     lr: rates.Rate | None = None
     lr_scale: float | None = None
+    own: GroupAlgorithm | None = None  # None: it has the optimizer's algorithm
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], index: int, ranges: Mapping[str, Range], saved: bool = False) -> Group:
-        """`ranges` are the settings that a group may have. A `saved` group may have lost its `params`."""
+    def parse(cls, given: Mapping[str, Any], index: int, owner: OptimizerClass, saved: bool = False) -> Group:
+        """`owner` is the optimizer's class. A `saved` group may have lost its `params`."""
         name = given.get("name", f"group_{index}")
         if not isinstance(name, str) or not name:
             raise TypeError(f"A group's `name` must be a non-empty string; got {name!r}.")
-        known = ("params", "name", "lr", "lr_scale", *ranges)
+        names_algorithm = "optimizer" in given and "optimizer" not in owner.ranges  # a user's setting keeps that name
+        with naming(name):
+            chosen = find_class(given["optimizer"], saved) if names_algorithm else owner
+        ranges = _ranges(chosen, names_algorithm)
         for key in given:
-            if key not in known:
-                raise ValueError(unknown(f"key of the group {name!r}:", key, known))
+            if key not in (*_KEYS, *ranges):
+                raise ValueError(unknown(f"key of the group {name!r}:", key, (*_KEYS, *ranges)) + _why(key, chosen))
         if "params" not in given:
             raise ValueError(f"The group {name!r} has no `params`.")
         params = Selection(given["params"], f"`params` of the group {name!r}")
@@ -39,19 +63,26 @@ class Group:
             raise ValueError(f"The group {name!r} is empty: its `params` hold no variable.")
         if "lr" in given and "lr_scale" in given:
             raise ValueError(f"The group {name!r} has both `lr` and `lr_scale`; give one.")
-        try:
+        with naming(name):
+            settings = {key: ranges[key].check(key, value) for key, value in given.items() if key in ranges}
+            own = GroupAlgorithm.of(chosen, settings) if names_algorithm else None
             return cls(
                 name,
                 params,
-                {key: ranges[key].check(key, value) for key, value in given.items() if key in ranges},
+                {**own.defaults, **settings} if own else settings,
                 rates.checked_rate("lr", rates.deserialize(given["lr"])) if "lr" in given else None,
                 NON_NEGATIVE.check("lr_scale", given["lr_scale"]) if "lr_scale" in given else None,
+                own,
             )
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"In the group {name!r}, {error}") from None
+
+    def on_top_of(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The group's settings, given the optimizer's. Another algorithm inherits only the common ones."""
+        return {**({name: settings[name] for name in COMMON} if self.own else settings), **self.settings}
 
     def get_config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
         config = {"name": self.name, "params": self.params.as_patterns(), **self.settings}
+        if self.own:
+            config["optimizer"] = self.own.saved_name
         if self.lr is not None:
             config["lr"] = serialize(self.lr)
         if self.lr_scale is not None:
@@ -59,7 +90,13 @@ class Group:
         return config
 
 
-def parse_groups(given: Any, ranges: Mapping[str, Range]) -> tuple[list[Group], Selection | None]:
+def _why(key: str, cls: OptimizerClass) -> str:
+    if key in COMMON or key in cls.ranges:
+        return f" `{key}` holds for the whole optimizer, and goes to its constructor."
+    return f" The group's algorithm is {cls.__name__}."
+
+
+def parse_groups(given: Any, owner: OptimizerClass) -> tuple[list[Group], Selection | None]:
     """The groups in a user's list, and its `order_params` entry."""
     if not isinstance(given, list | tuple) or not all(isinstance(entry, Mapping) for entry in given):
         raise TypeError(f"`groups` must be a list of dicts, each with `params`; got {given!r}.")
@@ -67,7 +104,7 @@ def parse_groups(given: Any, ranges: Mapping[str, Range]) -> tuple[list[Group], 
     order = None
     for entry in given:
         if ORDER not in entry:
-            groups.append(Group.parse(entry, len(groups), ranges))
+            groups.append(Group.parse(entry, len(groups), owner))
         elif len(entry) > 1 or order is not None:
             raise ValueError(f"`{ORDER}` must be an entry of its own, given once; got the keys {list(entry)}.")
         else:

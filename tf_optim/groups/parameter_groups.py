@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import rates
 from ..arguments import FLAG, Number
-from ..rule import ParameterInfo
+from ..rule import ParameterInfo, Settings
 from ..structure.depth import heights
 from ..structure.variables import distinct, key, path_of, weights_of
 from ..update.algorithm import Algorithm
 from .assignment import Assignment, Assignments
 from .exclusions import Exclusions, is_named
-from .group import ORDER, Group
+from .group import ORDER, Group, naming
 from .selection import Selection
 
 DEFAULT_GROUP = "default"
@@ -65,9 +65,20 @@ class ParameterGroups:
             rest += "_rest"
         return [*names, rest]
 
+    @property
+    def algorithms(self) -> list[Algorithm]:
+        """Those that groups name."""
+        return [group.own.algorithm for group in self.groups if group.own]
+
     def rates(self) -> list[rates.Rate]:
         """The step's list of learning rates, after the optimizer's own."""
         return [1.0, *(group.lr for group in self.groups if callable(group.lr))]
+
+    def check_settings(self, settings: Mapping[str, Any], check: Callable[[Settings], None]) -> None:
+        """Raises unless each group can honour the optimizer's `settings`. `check` is that of the optimizer's class."""
+        for group in self.groups:
+            with naming(group.name):
+                (group.own.check_settings if group.own else check)(Settings(**group.on_top_of(settings)))
 
     def attach(
         self, model: Any, listed: Sequence[Any] | None, filter_bias_and_bn: Any, layer_decay: Any, blocks: Any
@@ -166,7 +177,7 @@ class ParameterGroups:
         rate_index, scale = OWN_RATE, (self.layer_decay or 1.0) ** assignment.height
         if assignment.group is not None:
             group = self.groups[index]
-            settings = {**settings, **group.settings}
+            algorithm, settings = group.own.algorithm if group.own else algorithm, group.on_top_of(settings)
             if callable(group.lr):
                 rate_index, scale = FIRST_GROUP_RATE + sum(callable(other.lr) for other in self.groups[:index]), 1.0
             elif group.lr is not None and rate_is_number and self.reference_rate:

@@ -21,7 +21,7 @@ NO_AVERAGE = "This optimizer keeps no average: give it `use_ema=True` or `swa_st
 
 
 def keeps_average(state: OptimizerState) -> bool:
-    return bool(averaging.is_on(state.settings) or state.algorithm.rule.evaluate)
+    return averaging.is_on(state.settings) or any(algorithm.rule.evaluate for algorithm in state.algorithms)
 
 
 def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:

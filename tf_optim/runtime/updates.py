@@ -11,6 +11,7 @@ import tensorflow as tf
 from ..rule import REFRESH_IN, Tensor
 from ..state.optimizer_state import OptimizerState, by_algorithm
 from ..state.parameter import Parameter
+from ..update import results
 from ..update.config import StaticConfig
 from . import kernels
 from .dispatch import Dispatcher
@@ -54,14 +55,13 @@ class UpdateStep:
         for algorithm, members in by_algorithm(self.gradients).items() if self.state.shared_scalars else ():
             if not algorithm.rule.reduction:
                 continue
-            scalars = {
-                key: self.state.scalars[name].value for key, name in self.state.shared_scalars[algorithm].items()
-            }
-            dispatcher.share(algorithm, {key: replicas.read(scalar) for key, scalar in scalars.items()})
+            scalars = {key: self.state.scalars[x.name].value for key, x in self.state.shared_scalars[algorithm].items()}
+            old = {key: replicas.read(scalar) for key, scalar in scalars.items()}
+            dispatcher.share(algorithm, old)
             jobs = [dispatcher.jobs(parameter, self.gradients[parameter])[0] for parameter in members]
             sums = tf.unstack(tf.reduce_sum(tf.stack(launch_all(kernels.measure, jobs, dispatcher.mode)), 0))
             new = algorithm.rule.reduction.combine(sums, dispatcher.settings(members[0]))
-            for key, value in new.items():
+            for key, value in results.checked_state(algorithm, "combine", new, old).items():
                 replicas.assign(scalars[key], value)
             dispatcher.share(algorithm, {f"next_{key}": value for key, value in new.items()})
 

@@ -14,12 +14,13 @@ import tensorflow as tf
 
 from .. import rates
 from ..groups import ParameterGroups
-from ..rule import Settings, Tensor
+from ..rule import Tensor
 from ..scopes import Strategy, detached, scope
 from ..update.algorithm import Algorithm
 from ..update.coefficients import table_row
 from .monitor import Monitor
 from .parameter import DeferredParameter, Parameter
+from .reductions import shared_scalars
 from .variables import Scalars
 
 
@@ -48,11 +49,9 @@ class OptimizerState:
         self.tables: dict[Algorithm, tf.Variable] = {}  # of hyperparameters, with a row for each parameter
         self.monitor: Monitor | None = None
 
-        shared = self.initial_shared_scalars(settings)
-        # For each algorithm with a global reduction, the names in `scalars` by the names that its rule uses.
-        self.shared_scalars = {each: {key: key for key in values} for each, values in shared.items()}
+        self.shared_scalars = shared_scalars(algorithm, settings, groups)
         initial = {"iteration": 0, "learning_rate": 0.0 if callable(rate) else rate}
-        initial.update({self.shared_scalars[a][key]: float(x) for a in shared for key, x in shared[a].items()})
+        initial.update(scalar for scalars in self.shared_scalars.values() for scalar in scalars.values())
         self.scalars = Scalars(name, {**initial, "skipped_steps": 0, "skipped_in_a_row": 0})
 
         # For the warning that nothing is being trained.
@@ -62,9 +61,9 @@ class OptimizerState:
         self._warned: set[str] = set()
         self._traces: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
-    def initial_shared_scalars(self, settings: Mapping[str, Any]) -> dict[Algorithm, Mapping[str, float]]:
-        reduction = self.algorithm.rule.reduction
-        return {self.algorithm: reduction.initial(Settings(**settings))} if reduction else {}
+    @property
+    def algorithms(self) -> list[Algorithm]:
+        return [self.algorithm, *self.groups.algorithms]
 
     @property
     def strategy(self) -> Strategy:
@@ -89,7 +88,7 @@ class OptimizerState:
 
     @property
     def variables(self) -> list[keras.Variable]:
-        shared = (name for names in self.shared_scalars.values() for name in names.values())
+        shared = (scalar.name for scalars in self.shared_scalars.values() for scalar in scalars.values())
         scalars = [self.scalars[name] for name in ("iteration", *["learning_rate"] * self.rate_is_number, *shared)]
         return [*scalars, *(variable for each in self.all_parameters for variable in each.state.variables)]
 

@@ -28,6 +28,12 @@ class Parameter:
             self.config = StaticConfig(options.algorithm, (), info.shape, self.value.dtype)
         else:
             self.config = make_config(options.algorithm, options.settings, info, self.value.dtype)
+        names = [slot.name for slot in self.specs]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(
+                f"{info.path} would have two slots named {twice[0]!r}. The rule of {options.algorithm.label} "
+                "declares it twice, or one of the optimizer's options uses that name too."
+            )
         self.shards = [Shard()]
         self.row = -1  # in its algorithm's table of hyperparameters
         self.had_sparse_gradient = False
@@ -43,8 +49,9 @@ class Parameter:
     @property
     def lazy(self) -> bool:
         """Whether the rows that a sparse gradient does not list stay as they are."""
-        settings = self.options.settings
-        return bool(settings["lazy"] or (self.config.zero_gradient_is_noop and not settings["weight_decay"]))
+        settings, config = self.options.settings, self.config
+        same_result = config.rowwise and config.zero_gradient_is_noop and not settings["weight_decay"]
+        return bool(settings["lazy"] or same_result)
 
     @property
     def accumulator_specs(self) -> tuple[SlotSpec, ...]:

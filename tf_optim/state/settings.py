@@ -13,6 +13,7 @@ from .. import rates
 from ..update.coefficients import Features
 from .optimizer_state import OptimizerState
 from .parameter import Parameter
+from .reductions import shared_scalars
 
 _SHAPE_THE_STATE = ("gradient_accumulation_steps", "shard_state")
 # A traced `scale_loss` has the last one built in.
@@ -43,7 +44,7 @@ def refresh_options(state: OptimizerState) -> None:
 
 def change_settings(state: OptimizerState, what: str, settings: Mapping[str, Any]) -> None:
     """Adopts settings in which `what` has changed, or raises and changes nothing."""
-    if state.initial_shared_scalars(settings) != state.initial_shared_scalars(state.settings):
+    if shared_scalars(state.algorithm, settings, state.groups) != state.shared_scalars:
         raise ValueError(f"`{what}` sets the starting state. Pass it to the constructor of a new optimizer.")
     changes = []
     for old in state.parameters.values():

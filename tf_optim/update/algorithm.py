@@ -8,21 +8,33 @@ from typing import NamedTuple
 from ..arguments import Number, Range
 from ..rule import Rule
 
+CUSTOM = "custom."  # starts the name of a user's algorithm, which therefore cannot pass for a built-in one
+PROVIDED = ("lr", "t", "first")  # to every rule, beside its settings
+
 
 class Algorithm(NamedTuple):
     name: str  # in saved state, which loads only into an algorithm of the same name
+    format_1_name: str  # what that format called it
     rule: Rule
     numbers: tuple[str, ...]  # settings that reach the rule as tensors
     decays: tuple[str, ...]  # as `Decay`
     options: tuple[str, ...]  # as Python values
 
     @classmethod
-    def of(cls, name: str, rule: Rule, ranges: Mapping[str, Range]) -> Algorithm:
+    def of(cls, name: str, format_1_name: str, rule: Rule, ranges: Mapping[str, Range]) -> Algorithm:
+        for key in PROVIDED:
+            if isinstance(ranges.get(key), Number):
+                raise ValueError(f"A setting cannot be named {key!r}: every rule gets `h.{key}` from the optimizer.")
         tensors = {key: kind for key, kind in ranges.items() if isinstance(kind, Number) and not kind.static}
         return cls(
             name,
+            format_1_name,
             rule,
             numbers=tuple(key for key, kind in tensors.items() if not kind.decay),
             decays=tuple(key for key, kind in tensors.items() if kind.decay),
             options=tuple(key for key in ranges if key not in tensors),
         )
+
+    @property
+    def label(self) -> str:
+        return self.name.removeprefix(CUSTOM)

@@ -75,8 +75,9 @@ class StaticConfig:
 
     @cached_property
     def zero_gradient_is_noop(self) -> bool:
-        """Whether, without weight decay, rows with a zero gradient stay as they are."""
-        return self.rowwise and self.rule.zero_gradient_is_noop({slot.name for slot in self.rule_slots})
+        """Whether, without weight decay, a zero gradient changes nothing, also in the stages around the rule."""
+        mixes_rows = self.rule.rowwise is False or self.adaptive_clip or self.centralize or self.cautious
+        return not mixes_rows and self.rule.zero_gradient_is_noop({slot.name for slot in self.rule_slots})
 
     @property
     def touches_all_rows(self) -> list[str]:
@@ -102,7 +103,9 @@ def make_config(
     def settled(slot: Slot) -> SlotSpec:
         stored = compute_dtype(dtype) if slot.exact or not h.state_dtype else tf.as_dtype(h.state_dtype)
         shape = info.shape if slot.shape is None else tuple(slot.shape)
-        return SlotSpec(slot.name, slot.initial, shape, slot.per_row and bool(info.shape), stored)
+        return SlotSpec(
+            slot.name, slot.initial, shape, slot.per_row and bool(shape) and shape[:1] == info.shape[:1], stored
+        )
 
     average = averaging.is_on(settings)
     rule_slots = rule.slots(Settings(**{**settings, **options}), info.shape)
@@ -113,6 +116,7 @@ def make_config(
     ]
     adaptive_clip = h.adaptive_clip is not None and not info.is_bias_or_norm
     centralize = h.grad_centralization and len(info.shape) > 1
+    rowwise = h.lazy if rule.rowwise is None else rule.rowwise
     return StaticConfig(
         algorithm=algorithm,
         options=tuple(sorted(options.items())),
@@ -120,7 +124,7 @@ def make_config(
         dtype=dtype,
         rule_slots=tuple(map(settled, rule_slots)),
         other_slots=tuple(map(settled, other_slots)),
-        rowwise=bool(info.shape) and rule.rowwise and not (adaptive_clip or centralize or h.cautious),
+        rowwise=bool(info.shape) and rowwise and not (adaptive_clip or centralize or h.cautious),
         clip_value=h.clipvalue is not None,
         adaptive_clip=adaptive_clip,
         l2=h.weight_decay_mode == "l2",

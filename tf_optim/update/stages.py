@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from ..rule import Result, Settings, State, Tensor
-from . import averaging, clipping, lookahead
+from . import averaging, clipping, lookahead, results
 from .coefficients import Coefficients
 from .config import StaticConfig
 
@@ -31,7 +31,8 @@ def update_parameter(
         g, h = prepare_gradient(config, w, g, c, h)
         if not (config.l2 or config.rule.decays_inside):
             w = w - w * (h.weight_decay * h.lr)
-        moved, new = config.rule.update(w, g, rule_state(config, slots), h)
+        state = rule_state(config, slots)
+        moved, new = results.checked(config.algorithm, "update", config.rule.update(w, g, state, h), w, state)
         w, changed = _cautious(w, moved, g) if config.cautious else moved, dict(new)
     if listed is not None:
         w = tf.where(by_row(listed, w), w, before)
@@ -73,7 +74,8 @@ def refresh(config: StaticConfig, w: Tensor, g: Tensor, slots: State, c: Coeffic
     """The slots that the rule's occasional step changes."""
     assert config.rule.refresh
     g, h = prepare_gradient(config, w, g, c, h)
-    return config.rule.refresh(g, rule_state(config, slots), h)
+    state = rule_state(config, slots)
+    return results.checked_state(config.algorithm, "refresh", config.rule.refresh(g, state, h), state)
 
 
 def measure(config: StaticConfig, w: Tensor, g: Tensor, slots: State, c: Coefficients, h: Settings) -> Tensor:
@@ -87,13 +89,15 @@ def evaluate(config: StaticConfig, w: Tensor, slots: State, h: Settings) -> Resu
     """The averaged weights: the rule's own, or else the weight average."""
     if not config.rule.evaluate:
         return averaging.evaluate(w, slots)
-    return config.rule.evaluate(w, rule_state(config, slots), h)
+    state = rule_state(config, slots)
+    return results.checked(config.algorithm, "evaluate", config.rule.evaluate(w, state, h), w, state)
 
 
 def resume(config: StaticConfig, w: Tensor, slots: State, h: Settings) -> Result:
     """Undoes `evaluate`, for a rule that can."""
     assert config.rule.resume
-    return config.rule.resume(w, rule_state(config, slots), h)
+    state = rule_state(config, slots)
+    return results.checked(config.algorithm, "resume", config.rule.resume(w, state, h), w, state)
 
 
 def rule_state(config: StaticConfig, slots: State) -> State:
