@@ -5,7 +5,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "devices")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=20, suppress_health_check=list(HealthCheck)

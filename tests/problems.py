@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import SHAPES, compiled, fit, seeded, small_data, small_model, values
+from helpers import SHAPES, TABLE, compiled, fit, make_variables, seeded, small_data, small_model, train, values
 
 import tf_optim
 
@@ -91,3 +91,32 @@ def backed_up_fit(folder, callbacks=()):
     model = compiled(small_model(), tf_optim.AdamW(0.05, gradient_accumulation_steps=3, use_ema=True))
     fit(model, 4, callbacks=[keras.callbacks.BackupAndRestore(str(folder)), *callbacks])
     return model.get_weights()
+
+
+# Every class is once the optimizer's own algorithm and once a group's.
+PAIRS = list(zip(NAMES, NAMES[11:] + NAMES[:11], strict=True))
+TWO = {**KERNEL, **TABLE}
+
+
+def mixed(own, other, **options):
+    """`other` trains the table of `TWO`."""
+    alone = make(other)
+    group = {"params": "table", "optimizer": other, "lr": float(alone.learning_rate.numpy())}
+    return make(own, weight_decay=0.1, groups=[{**group, **({"d0": 0.01} if other == "Prodigy" else {})}], **options)
+
+
+def train_and_finalize(optimizer, variables, steps, run=train):
+    weights = run(optimizer, variables, steps)
+    optimizer.finalize_variable_values(variables)
+    return [*weights, *values(variables)]
+
+
+def separately(own, other, steps, **options):
+    """What `train_and_finalize` must give for `mixed`, from one optimizer for each variable."""
+    first = make(own, weight_decay=0.1, **options)
+    second = make(other, weight_decay=0.1, weight_decay_mode=first.weight_decay_mode, **options)
+    results = [
+        train_and_finalize(optimizer, [variable], [[grads[i]] for grads in steps])
+        for i, (optimizer, variable) in enumerate(zip((first, second), make_variables(TWO), strict=True))
+    ]
+    return [weights for both in zip(*results, strict=True) for weights in both]

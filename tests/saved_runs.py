@@ -42,17 +42,27 @@ def new_optimizer(kind, model):
         optimizer = tf_optim.create_optimizer(model, "adamw", rate, 0.1, groups=groups, layer_decay=0.5, **options)
         optimizer.exclude_from_weight_decay([model.hidden.kernel])
         return optimizer
+    if kind == "mixed":
+        groups = [
+            {"params": model.table, "optimizer": "RowWiseAdagrad", "lr": 0.1},
+            {"params": model.top, "optimizer": tf_optim.Prodigy, "lr": 1.0, "d0": 0.01},
+        ]
+        options = {"swa_start": 0, "gradient_accumulation_steps": 2, "global_clipnorm": 1.0}
+        return tf_optim.create_optimizer(model, "adamw", 0.05, 0.1, groups=groups, **options)
     if kind == "scaled":
         return tf_optim.LossScaleOptimizer(tf_optim.Nadam(0.05), 4.0, 2)
-    return {"Prodigy": lambda: tf_optim.Prodigy(d0=0.01), "Soap": lambda: tf_optim.Soap(precondition_frequency=3)}[
-        kind
-    ]()
+    return tf_optim.Prodigy(d0=0.01) if kind == "Prodigy" else tf_optim.Soap(precondition_frequency=3)
+
+
+def new_net():
+    model = Net()
+    model(np.zeros(1, "int32"))
+    return seeded(model)
 
 
 def new_model(kind):
-    model = Net()
-    model(np.zeros(1, "int32"))
-    model.compile(optimizer=new_optimizer(kind, seeded(model)), loss="mse")
+    model = new_net()
+    model.compile(optimizer=new_optimizer(kind, model), loss="mse")
     return model
 
 
@@ -75,21 +85,29 @@ def ending(model):
 
 def save(kind, folder):
     """Also saves how the unbroken run ends."""
-    folder.mkdir(parents=True)
     model = new_model(kind)
     advance(model, 0, HALF)
+    write(model, folder)
+    np.savez(folder / "ending.npz", *ending(model))
+
+
+def write(model, folder):
+    folder.mkdir(parents=True)
     model.save(folder / "model.keras")
     model.save_weights(folder / "model.weights.h5")
     tf.train.Checkpoint(model=model, optimizer=model.optimizer).write(str(folder / "checkpoint"))
     (folder / "optimizer.pickle").write_bytes(pickle.dumps((model.get_weights(), model.optimizer)))
     (folder / "weights.pickle").write_bytes(pickle.dumps((model.get_weights(), model.optimizer.get_weights())))
-    np.savez(folder / "ending.npz", *ending(model))
 
 
 def load(kind, folder, route):
+    return read(new_model(kind), folder, route)
+
+
+def read(model, folder, route):
+    """`model` is new, and compiled like the saved one."""
     if route == "keras":
         return keras.saving.load_model(folder / "model.keras")
-    model = new_model(kind)
     if route == "weights":
         model.load_weights(folder / "model.weights.h5")
     elif route in ("checkpoint", "deferred"):

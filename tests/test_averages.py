@@ -212,3 +212,11 @@ def test_saved_training_weights_do_not_return_to_a_layer_that_the_user_has_chang
     assert_same(model.get_weights()[2:], training[2:])
     # Schedule-free weights train at a small offset from whatever average they are given.
     assert_close(layer.get_weights(), chosen, 0.1 if (kind, change) == ("schedule_free", "replaced") else 0)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("micro_batches", [[2.0, None], [None, 2.0]], ids=str)
+def test_lookahead_syncs_once_wherever_the_missing_gradient_is(micro_batches):
+    optimizer = tf_optim.SGD(1, lookahead_steps=2, gradient_accumulation_steps=2)
+    weights = train(optimizer, [named("w", 0.0), named("other", 0.0)], [[g, 0.0] for g in micro_batches * 2])
+    assert_close(weights, [-1, 0])

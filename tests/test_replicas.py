@@ -14,8 +14,8 @@ import tf_optim
 CASES = TESTS / "replicas"
 
 
-def assert_cases_pass(replicas, folder, *selection):
-    arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", CASES / "mirrored.py", *selection]
+def assert_cases_pass(replicas, folder, *selection, files=("mirrored.py", "mixed.py")):
+    arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *(CASES / name for name in files), *selection]
     assert " passed" in run_python(*arguments, REPLICAS=str(replicas), SAVED=str(folder))
 
 
@@ -27,22 +27,32 @@ def test_state_sharded_over_four_replicas_resumes_on_one_and_on_two(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("replicas", "tests"), [(4, "not lenet"), (1, "every_optimizer or fit_ends")])
+@pytest.mark.parametrize(("replicas", "tests"), [(4, ""), (1, "every_optimizer or fit_ends or separate")])
 def test_other_numbers_of_replicas(replicas, tests, tmp_path):
     assert_cases_pass(replicas, tmp_path, "-k", tests)
 
 
+EVERY_CLASS = "every_optimizer or separate_optimizers or options_sparse_gradients"
+
+
 def test_two_replicas(tmp_path):
-    assert_cases_pass(2, tmp_path, "-k", "not saved and not lenet")
+    assert_cases_pass(2, tmp_path, "-k", f"not (saved or {EVERY_CLASS})")
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("file", ["mirrored.py", "mixed.py"])
+def test_every_class_on_two_replicas(file, tmp_path):
+    assert_cases_pass(2, tmp_path, "-k", EVERY_CLASS, files=[file])
+
+
+@pytest.mark.full
 def test_lenet_recipes(tmp_path):
-    assert_cases_pass(2, tmp_path, "-k", "lenet")
+    assert_cases_pass(2, tmp_path, files=["lenet.py"])
 
 
 @pytest.mark.slow
 def test_lenet_grid(tmp_path):
-    assert_cases_pass(2, tmp_path, "-m", "slow")
+    assert_cases_pass(2, tmp_path, "-m", "slow", files=["lenet.py"])
 
 
 def start_workers(folder, *arguments):

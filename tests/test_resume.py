@@ -17,7 +17,7 @@ FIXTURES = sorted((TESTS / "data").glob("format_*/*"))
 
 
 def test_every_route_resumes_bit_for_bit_in_a_new_process(tmp_path):
-    kinds = ("everything", "scaled", "Prodigy", "Soap")
+    kinds = ("everything", "scaled", "mixed", "Prodigy", "Soap")
     for kind in kinds:
         saved_runs.save(kind, tmp_path / kind)
     output = run_python(TESTS / "saved_runs.py", tmp_path, *kinds)
@@ -36,6 +36,10 @@ def test_files_of_every_format_version_resume(folder, route):
     assert_close(
         saved_runs.ending(saved_runs.load(folder.name, folder, route)), saved_runs.expected_ending(folder), tolerance
     )
+
+
+def test_files_that_the_first_release_saved_with_users_classes_resume():
+    assert run_python(TESTS / "users_classes.py", TESTS / "data" / "users_format_1").count("resumed") == 24
 
 
 @pytest.mark.slow

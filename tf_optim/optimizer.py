@@ -18,6 +18,7 @@ from .groups import config as group_configs
 from .rule import Rule, Settings
 from .runtime import evaluation
 from .runtime.checks import checked_gradients
+from .runtime.frozen import replay_missed_steps
 from .runtime.launch import in_branch
 from .runtime.replicas import run_on_replicas
 from .runtime.skipping import DynamicLossScale, warn_if_stuck
@@ -26,7 +27,7 @@ from .saving import loader
 from .saving import weights as weight_lists
 from .saving.checkpoint import CheckpointState
 from .saving.loader import warn_of_other_state
-from .saving.snapshot import MANIFEST, Snapshot
+from .saving.snapshot import MANIFEST, SavedState
 from .state.monitor import Monitor
 from .state.optimizer_state import OptimizerState
 from .state.settings import change_settings, refresh_options, set_learning_rate
@@ -184,6 +185,7 @@ class Optimizer(keras.optimizers.Optimizer):
             return
         if any(key(variable) not in state.parameters for variable in variables):
             building.build(state, variables)
+        replay_missed_steps(state)
         if len(given) < len(variables):
             missing = [path_of(variable) for variable in variables if key(variable) not in given]
             state.warn_once(f"Gradients do not exist for variables {missing}; they are not updated.")
@@ -327,10 +329,10 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the list from `get_weights`, matched by variable; any other list is taken by position."""
-        snapshot = weight_lists.from_weights(weights, loader.take_snapshot(self._state))
+        saved = weight_lists.from_weights(weights, loader.take_snapshot(self._state))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Loading the optimizer's state replaced")
-            loader.restore(self._state, snapshot)
+            loader.restore(self._state, saved)
 
     def save_own_variables(self, store: Any) -> None:
         loader.save(self._state).write(store)
@@ -338,7 +340,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
         if MANIFEST in keys:
-            loader.restore(self._state, Snapshot.read(store))
+            loader.restore(self._state, SavedState.read(store))
         elif keys:
             warn_of_other_state(f"one with {len(keys)} variables", type(self).__name__)
 

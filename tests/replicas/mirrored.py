@@ -1,9 +1,8 @@
-"""Tests under a MirroredStrategy of $REPLICAS devices: GPUs if there are enough, else logical CPUs.
+"""Tests under a MirroredStrategy, which test_replicas.py runs.
 
-test_replicas.py runs this file. Expected values come from the same steps on one device, outside the strategy.
+Expected values come from the same steps on one device, outside the strategy.
 """
 
-import itertools
 import os
 from pathlib import Path
 
@@ -11,24 +10,23 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-
-COUNT = int(os.environ["REPLICAS"])
-KIND = "GPU" if len(tf.config.list_physical_devices("GPU")) >= COUNT else "CPU"
-if KIND == "CPU":
-    tf.config.set_logical_device_configuration(
-        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * COUNT
-    )
-strategy = tf.distribute.MirroredStrategy([f"{KIND}:{i}" for i in range(COUNT)])
-
-# The devices must be set up before any operation runs.
-from helpers import (  # noqa: E402
+from devices import (
+    COUNT,
+    KIND,
+    assert_copies_identical,
+    check_against_one_device,
+    dense_steps,
+    run_shares,
+    sparse_steps,
+    strategy,
+)
+from helpers import (
     SHAPES,
     TABLE,
     assert_close,
     assert_same,
     compiled,
     fit,
-    make_gradients,
     make_variables,
     named,
     slices,
@@ -37,69 +35,11 @@ from helpers import (  # noqa: E402
     train,
     values,
 )
-from problems import KERNEL, NAMES, embedding_model, expected_logs, id_data, make, monitored_model  # noqa: E402
+from problems import KERNEL, NAMES, embedding_model, expected_logs, id_data, make, monitored_model
 
-import tf_optim  # noqa: E402
+import tf_optim
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*touches all its rows")
-
-
-def run_shares(optimizer, variables, steps, graph=True):
-    """Each step is a list with every replica's gradients."""
-
-    def step(shares):
-        spread = strategy.experimental_distribute_values_from_function(lambda c: shares[c.replica_id_in_sync_group])
-        strategy.run(lambda grads: optimizer.apply(grads, variables), (spread,))
-
-    step = tf.function(step, autograph=False) if graph else step
-    for shares in steps:
-        step(
-            [[g if isinstance(g, tf.IndexedSlices) else tf.constant(g, tf.float32) for g in grads] for grads in shares]
-        )
-    return values(variables)
-
-
-def assert_copies_identical(variables):
-    for variable in variables:
-        copies = values(strategy.experimental_local_results(variable.value))
-        assert len(copies) == COUNT
-        assert_same(copies, copies[:1] * COUNT)
-
-
-def dense_steps(count, shapes=SHAPES):
-    """Four parts of each step's gradient, dealt out to the replicas; and their sums."""
-    parts = [make_gradients(count, shapes, seed) for seed in range(4)]
-
-    def total(some):
-        return [[sum(each) for each in zip(*step, strict=True)] for step in zip(*some, strict=True)]
-
-    return list(zip(*(total(parts[i::COUNT]) for i in range(COUNT)), strict=True)), total(parts)
-
-
-def sparse_steps(count):
-    rng, shares, totals = np.random.default_rng(0), [], []
-    for _ in range(count):
-        ids, rows = rng.integers(5, size=(COUNT, 2)), rng.normal(size=(COUNT, 2, 3))
-        shares.append([[slices(*share)] for share in zip(ids, rows, strict=True)])
-        totals.append([slices(ids.ravel(), rows.reshape(-1, 3))])
-    return shares, totals
-
-
-def check_against_one_device(new, shapes, steps, constraint=None, graph=True):
-    results = []
-    for place, run, grads in (
-        (strategy.scope(), lambda *a: run_shares(*a, graph), steps[0]),
-        (tf.name_scope("one"), train, steps[1]),
-    ):
-        with place:
-            optimizer, variables = new(), make_variables(shapes)
-        variables[0].constraint = constraint
-        weights = run(optimizer, variables, grads)
-        optimizer.finalize_variable_values(variables)
-        results.append([*weights, *values(variables)])
-        if run is not train:
-            assert_copies_identical(variables)
-    assert_close(*results)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -304,81 +244,6 @@ def test_saved_state_does_not_depend_on_the_replicas():
     for model in models:
         fit(model, data=data)
         assert_close(model.get_weights(), unbroken.get_weights())
-
-
-@pytest.fixture(scope="module")
-def lenet():
-    keras.utils.set_random_seed(0)
-    with strategy.scope():
-        layers = [keras.Input((32, 32, 1))]
-        for filters in (6, 16):
-            layers += [
-                keras.layers.Conv2D(filters, 5, activation="relu", name=f"conv_{filters}"),
-                keras.layers.MaxPool2D(),
-            ]
-        model = keras.Sequential([*layers, keras.layers.Flatten(), keras.layers.Dense(10, name="head")])
-
-    def gradients(samples):
-        with tf.GradientTape() as tape:
-            logits = model(tf.fill([samples, 32, 32, 1], 0.01))
-            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(tf.ones([samples], tf.int32), logits))
-        return loss, [g / COUNT for g in tape.gradient(loss, model.trainable_variables)]
-
-    return model, model.get_weights(), gradients
-
-
-def assert_lenet_learns(lenet, samples=8 // COUNT, graph=True, params=None, **options):
-    model, start, gradients = lenet
-    model.set_weights(start)
-    with strategy.scope():
-        optimizer = tf_optim.create_optimizer(params or model, **{"lr": 0.01, "weight_decay": 1e-5, **options})
-
-    def step():
-        strategy.run(lambda: optimizer.apply([optimizer.scale_loss(g) for g in gradients(samples)[1]]))
-
-    before, step = float(gradients(samples)[0]), tf.function(step, autograph=False) if graph else step
-    for _ in range(10):
-        step()
-    assert float(gradients(samples)[0]) < before
-
-
-RATES, DECAYS, SCALES = np.geomspace(1e-4, 0.2, 6), np.geomspace(1e-5, 0.05, 6), np.linspace(0.1, 1, 6)
-RECIPES = [
-    *(
-        {"opt": o, "nesterov": n, "filter_bias_and_bn": f}
-        for o in ("sgd", "momentum")
-        for n in (False, True)
-        for f in (False, True)
-    ),
-    *({"opt": o, "samples": n} for o in ("adam", "adamW", "rmsprop", "adagrad") for n in (1, 2, 4, 8, 16)),
-    *({"opt": "momentum", "momentum": m} for m in (0.1, 0.5, 0.99)),
-    *(
-        {"opt": "adamW", "lr": RATES[i], "weight_decay": DECAYS[(i + 3) % 6], "loss_scale": SCALES[5 - i]}
-        for i in range(6)
-    ),
-]
-
-
-@pytest.mark.parametrize("options", RECIPES, ids=str)
-def test_lenet(lenet, options):
-    assert_lenet_learns(lenet, **options)
-
-
-@pytest.mark.parametrize("graph", [False, True])
-def test_lenet_with_groups(lenet, graph):
-    variables = lenet[0].trainable_variables
-    groups = [
-        {"params": variables[4:], "lr": 0.005},
-        {"params": variables[:4], "weight_decay": 0.01, "grad_centralization": True},
-        {"order_params": variables},
-    ]
-    assert_lenet_learns(lenet, graph=graph, params=groups, opt="momentum")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("rate", "decay", "scale"), list(itertools.product(RATES, DECAYS, SCALES)))
-def test_lenet_grid(lenet, rate, decay, scale):
-    assert_lenet_learns(lenet, opt="adamW", lr=rate, weight_decay=decay, loss_scale=scale)
 
 
 def test_the_range_test_leaves_each_replica_its_statistics():

@@ -13,6 +13,7 @@ from ..update import averaging
 from ..update.precision import COMPENSATION
 from . import kernels
 from .dispatch import Dispatcher
+from .frozen import replay_missed_steps
 from .launch import Body
 from .replicas import all_replicas
 
@@ -26,6 +27,7 @@ def keeps_average(state: OptimizerState) -> bool:
 
 def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:
     """Leaves the averaged weights in the model."""
+    replay_missed_steps(state)
     averaged = _averaged(state, parameters)
     _run(state, averaged, kernels.evaluate)
     for parameter in averaged:
@@ -34,6 +36,7 @@ def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:
 
 def swap_in(state: OptimizerState) -> bool:
     """Puts the averaged weights in the model and keeps the training ones. False if that is done already."""
+    replay_missed_steps(state)
     averaged, steps = _averaged(state, _unfrozen(state)), state.steps
     if any(parameter.valid_backup(steps) for parameter in averaged):
         return False

@@ -15,15 +15,11 @@ from ..update import results
 from ..update.config import StaticConfig
 from . import kernels
 from .dispatch import Dispatcher
+from .frozen import frozen_config
 from .kernels import KernelOutputs
 from .launch import launch_all, uncompiled, when
 from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
-
-
-def frozen_config(parameter: Parameter) -> StaticConfig:
-    """A frozen variable's average goes on moving, but nothing may change its weights."""
-    return replace(parameter.config, lookahead=False, ema_overwrite=False)
 
 
 class UpdateStep:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .snapshot import Snapshot
+from .snapshot import SavedState, Snapshot
 
 _TYPES = ("int64", "float16", "bfloat16", "float32", "float64")
 
@@ -23,7 +23,7 @@ _TYPES = ("int64", "float16", "bfloat16", "float32", "float64")
 class CheckpointState(tf.Module):
     """Implements the hooks that TensorFlow's `Trackable` offers to its subclasses."""
 
-    def __init__(self, take: Callable[[], Snapshot], restore: Callable[[Snapshot], None]) -> None:
+    def __init__(self, take: Callable[[], Snapshot], restore: Callable[[SavedState], None]) -> None:
         super().__init__(name="state")
         self._take, self._restore = take, restore
 
@@ -47,12 +47,11 @@ class CheckpointState(tf.Module):
         for name, dtype, shape in manifest.get("layout", ()):
             start, used[dtype] = used[dtype], used[dtype] + math.prod(shape)
             arrays[name] = flat[dtype][start : used[dtype]].reshape(shape)
-        self._restore(Snapshot.assemble(manifest, arrays.__getitem__))
+        self._restore(SavedState(manifest, arrays.__getitem__))
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
         """For asynchronous checkpoints: a stand-in that holds the present values."""
-        held: dict[str, Any] = {}
-        self._take().write(held)
+        held = self._take().copy()
         copy = object_map.get(self) or CheckpointState(self._take, self._restore)
-        copy._take = lambda: Snapshot.read(held)
+        copy._take = lambda: held
         object_map[self] = copy

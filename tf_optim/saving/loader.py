@@ -9,15 +9,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ..runtime.frozen import replay_missed_steps
 from ..runtime.skipping import warn_if_stuck
 from ..scopes import detached
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
 from ..state.parameter_state import LISTED, ParameterState, WeightBackup
 from ..state.settings import refresh_options
-from ..structure.identity import Identity, identify
+from ..structure.identity import Identity, fingerprint, identify
 from ..update.config import SlotSpec
-from .snapshot import Record, Snapshot
+from .snapshot import Record, SavedState, Snapshot
 from .validation import AFRESH, check_record, check_snapshot, match_variables
 
 
@@ -31,8 +32,8 @@ def take_snapshot(state: OptimizerState) -> Snapshot:
     parameters, steps = list(state.parameters.values()), state.steps
     identities = identify([parameter.variable for parameter in parameters], fingerprints=tf.executing_eagerly())
     records = [
-        _record(parameter, identity, state.groups.assignments.of(parameter.variable).excluded, steps)
-        for parameter, identity in zip(parameters, identities, strict=True)
+        _record(each, identity, each.config.algorithm.name, state.groups.assignments.of(each.variable).excluded, steps)
+        for each, identity in zip(parameters, identities, strict=True)
     ]
     records += [deferred_record(parameter, steps) for parameter in state.deferred]
     scalars = {
@@ -43,18 +44,24 @@ def take_snapshot(state: OptimizerState) -> Snapshot:
     return Snapshot(state.algorithm.name, state.accumulation_steps, scalars, records, state.groups.names[:-1])
 
 
-def _record(parameter: Parameter | DeferredParameter, identity: Identity, excluded: bool, steps: int) -> Record:
+def _record(
+    parameter: Parameter | DeferredParameter, identity: Identity, algorithm: str, excluded: bool, steps: int
+) -> Record:
     own, backup = parameter.state, parameter.valid_backup(steps)
     slots = {name: own.read(name) for name in own.specs}
-    return Record(identity, slots, own.first_step, excluded, backup.values if backup else {})
+    return Record(identity, algorithm, slots, own.first_step, own.last_step, excluded, backup.values if backup else {})
 
 
 def deferred_record(parameter: DeferredParameter, steps: int) -> Record:
-    return _record(parameter, parameter.identity, parameter.excluded, steps)
+    """A variable that has stayed away for a step counts as frozen, whatever it was when it was first saved."""
+    trainable = parameter.identity.trainable and parameter.state.last_step == steps
+    identity = parameter.identity._replace(trainable=trainable)
+    return _record(parameter, identity, parameter.algorithm, parameter.excluded, steps)
 
 
-def restore(state: OptimizerState, snapshot: Snapshot) -> None:
-    """Checks everything first, so that a snapshot that does not fit changes nothing."""
+def restore(state: OptimizerState, saved: SavedState) -> None:
+    """Checks everything first, so that state that does not fit changes nothing."""
+    snapshot = saved.to_snapshot(state.algorithm)
     if snapshot.optimizer != state.algorithm.name:
         warn_of_other_state(f"tf_optim.{snapshot.optimizer}", state.algorithm.name)
         return
@@ -75,13 +82,30 @@ def restore(state: OptimizerState, snapshot: Snapshot) -> None:
     for parameter in parameters:
         if parameter not in matched:
             detached(parameter.state.reset, steps)
-    state.scalars.assign(scalars)
+    shared = dict(scalar for each in state.shared_scalars.values() for scalar in each.values())
+    state.scalars.assign({**shared, **scalars})  # an algorithm that the file lacks starts afresh
     fill(matched, steps)
     state.commit(parameters, deferred)
     state.iteration_when_finalized = scalars["iteration"]
     excluded = [parameter.variable for parameter, record in matched.items() if record.excluded]
     state.groups.assignments = state.groups.with_saved_exclusions(state.groups.assignments, excluded)
     refresh_options(state)
+    behind = {parameter: record for parameter, record in matched.items() if parameter.state.last_step is not None}
+    if behind and state.is_traced():  # the trace may run again with no call of `apply`
+        _warn_of_other_weights(behind)
+        replay_missed_steps(state)
+
+
+def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
+    for parameter, record in records.items():
+        saved = record.identity.fingerprint
+        if parameter.config.average and saved is not None and saved != detached(fingerprint, parameter.value):
+            warnings.warn(
+                f"{parameter.info.path} was frozen for some steps, which its average must make up for, but it does not "
+                "hold the saved weights yet. Restore once more, or restore before the first step is traced.",
+                stacklevel=3,
+            )
+            return
 
 
 def fill(records: Mapping[Parameter, Record], steps: int) -> None:
@@ -94,7 +118,7 @@ def _write(target: ParameterState, record: Record, steps: int) -> None:
     for name in target.specs:
         # Rows that were accumulated without a mask all count as listed.
         target.write(name, record.slots.get(name, 1.0) if name == LISTED else record.slots[name])
-    target.first_step = record.first_step
+    target.first_step, target.last_step = record.first_step, None if record.last_step == steps else record.last_step
     target.backup = WeightBackup(record.backup, steps, record.identity.fingerprint) if record.backup else None
 
 
@@ -103,7 +127,8 @@ def _deferred(state: OptimizerState, record: Record, steps: int, unverified: boo
     with keras.name_scope(state.name):
         on_host = ParameterState(record.identity.path, specs)
     _write(on_host, record, steps)
-    return DeferredParameter(record.identity, on_host, record.excluded, unverified)
+    on_host.last_step = steps if record.last_step is None else record.last_step
+    return DeferredParameter(record.identity, record.algorithm, on_host, record.excluded, unverified)
 
 
 def _warn_of_differences(state: OptimizerState, snapshot: Snapshot, scalars: Mapping[str, float]) -> None:

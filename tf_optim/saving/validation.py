@@ -26,6 +26,16 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
             f"The optimizer state was saved with `gradient_accumulation_steps` {snapshot.accumulation}, "
             f"not {state.accumulation_steps}. {AFRESH}"
         )
+    algorithms = {algorithm.name for algorithm in state.algorithms}
+    steps = int(snapshot.scalars["iteration"]) // snapshot.accumulation
+    for record in snapshot.records:
+        path, last_step = record.identity.path, record.last_step
+        if record.identity.trainable and record.algorithm not in algorithms:
+            raise _mismatch(f"It has {record.algorithm}'s state for {path}, but no group here has that algorithm.")
+        if last_step is not None and not (isinstance(last_step, int) and 0 <= last_step <= steps):
+            raise _mismatch(f"The `last_step` of {path} is {last_step!r}, after {steps} steps in all.")
+    if strangers := sorted(snapshot.scalars.keys() - state.scalars.variables.keys()):
+        raise _mismatch(f"It has the scalars {strangers}, which none of this optimizer's algorithms has.")
 
 
 def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict: bool) -> dict[int, int]:
@@ -49,6 +59,8 @@ def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict:
 
 
 def check_record(parameter: Parameter, record: Record) -> None:
+    if record.algorithm != (own := parameter.config.algorithm.name):
+        raise _mismatch(f"It has {record.algorithm}'s state for {parameter.info.path}, which {own} trains here.")
     needed = {slot.name: slot.shape for slot in parameter.specs if slot.name != LISTED}
     saved = {name: tuple(value.shape) for name, value in record.slots.items() if name != LISTED}
     if needed != saved:

@@ -156,12 +156,16 @@ class OptimizerState:
                 graph = graph.outer_graph
             self._traces.add(graph)
 
-    def refuse_if_traced(self, what: str) -> None:
-        """Raises if a live trace has the old value of `what` built in."""
+    def is_traced(self) -> bool:
+        """Whether a traced step of this optimizer still exists."""
         for _ in range(3):  # a dropped function is freed over several collections
             if self._traces:
                 gc.collect()
-        if self._traces:
+        return bool(self._traces)
+
+    def refuse_if_traced(self, what: str) -> None:
+        """Raises if a live trace has the old value of `what` built in."""
+        if self.is_traced():
             raise ValueError(
                 f"This change of `{what}` cannot reach a step that is already traced. Create a new optimizer, "
                 "or drop the traced step first (`model.compile` does) and set it then."

@@ -92,6 +92,7 @@ class DeferredParameter(NamedTuple):
     """Restored state whose variable the optimizer has not met: it is unbuilt, or the variable is frozen."""
 
     identity: Identity
+    algorithm: str
     state: ParameterState  # on the host
     excluded: bool  # from weight decay
     unverified: bool  # no state from its file has matched a variable yet

@@ -54,6 +54,7 @@ class ParameterState:
         self.specs = {slot.name: slot for slot in (*slots, *accumulators)}
         self.strategy = strategy
         self.first_step = 0  # the update steps that the optimizer had taken before it met this variable
+        self.last_step: int | None = None  # the last update step that reached this state; None: every step does
         self.backup: WeightBackup | None = None
 
         def create(specs: Sequence[SlotSpec], shard: Shard) -> dict[str, keras.Variable]:
@@ -107,6 +108,6 @@ class ParameterState:
 
     def reset(self, first_step: int) -> None:
         """Becomes the state of a variable that the optimizer meets after `first_step` update steps."""
-        self.first_step, self.backup = first_step, None
+        self.first_step, self.last_step, self.backup = first_step, None, None
         for name, slot in self.specs.items():
             self.write(name, slot.initial)

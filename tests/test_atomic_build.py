@@ -1,0 +1,59 @@
+"""A build that fails or is interrupted leaves nothing behind."""
+
+import contextlib
+import copy
+import itertools
+import sys
+
+import pytest
+from helpers import assert_same, make_gradients, make_variables, named, train, values
+
+import tf_optim
+
+GROUPS = [{"params": "*/bias", "optimizer": "Adagrad", "lr": 0.3}]
+
+
+@contextlib.contextmanager
+def interrupt_at(count, files):
+    """Raises KeyboardInterrupt before the `count`th line that runs in these files."""
+    lines = itertools.count()
+
+    def on_line(frame, event, argument):
+        if event == "line" and next(lines) == count:
+            raise KeyboardInterrupt
+        return on_line
+
+    sys.settrace(lambda frame, event, argument: on_line if frame.f_code.co_filename.endswith(files) else None)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+def test_a_retry_after_an_interrupt_at_any_line_equals_the_unbroken_run():
+    source, trained, steps = tf_optim.Adam(0.1, groups=GROUPS), make_variables(), make_gradients(3)
+    saved = train(source, trained, steps[:2])
+    source, expected = copy.deepcopy(source), train(source, trained, steps[2:])
+    for count in itertools.count():
+        optimizer, variables = copy.deepcopy(source), make_variables()
+        for variable, value in zip(variables, saved, strict=True):
+            variable.assign(value)
+        try:
+            with interrupt_at(count, ("building.py", "loader.py", "optimizer_state.py")):
+                optimizer.build(variables)
+        except KeyboardInterrupt:
+            assert_same(train(optimizer, variables, steps[2:]), expected)
+        else:
+            break
+    assert count > 100
+
+
+def test_a_refused_variable_leaves_the_others_unbuilt():
+    optimizer, variables = tf_optim.Adam(0.1, groups=GROUPS), make_variables()
+    before = values(optimizer.variables)
+    with pytest.raises((TypeError, ValueError), match="counter"):
+        optimizer.build([*variables, named("counter", 1, "int32")])
+    assert not optimizer.built
+    assert_same(values(optimizer.variables), before)
+    steps = make_gradients(2)
+    assert_same(train(optimizer, variables, steps), train(tf_optim.Adam(0.1, groups=GROUPS), make_variables(), steps))

@@ -1,0 +1,54 @@
+"""What update steps do to the state of a frozen variable, and making up for the steps that restored state has missed.
+
+A step drops a frozen variable's accumulated gradient and moves its weight average. It cannot do so while the state is
+deferred, since the weights are unknown then. They have not changed meanwhile, so the same kernels can run later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from ..rule import Tensor
+from ..scopes import detached, scope
+from ..state.optimizer_state import OptimizerState
+from ..state.parameter import Parameter
+from ..update.config import StaticConfig
+from . import accumulation, kernels
+from .dispatch import Dispatcher
+from .replicas import all_replicas
+
+
+def frozen_config(parameter: Parameter) -> StaticConfig:
+    """A frozen variable's average goes on moving, but nothing may change its weights."""
+    return replace(parameter.config, lookahead=False, ema_overwrite=False)
+
+
+def replay_missed_steps(state: OptimizerState) -> None:
+    """Call it just before the state is used: a checkpoint may restore the optimizer before the weights."""
+    behind: dict[int, list[Parameter]] = {}
+    for parameter in state.parameters.values():
+        if parameter.state.last_step is not None:
+            behind.setdefault(parameter.state.last_step, []).append(parameter)
+    for last_step, parameters in behind.items():
+        detached(_replay, state, parameters, range(last_step, state.steps))
+
+
+def _replay(state: OptimizerState, parameters: Sequence[Parameter], missed: range) -> None:
+    replicas, averaged = all_replicas(state.strategy), [each for each in parameters if each.config.average]
+
+    def move_averages(steps: Tensor) -> None:
+        dispatcher = Dispatcher(state, replicas, averaged)
+        dispatcher.compute_coefficients(steps=steps)
+        dispatcher.run(kernels.update, {each: dispatcher.jobs(each, None, frozen_config(each)) for each in averaged})
+
+    with scope(state.strategy):
+        if state.accumulation_steps > 1:
+            accumulation.clear(state, replicas, [each for each in parameters if not each.overwritten])
+        traced = tf.function(move_averages, autograph=False)
+        for steps in missed if averaged else ():
+            traced(tf.constant(steps, tf.int64))
+    for parameter in parameters:
+        parameter.state.last_step = None
