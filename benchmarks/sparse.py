@@ -55,7 +55,7 @@ def growth(condition: str) -> list[float]:
         largest = models[str(sizes[2])] = lazy_model(sizes[2], condition)
     largest.fit(batches(sizes[2], 5), verbose=0, shuffle=False)
     timing.forget_peak()
-    if condition == "accumulation":  # a median would hide the real steps, so time them in pairs
+    if condition == "accumulation":  # a median would hide the update steps, so time them in pairs
         for model in models.values():
             model.steps_per_execution, model.train_function = 2, None
     times = timing.race_fits(models, lambda rows: batches(int(rows), 60))

@@ -12,7 +12,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-CORE = ("reference", "saving", "resume", "from_keras", "groups", "averages", "loss_scale", "precision", "compilation")
+CORE = (
+    *("reference", "saving", "resume", "from_keras", "groups", "averages", "loss_scale", "precision", "compilation"),
+    *("released_interface", "own_rules", "mixed", "frozen", "atomic_build"),
+)
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def by_batches(make, epochs):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_the_average_moves_once_a_real_step(mode):
+def test_the_average_moves_once_an_update_step(mode):
     optimizer = tf_optim.SGD(1, use_ema=True, ema_momentum=0.5, gradient_accumulation_steps=2)
     assert average_after(optimizer, 6, mode) == -2.25
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from helpers import assert_close, compiled, fit, make_gradients, make_variables, slices, small_model, train
 
 import tf_optim
-from tf_optim.engine.rule import Rule, keeps
+from tf_optim.rule import Rule, keeps
 
 
 def xla_functions(function, *arguments):

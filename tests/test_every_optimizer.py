@@ -50,6 +50,7 @@ def test_descends(name):
     assert sum(np.sum((w - t) ** 2) for w, t in zip(values(variables), targets, strict=True)) < 0.95 * before
 
 
+@pytest.mark.full
 @every()
 def test_all_ways_of_running_agree(name):
     steps, options = make_gradients(12, KERNEL), {"weight_decay": 0.1, "global_clipnorm": 2.0}
@@ -58,6 +59,7 @@ def test_all_ways_of_running_agree(name):
         assert_close(train(make(name, **options), make_variables(KERNEL), steps, mode), expected)
 
 
+@pytest.mark.full
 @every()
 def test_a_sparse_gradient_gives_what_its_dense_form_gives(name):
     steps, options = sparse_gradients(4), {"lazy": False, "weight_decay": 0.1, "clipnorm": 1.0}
@@ -116,7 +118,7 @@ def test_resumes_bit_for_bit(name):
 def test_a_step_that_is_not_finite_changes_nothing(name):
     optimizer, variables = make(name, skip_nonfinite=True), make_variables()
     good = make_gradients(3)
-    bad = [[good[0][0], np.float32([1, fault, 1])] for fault in (np.nan, np.inf)]
+    bad = [[good[0][0], np.float32([1, bad_value, 1])] for bad_value in (np.nan, np.inf)]
     assert_same(
         train(optimizer, variables, [bad[0], *good[:2], bad[1], good[2]]), train(make(name), make_variables(), good)
     )

@@ -32,7 +32,7 @@ COMMON = [
 ]
 CASES = [(name, {}) for name in DROP_INS]
 CASES += [(name, {"learning_rate": 0.02, **options}) for name in DROP_INS for options in OWN[name]]
-# The common options are the engine's work, so the default run tries them on three classes.
+# The common options do not depend on the rule, so the default run tries them on three classes.
 CASES += [
     pytest.param(
         name, {"learning_rate": 0.02, **options}, marks=() if name in ("SGD", "AdamW", "Ftrl") else pytest.mark.slow

@@ -10,14 +10,18 @@ from helpers import ROOT, run_python
 import tf_optim
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OWN_PROCESS = ("devices.md", "architecture.md")  # they create a strategy, or register a class
+OWN_PROCESS = ("devices.md", "extending.md")  # they create a strategy, or register a class
 
 
 def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.full] * (page.name in OWN_PROCESS)) for page in PAGES if code_of(page)],
+    ids=lambda page: page.name,
+)
 def test_a_page_s_code_runs(page, tmp_path, monkeypatch, capsys):
     code = code_of(page) + "\nprint('page done')"
     if page.name in OWN_PROCESS:
@@ -45,6 +49,7 @@ def percentages(example, *arguments):
     return [float(x) for x in re.findall(r"[Hh]eld-out accuracy.*?([\d.]+)%", output)], output
 
 
+@pytest.mark.full
 def test_the_cnn_example():
     (accuracy,), output = percentages("train_cnn.py")
     assert accuracy >= 97

@@ -82,6 +82,7 @@ def test_matches_tensorflows_kernel(name, kernel, slots, settings, dtype, tolera
     assert_close(values(ours), [x * s for x, s in zip(values(theirs), signs, strict=False)], tolerance)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "ulp"), [("float16", 2**-10), ("bfloat16", 2**-7)])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_half_precision_is_float32_rounded_once(name, dtype, ulp):
@@ -102,6 +103,7 @@ def sparse_problems(draw):
     return shape, ids, rng.integers(-16, 16, size=(len(ids), *shape[1:])) / 8, index_dtype, rate
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", FUNCTIONS)
 @given(problem=sparse_problems(), data=st.data())
 def test_rows_equal_dense_in_any_order_and_leave_the_rest(name, problem, data):

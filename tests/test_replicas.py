@@ -32,17 +32,17 @@ def test_other_numbers_of_replicas(replicas, tests, tmp_path):
     assert_cases_pass(replicas, tmp_path, "-k", tests)
 
 
-EVERY_CLASS = "every_optimizer or separate_optimizers or options_sparse_gradients"
+QUICK = "sum_is_clipped or one_row or one_norm or overflow_on_the_second or scopes or (fit_ends and sharded)"
 
 
 def test_two_replicas(tmp_path):
-    assert_cases_pass(2, tmp_path, "-k", f"not (saved or {EVERY_CLASS})")
+    assert_cases_pass(2, tmp_path, "-k", QUICK)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("file", ["mirrored.py", "mixed.py"])
-def test_every_class_on_two_replicas(file, tmp_path):
-    assert_cases_pass(2, tmp_path, "-k", EVERY_CLASS, files=[file])
+def test_every_class_and_feature_on_two_replicas(file, tmp_path):
+    assert_cases_pass(2, tmp_path, "-k", f"not (saved or {QUICK})", files=[file])
 
 
 @pytest.mark.full

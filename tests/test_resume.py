@@ -16,6 +16,7 @@ from tf_optim.versions import FORMAT_VERSION
 FIXTURES = sorted((TESTS / "data").glob("format_*/*"))
 
 
+@pytest.mark.full
 def test_every_route_resumes_bit_for_bit_in_a_new_process(tmp_path):
     kinds = ("everything", "scaled", "mixed", "Prodigy", "Soap")
     for kind in kinds:
@@ -38,6 +39,7 @@ def test_files_of_every_format_version_resume(folder, route):
     )
 
 
+@pytest.mark.full
 def test_files_that_the_first_release_saved_with_users_classes_resume():
     assert run_python(TESTS / "users_classes.py", TESTS / "data" / "users_format_1").count("resumed") == 24
 
@@ -70,6 +72,7 @@ class Trainer(tf.Module):
         return self.w.read_value()
 
 
+@pytest.mark.full
 def test_saved_models_serve_and_train_without_tf_optim(tmp_path):
     model, x = compiled(small_model(), tf_optim.Adam(0.05, use_ema=True, ema_momentum=0.5)), small_data()[0]
     fit(model)

@@ -187,7 +187,7 @@ def test_state_that_does_not_fit_raises_and_changes_nothing(shapes, options, mes
     assert_same(values(optimizer.variables), before)
 
 
-def test_waiting_state_that_does_not_fit_raises_at_build_until_it_is_reset():
+def test_deferred_state_that_does_not_fit_raises_at_build_until_it_is_reset():
     optimizer, variables = copy.deepcopy(trained()[0]), make_variables()
     with pytest.raises(ValueError, match="reset_state"):
         optimizer.build(variables)

@@ -65,6 +65,7 @@ def test_row_wise_adagrad_matches_numpy():
     assert_close([*train(optimizer, [table], steps), optimizer.variables[-1]], [w, a])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", ["eager", "xla"])
 @pytest.mark.parametrize("options", FEATURES + TOUCH_ALL_ROWS, ids="-".join)
 @pytest.mark.filterwarnings("ignore:.*touches all its rows")
@@ -80,6 +81,7 @@ def test_features_give_the_dense_result_exactly_or_lazily(options, mode):
         assert_close([lazy[[1, 3]]], [dense[[1, 3]]])
 
 
+@pytest.mark.full
 @given(st.lists(st.lists(st.integers(0, 5), max_size=5), min_size=1, max_size=4), st.floats(0, 0.95), st.booleans())
 def test_lazy_momentum_matches_numpy_for_any_rows(batches, mu, lazy):
     (table,), rng = make_variables(TABLE), np.random.default_rng(0)
@@ -185,6 +187,7 @@ def test_the_row_path_computes_nothing_of_the_table_s_size(make):
     assert "Mul" in table_sized_results(tf_optim.Adam())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options", [{"jit_compile": True}, {"steps_per_execution": 3}, {"run_eagerly": True}], ids="-".join
 )

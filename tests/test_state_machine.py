@@ -49,10 +49,10 @@ class Run(RuleBasedStateMachine):
         sparse = slices(ids, table[: len(ids)])
         self.advance([sparse, *others], [densified(sparse), *others], sorted(set(ids)))
 
-    @rule(seed=SEEDS, fault=st.sampled_from([np.nan, np.inf]))
-    def skipped_step(self, seed, fault):
+    @rule(seed=SEEDS, bad_value=st.sampled_from([np.nan, np.inf]))
+    def skipped_step(self, seed, bad_value):
         grads = self.gradients(seed)
-        grads[seed % self.live][1, 1] = fault
+        grads[seed % self.live][1, 1] = bad_value
         self.optimizer.apply(grads, self.variables[: self.live])
         self.skips += 1
 

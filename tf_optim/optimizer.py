@@ -50,7 +50,7 @@ class Optimizer(keras.optimizers.Optimizer):
         grad_centralization: subtracts each output unit's mean gradient.
         skip_nonfinite: a step with a NaN or infinite gradient changes nothing and counts in `skipped_steps`.
         state_dtype: "bfloat16" halves the state, with stochastic rounding.
-        shard_state: under `MirroredStrategy`, keeps each piece of state on one replica only.
+        shard_state: under `MirroredStrategy`, keeps each shard of the state on one replica only.
         jit_compile: False runs the update without XLA, for debugging.
         adaptive_clip: limits each unit's gradient norm to this multiple of its weights' norm.
         cautious: drops the parts of a step that go up the gradient.

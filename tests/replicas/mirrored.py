@@ -112,7 +112,7 @@ def test_an_overflow_on_the_second_replica_is_skipped_everywhere(wrapper, accumu
     assert_copies_identical([w, optimizer.dynamic_scale])
 
 
-def test_accumulation_needs_one_all_reduce_a_real_step(monkeypatch):
+def test_accumulation_needs_one_all_reduce_an_update_step(monkeypatch):
     calls, reduce = [], strategy.extended.batch_reduce_to
 
     def counted(*arguments):

@@ -125,9 +125,9 @@ def _blocks(layers: list[Any], consumers: dict[str, set[str]] | None) -> list[li
     blocks: list[list[Any]] = []
     for i, layer in enumerate(layers):
         source = _source(layer, layers, consumers) if consumers and _is_norm(layer) and i in joined else None
-        home = next((block for block in blocks if any(x is source for x in block)), None)
+        owner = next((block for block in blocks if any(x is source for x in block)), None)
         if i in joined:
-            (home if home is not None and not bare else blocks[-1]).append(layer)
+            (owner if owner is not None and not bare else blocks[-1]).append(layer)
         else:
             blocks.append([layer])
     return blocks
