@@ -1,5 +1,7 @@
 """Small problems that many tests share. Few shapes are used, because each new one compiles a kernel."""
 
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -105,6 +107,23 @@ def fit(model, epochs=1, data=None, **options):
 def compiled(model, optimizer, **options):
     model.compile(optimizer=optimizer, loss="mse", **options)
     return model
+
+
+@contextlib.contextmanager
+def interrupt_at(count, files):
+    """Raises KeyboardInterrupt before the `count`th line that runs in these files."""
+    lines = itertools.count()
+
+    def on_line(frame, event, argument):
+        if event == "line" and next(lines) == count:
+            raise KeyboardInterrupt
+        return on_line
+
+    sys.settrace(lambda frame, event, argument: on_line if frame.f_code.co_filename.endswith(files) else None)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
 
 
 def start_python(*arguments, cwd=None, **environment):

@@ -1,33 +1,14 @@
 """A build that fails or is interrupted leaves nothing behind."""
 
-import contextlib
 import copy
 import itertools
-import sys
 
 import pytest
-from helpers import assert_same, make_gradients, make_variables, named, train, values
+from helpers import assert_same, interrupt_at, make_gradients, make_variables, named, train, values
 
 import tf_optim
 
 GROUPS = [{"params": "*/bias", "optimizer": "Adagrad", "lr": 0.3}]
-
-
-@contextlib.contextmanager
-def interrupt_at(count, files):
-    """Raises KeyboardInterrupt before the `count`th line that runs in these files."""
-    lines = itertools.count()
-
-    def on_line(frame, event, argument):
-        if event == "line" and next(lines) == count:
-            raise KeyboardInterrupt
-        return on_line
-
-    sys.settrace(lambda frame, event, argument: on_line if frame.f_code.co_filename.endswith(files) else None)
-    try:
-        yield
-    finally:
-        sys.settrace(None)
 
 
 def test_a_retry_after_an_interrupt_at_any_line_equals_the_unbroken_run():

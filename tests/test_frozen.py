@@ -3,7 +3,7 @@
 import pytest
 import saved_runs
 import tensorflow as tf
-from helpers import assert_same, compiled, fit, named, small_data, small_model, train
+from helpers import assert_same, compiled, fit, interrupt_at, named, small_data, small_model, train
 from saved_runs import advance
 
 import tf_optim
@@ -101,6 +101,15 @@ def test_a_plain_list_keeps_the_missed_steps():
     assert b.numpy() == -15
 
 
+@pytest.mark.parametrize("line", range(12, 20))
+def test_an_interrupt_while_they_are_made_up_for_repeats_none(line):
+    optimizer, _, b = behind()
+    with pytest.raises(KeyboardInterrupt), interrupt_at(line, "runtime/frozen.py"):
+        optimizer.finalize_variable_values([b])
+    optimizer.finalize_variable_values([b])
+    assert b.numpy() == -15
+
+
 @pytest.mark.parametrize("weights_first", [True, False])
 def test_restoring_under_a_live_trace_makes_up_for_them_at_once(weights_first):
     source, a, b = behind()
@@ -125,3 +134,14 @@ def test_the_average_never_overwrites_a_frozen_variable():
     b.assign(5.0)
     train(optimizer, [a], [[1.0]] * 4)
     assert b.numpy() == 5
+
+
+@pytest.mark.parametrize(("frozen", "expected"), [(False, [1, 9, 9, 3]), (True, [1, 1, 1, 3])])
+def test_an_overwritten_variable_s_value_never_reaches_the_next_accumulation(frozen, expected):
+    optimizer, w, scale = tf_optim.SGD(gradient_accumulation_steps=2), named("w", 0.0), named("scale", 1.0)
+    scale.overwrite_with_gradient, seen = True, []
+    for value in (9.0, None, 2.0, 3.0):
+        scale.trainable = not (frozen and value is None)
+        optimizer.apply([1.0], [w]) if value is None else optimizer.apply([1.0, value], [w, scale])
+        seen.append(scale.numpy())
+    assert seen == expected

@@ -67,6 +67,7 @@ def test_lazy_is_the_user_s_word_that_rows_are_independent():
         (lambda w, g, s, h: (w - g, {"average": g}), ValueError, "`update` of Mine: 'average'"),
         (lambda w, g, s, h: (w - g, {"momentum": g[0]}), ValueError, r"shape \(3,\) for the 'momentum' of shape"),
         (lambda w, g, s, h: (w[None] - g, {}), ValueError, r"shape \(1, 6, 3\) for the weights of shape \(6, 3\)"),
+        (lambda w, g, s, h: (tf.cast(w, tf.float64), {}), TypeError, "float64 weights, but was given float32"),
         (lambda w, g, s, h: w - g, TypeError, "the weights and a dict of state"),
         (lambda w, g, s, h: (w - g, g), TypeError, "state as a dict"),
     ],
@@ -103,7 +104,9 @@ def test_unknown_state_from_any_other_function_is_named(hooks):
         run()
 
 
-@pytest.mark.parametrize("name", ["gradient_scale", "unscale", "clip_limit", "rate_index", "lr_scale", "first_step"])
+@pytest.mark.parametrize(
+    "name", ["gradient_scale", "unscale", "clip_limit", "rate_index", "lr_scale", "first_step", "replace"]
+)
 def test_a_setting_s_name_changes_no_other_stage(name):
     cls = optimizer_class(lambda w, g, s, h: (w - h.lr * g + getattr(h, name), {}), ranges={name: POSITIVE})
     assert_close(train(cls(1.0, clipnorm=1.0, **{name: 7.0}), [named("w", 0.0)], [[100.0]]), [7 - 1])

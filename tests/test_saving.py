@@ -19,6 +19,7 @@ from helpers import (
     make_gradients,
     make_variables,
     named,
+    slices,
     small_model,
     train,
     values,
@@ -336,3 +337,22 @@ def test_a_new_head_needs_the_saved_state_to_be_reset(tmp_path):
     model.optimizer.reset_state()
     fit(model)
     assert int(model.optimizer.iterations) == 4
+
+
+@pytest.mark.parametrize("how", ["excluding", "loading"])
+def test_an_exclusion_that_cannot_reach_a_traced_step_changes_nothing(how):
+    """Without decay, Adagrad's sparse step is another kernel."""
+    table, (source, optimizer) = named("table", np.ones((6, 3))), (tf_optim.Adagrad(weight_decay=0.1) for _ in range(2))
+    source.exclude_from_weight_decay([table])
+    source.build([table])
+    step = tf.function(lambda: optimizer.apply([slices([1], np.ones((1, 3)))], [table]))
+    step()
+    before = optimizer.get_config(), optimizer.get_weights()
+    with pytest.raises(ValueError, match="already traced"):
+        optimizer.set_weights(source.get_weights()) if how == "loading" else optimizer.exclude_from_weight_decay(
+            [table]
+        )
+    assert optimizer.get_config() == before[0]
+    assert_same(optimizer.get_weights(), before[1])
+    optimizer.epsilon = 1e-5
+    assert optimizer.plan()[0]["weight_decay"] == 0.1

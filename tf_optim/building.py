@@ -49,6 +49,7 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
     if len(variables) == len(everything):  # take their order, as a reloaded model would
         everything = {key(variable): everything[key(variable)] for variable in variables}
     taken = set(map(id, restored.values()))
+    # Once some of a file's state has matched, the file is this model's, and the rest may be for frozen variables.
     left = [each._replace(unverified=each.unverified and not taken) for each in state.deferred if id(each) not in taken]
     # Assignments without parameters do no harm: the next build reuses them.
     state.groups.assignments = assignments

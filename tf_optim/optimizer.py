@@ -30,7 +30,7 @@ from .saving.loader import warn_of_other_state
 from .saving.snapshot import MANIFEST, SavedState
 from .state.monitor import Monitor
 from .state.optimizer_state import OptimizerState
-from .state.settings import change_settings, refresh_options, set_learning_rate
+from .state.settings import add_exclusions, change_settings, set_learning_rate
 from .state.variables import common_name
 from .structure.variables import key, path_of
 
@@ -207,8 +207,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
         Calls add up, and they take effect after `build` too.
         """
-        self._state.groups.exclude(var_list, var_names)
-        refresh_options(self._state)
+        add_exclusions(self._state, var_list, var_names)
 
     def attach_model(
         self, model: Any, variables: Sequence[Any] | None, *, filter_bias_and_bn: bool, layer_decay: Any, blocks: Any

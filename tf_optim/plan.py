@@ -47,7 +47,7 @@ def describe(state: OptimizerState) -> list[dict[str, Any]]:
                 "dtype": parameter.value.dtype.name,
                 "weights": parameter.config.size,
                 "group": names[options.group],
-                "rule": dict(parameter.config.options).get("rule", options.algorithm.label),
+                "rule": dict(parameter.config.static_settings).get("rule", options.algorithm.label),
                 "learning_rate": rates[options.rate_index] * options.lr_scale,
                 "weight_decay": options.settings["weight_decay"] or 0.0,
                 "weight_decay_mode": options.settings["weight_decay_mode"],

@@ -114,7 +114,7 @@ def _replaced(value: Any, copies: Mapping[int, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _on_loan(model: keras.Model) -> Iterator[None]:
+def _restored_afterwards(model: keras.Model) -> Iterator[None]:
     """Inside, the model trains with copies of its optimizers (a GAN has several). Afterwards all is as it was."""
     holders = [vars(layer) for layer in all_layers(model)]
     held = [leaf for attributes in holders for leaf in _leaves(attributes)]
@@ -182,7 +182,7 @@ def find_learning_rate(
     if not model.built:  # there must be weights to put back
         model.evaluate(data, y, batch_size=batch_size, steps=1, verbose=0)
     sweep = _Sweep(np.geomspace(low, high, steps).tolist(), verbose)
-    with _on_loan(model), warnings.catch_warnings():
+    with _restored_afterwards(model), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The last steps .* were skipped")
         shuffle = hasattr(keras.tree.flatten(data)[0], "shape")
         model.fit(data, y, batch_size=batch_size, epochs=steps, shuffle=shuffle, callbacks=[sweep], verbose=0)

@@ -71,7 +71,7 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
         elif name in BUILT_IN:
             package = "tf_optim.custom"
             warnings.warn(
-                f"The name {name!r} now means {cls.__module__}.{cls.__name__} in `create_optimizer` and in groups. "
+                f"The name {name!r} now means {cls.__module__}.{cls.__name__}. "
                 f"Files that were saved with tf_optim.{BUILT_IN[name].cls.__name__} still load as that class.",
                 stacklevel=2,
             )
@@ -109,8 +109,8 @@ def list_optimizers(**capabilities: bool) -> list[str]:
     """
     names = []
     for entry in REGISTRY.values():
-        if strangers := capabilities.keys() - entry.capabilities.keys():
-            raise TypeError(unknown("capability", min(strangers), entry.capabilities))
+        if extra := capabilities.keys() - entry.capabilities.keys():
+            raise TypeError(unknown("capability", min(extra), entry.capabilities))
         if capabilities.items() <= entry.capabilities.items():
             names.append(entry.cls.__name__)
     return sorted(names, key=str.lower)

@@ -149,7 +149,8 @@ class Rule:
         update: `(w, g, state, h) -> (w, state)`. State that it does not return stays as it is.
         slots: the state to keep for a variable of a given shape.
         derive: further scalars for `h`, computed in float64, for all variables at once.
-        specialize: further Python values for `h`; each distinct result gets its own kernel.
+        specialize: further Python values for `h`; each distinct result gets its own kernel. One named `rule`
+            is what `plan()` and `summary()` call the algorithm for that variable.
         rowwise: whether rows are independent, so that a sparse gradient can stay sparse and state can be split by
             rows. None assumes so only where the user sets `lazy`; False refuses `lazy`.
         zero_gradient_is_noop: given its slots' names, whether a zero gradient changes nothing.

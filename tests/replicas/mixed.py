@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import saved_runs
+import tensorflow as tf
 from devices import COUNT, assert_copies_identical, dense_steps, run_shares, sparse_steps, strategy
 from helpers import assert_close, assert_same, compiled, fit, make_variables, named
 from problems import KERNEL, PAIRS, TWO, embedding_model, id_data, mixed, separately, train_and_finalize
 
 import tf_optim
+from tf_optim.rule import GlobalReduction, Rule, keeps
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*touches all its rows")
 
@@ -65,3 +67,14 @@ def test_a_sharded_fit_resumes_with_a_frozen_table_and_ends_where_one_device_doe
         resumed, unbroken = run(recommender(), reload), run(recommender(), lambda model: model)
     assert_same(resumed, unbroken)
     assert_close(resumed, run(recommender(), lambda model: model))
+
+
+def test_a_global_reduction_sees_all_rows_of_sharded_state():
+    total = GlobalReduction(lambda h: {"s": 0.0}, lambda w, g, s, h: [tf.reduce_sum(g)], lambda sums, h: {"s": sums[0]})
+
+    class Summing(tf_optim.Optimizer):
+        rule = Rule(lambda w, g, s, h: (w - h.next_s, {"m": g}), keeps("m"), rowwise=True, reduction=total)
+
+    with strategy.scope():
+        optimizer, w = Summing(1.0, shard_state=True), named("w", np.zeros((4, 1)))
+    assert_same(run_shares(optimizer, [w], [[[np.ones((4, 1))]] * COUNT]), [np.full((4, 1), -4 * COUNT)])

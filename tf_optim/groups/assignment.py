@@ -12,7 +12,7 @@ from ..structure.variables import key, path_of
 
 class Assignment(NamedTuple):
     group: int | None = None
-    height: int = 0  # depths between the variable and the output
+    height: int = 0  # for layer decay: 0 at the head, and 1 more for each depth toward the input
     head: bool = False
     excluded: bool = False  # by `exclude_from_weight_decay`
     position: int | None = None  # in the gradients of `apply(grads)`
@@ -47,9 +47,9 @@ class Assignments(NamedTuple):
         taken = set(pairs.values())
         lost = [identity for j, (identity, _) in enumerate(self.saved) if j not in taken]
         if len(pairs) < len(variables) and any(identity.trainable for identity in lost):
-            stranger = next(variable for i, variable in enumerate(variables) if i not in pairs)
+            unmatched = next(variable for i, variable in enumerate(variables) if i not in pairs)
             raise ValueError(
                 f"This optimizer's groups were made for other variables: it knows {lost[0]}, "
-                f"but not {path_of(stranger)}."
+                f"but not {path_of(unmatched)}."
             )
         return pairs

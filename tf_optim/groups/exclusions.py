@@ -28,26 +28,25 @@ def is_named(path: str, expressions: Sequence[str]) -> bool:
 class Exclusions:
     """Variables and layers, and regular expressions for names. Only the latter can be saved as they are."""
 
-    def __init__(self, names: Sequence[str] = ()) -> None:
-        self.objects, self.names = Selection([], "`var_list`"), list(names)
+    def __init__(self, names: Sequence[str] = (), objects: Any = ()) -> None:
+        self.objects, self.names = Selection(objects, "`var_list`"), list(names)
 
     def __bool__(self) -> bool:
         return bool(self.objects.items or self.names)
 
-    def add(self, var_list: Any, var_names: Any) -> list[str]:
-        """Checks both arguments first. Returns the new expressions."""
+    def adding(self, var_list: Any, var_names: Any) -> Exclusions:
+        """These exclusions and the given ones."""
         names = [var_names] if isinstance(var_names, str) else list(var_names or ())
         for name in names:
             try:
                 re.compile(name)
             except (re.error, TypeError) as error:
                 raise ValueError(f"`var_names` must hold regular expressions; got {name!r}: {error}.") from None
-        added = Selection([] if var_list is None else var_list, "`var_list`")
-        if added.patterns:
-            raise TypeError(f"`var_list` takes variables or layers; give {added.patterns[0]!r} in `var_names`.")
-        self.objects.items += added.items
-        self.names += names
-        return names
+        both = Exclusions([*self.names, *names], () if var_list is None else var_list)
+        if patterns := both.objects.patterns:
+            raise TypeError(f"`var_list` takes variables or layers; give {patterns[0]!r} in `var_names`.")
+        both.objects.items[:0] = self.objects.items
+        return both
 
     def test(self, by_name: bool = True) -> Callable[[Any], bool]:
         """Tells whether a variable is excluded, given the variables that the layers have now."""

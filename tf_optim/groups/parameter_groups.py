@@ -145,11 +145,11 @@ class ParameterGroups:
             live, tuple(x for j, x in enumerate(before.saved) if j not in taken), before.checked or check
         )
 
-    def exclude(self, var_list: Any, var_names: Any) -> None:
-        """Adds exclusions from weight decay, for variables that are assigned already too."""
-        names, before = self.exclusions.add(var_list, var_names), self.assignments
+    def with_exclusions(self, exclusions: Exclusions) -> Assignments:
+        """The present assignments under `exclusions`, which go on from the present ones. Changes nothing."""
+        names, before = exclusions.names[len(self.exclusions.names) :], self.assignments
         saved = tuple((x, a._replace(excluded=a.excluded or is_named(x.path, names))) for x, a in before.saved)
-        self.assignments = before.excluding(filter(self.exclusions.test(), before.variables))._replace(saved=saved)
+        return before.excluding(filter(exclusions.test(), before.variables))._replace(saved=saved)
 
     def with_saved_exclusions(self, assignments: Assignments, excluded: Sequence[Any]) -> Assignments:
         """The exclusions in saved state count unless this optimizer has some of its own."""

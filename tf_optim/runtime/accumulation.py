@@ -47,7 +47,7 @@ def clear(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parame
     launch_all(_clear, [job for parameter in parameters for job in _jobs(replicas, parameter, mode)], mode)
 
 
-def release(state: OptimizerState, replicas: Replicas, last: Gradients, update: Callable[..., None]) -> None:
+def update_and_clear(state: OptimizerState, replicas: Replicas, last: Gradients, update: Callable[..., None]) -> None:
     """Calls `update` with the accumulated gradients, summed over replicas, and clears the accumulators.
 
     It cannot return them instead, since a lazy table's come in one of two forms, which only the running step picks.

@@ -42,7 +42,7 @@ class Dispatcher:
         Args:
             rates: the learning rates that a parameter's `rate_index` picks from.
             unscale: a factor for all gradients.
-            norms: of the gradients, which belong to the first of the parameters.
+            norms: one for each gradient. The parameters that have a gradient come first, in the same order.
             steps: the update steps taken before this one, if not the optimizer's present count.
         """
         state, features = self.state, Features.of(self.state.settings)

@@ -33,22 +33,29 @@ def replay_missed_steps(state: OptimizerState) -> None:
         if parameter.state.last_step is not None:
             behind.setdefault(parameter.state.last_step, []).append(parameter)
     for last_step, parameters in behind.items():
-        detached(_replay, state, parameters, range(last_step, state.steps))
+        _replay(state, parameters, range(last_step, state.steps))
 
 
 def _replay(state: OptimizerState, parameters: Sequence[Parameter], missed: range) -> None:
+    """Ctrl-C lets a detached function finish, so it falls between two steps, and the next call goes on from there."""
     replicas, averaged = all_replicas(state.strategy), [each for each in parameters if each.config.average]
 
+    @tf.function(autograph=False)
     def move_averages(steps: Tensor) -> None:
         dispatcher = Dispatcher(state, replicas, averaged)
         dispatcher.compute_coefficients(steps=steps)
         dispatcher.run(kernels.update, {each: dispatcher.jobs(each, None, frozen_config(each)) for each in averaged})
 
-    with scope(state.strategy):
-        if state.accumulation_steps > 1:
-            accumulation.clear(state, replicas, [each for each in parameters if not each.overwritten])
-        traced = tf.function(move_averages, autograph=False)
-        for steps in missed if averaged else ():
-            traced(tf.constant(steps, tf.int64))
+    def replay(steps: int) -> None:
+        with scope(state.strategy):
+            if steps == missed.start and state.accumulation_steps > 1:
+                accumulation.clear(state, replicas, parameters)
+            if averaged:
+                move_averages(tf.constant(steps, tf.int64))
+        for parameter in parameters:
+            parameter.state.last_step = steps + 1
+
+    for steps in missed if averaged else missed[:1]:
+        detached(replay, steps)
     for parameter in parameters:
         parameter.state.last_step = None

@@ -107,5 +107,5 @@ def run(
         result = launch(_kernel, call, [scalars, *(value.handle for value in held.values()), *parts], "xla")
     if result is None or not is_sparse:
         return result
-    listed = tf.reverse(tf.where(parts[0] >= 0)[:, 0], [0])  # merged ids fall
+    listed = tf.reverse(tf.where(parts[0] >= 0)[:, 0], [0])  # `merge` sorts ids in descending order
     return tf.IndexedSlices(tf.gather(result, listed), tf.gather(parts[0], listed), tf.constant(shape))

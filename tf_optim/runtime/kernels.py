@@ -155,25 +155,25 @@ def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
 def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
     assert isinstance(inputs.gradient, Rows)
     ids, g = inputs.gradient
-    listed = _View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
-    c, h = listed.c, listed.h
-    w, changed = stages.update_parameter(spec.config, listed.w, g, listed.slots, c, h)
-    new = listed.rounded(w, changed)
+    rows = _View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
+    c, h = rows.c, rows.h
+    w, changed = stages.update_parameter(spec.config, rows.w, g, rows.slots, c, h)
+    new = rows.rounded(w, changed)
 
     def move_all_rows() -> None:
         view = _View(spec, inputs)
         w, changed = stages.update_parameter(spec.config, view.w, tf.zeros_like(view.w), view.slots, c, h)
-        # With no gradient to read, XLA computes the new weights from the old state, so they must go first.
+        # XLA computes these weights from the old slots. Unless it does so before it writes the slots, it copies them.
         first = {slot.name for slot in spec.config.rule_slots if slot.shape == spec.config.shape}
         view.store(*view.rounded(w, {name: after(w, x, h) if name in first else x for name, x in changed.items()}))
 
     if not spec.lazy:
         # The listed rows are computed from the old values, all rows move, and the listed ones are replaced. Fused,
         # these steps need copies of the table. XLA fuses nothing across a branch, so the pass over the table is in
-        # one, whose condition always holds but waits for the rows.
+        # one. Its condition is always true; it reads the new rows only so that XLA computes them before the pass.
         waits = [tf.math.is_nan(tf.reshape(x, [-1])[0]) for x in (new[0], *new[1].values()) if x is not None]
         when((c.t > 0) | tf.reduce_any(waits), move_all_rows)()
-    return KernelOutputs(listed.store(*new), listed.squared_norms(w))
+    return KernelOutputs(rows.store(*new), rows.squared_norms(w))
 
 
 def measure(spec: KernelSpec, *tensors: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ class Job(NamedTuple):
     static: Hashable
     tensors: Sequence[Tensor]
     device: str
-    weights: int
+    size: int  # of the variable
 
 
 def _several(static: tuple[Body, tuple[tuple[Hashable, int], ...], Mode], *tensors: Tensor) -> list[Any]:
@@ -116,12 +116,12 @@ def _launches(jobs: Sequence[Job]) -> list[list[int]]:
     launches: list[list[int]] = []
     filling: dict[str, list[int]] = {}
     for indices in kinds.values():
-        size = _launch_size(len(indices), jobs[indices[0]].weights)
+        size = _launch_size(len(indices), jobs[indices[0]].size)
         whole = len(indices) // size * size
         launches += [indices[start : start + size] for start in range(0, whole, size)]
         for index in indices[whole:]:
             mixed = filling.get(jobs[index].device)
-            if not mixed or len(mixed) == LAUNCH_TENSORS or sum(jobs[i].weights for i in mixed) > LAUNCH_WEIGHTS:
+            if not mixed or len(mixed) == LAUNCH_TENSORS or sum(jobs[i].size for i in mixed) > LAUNCH_WEIGHTS:
                 mixed = filling[jobs[index].device] = []
                 launches.append(mixed)
             mixed.append(index)
@@ -129,7 +129,7 @@ def _launches(jobs: Sequence[Job]) -> list[list[int]]:
 
 
 def launch_all(body: Body, jobs: Sequence[Job], mode: Mode) -> list[Any]:
-    """The result of `body` for each job. All kernels are traced first, so one that raises leaves nothing written."""
+    """The result of `body` for each job. Unless in Python, all are traced first: an error then leaves all unwritten."""
     results: list[Any] = [None] * len(jobs)
     if mode == "python":
         for index, job in enumerate(jobs):

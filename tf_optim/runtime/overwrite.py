@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from ..rule import Tensor
+from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from ..state.parameter_state import ACCUMULATOR
 from .launch import when
@@ -29,11 +30,25 @@ def separate(replicas: Replicas, gradients: Gradients) -> tuple[Gradients, dict[
     return {p: copies for p, copies in gradients.items() if p not in values}, values
 
 
-def assign(replicas: Replicas, values: Mapping[Parameter, Tensor], due: Tensor | None) -> None:
-    """In an accumulation, keeps the largest value so far and assigns it when the update step is `due`."""
-    for parameter, value in values.items():
+def assign(
+    state: OptimizerState,
+    replicas: Replicas,
+    values: Mapping[Parameter, Tensor],
+    finite: Tensor | None,
+    due: Tensor | None,
+) -> None:
+    """Does nothing unless `finite`. In an accumulation, keeps the largest value until the update step is `due`."""
+    for parameter in (each for each in state.parameters.values() if each.overwritten):
         if due is not None:
-            kept = parameter.state.accumulators[ACCUMULATOR].value
-            value = tf.maximum(replicas.read(kept), tf.cast(value, kept.dtype))
-            replicas.assign(kept, tf.where(due, tf.zeros_like(value), value))
-        when(due, replicas.assign)(parameter.value, tf.cast(value, parameter.value.dtype))
+            when(finite, _accumulate)(replicas, parameter, values.get(parameter), due)
+        elif parameter in values:
+            when(finite, replicas.assign)(parameter.value, tf.cast(values[parameter], parameter.value.dtype))
+
+
+def _accumulate(replicas: Replicas, parameter: Parameter, value: Tensor | None, due: Tensor) -> None:
+    kept = parameter.state.accumulators[ACCUMULATOR].value
+    largest = replicas.read(kept) if value is None else tf.maximum(replicas.read(kept), tf.cast(value, kept.dtype))
+    replicas.assign(kept, tf.where(due, tf.zeros_like(largest), largest))
+    if value is None:  # an earlier micro-batch may have given one. A frozen variable's is dropped
+        due = due & tf.reduce_any(largest > 0) & bool(parameter.variable.trainable)
+    when(due, replicas.assign)(parameter.value, tf.cast(largest, parameter.value.dtype))

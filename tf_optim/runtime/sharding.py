@@ -10,7 +10,7 @@ from ..state.parameter_state import Shard
 from ..update.config import StaticConfig
 
 # A tensor is split when it is more than this share of what one replica should hold. Whole tensors are
-# dealt out largest first, so no replica exceeds its due by more than the same share.
+# dealt out largest first, so no replica exceeds an even share by more than that.
 DOMINANT = 0.2
 
 
@@ -39,10 +39,11 @@ def assign_shards(new: Sequence[Parameter], existing: Iterable[Parameter]) -> No
     for parameter in existing:
         add_load(parameter)
     sizes = {parameter: shard_bytes(parameter.config, Shard()) for parameter in new}
-    due = (sum(sizes.values()) + sum(loads)) / count
+    even_share = (sum(sizes.values()) + sum(loads)) / count
     for parameter, size in sorted(sizes.items(), key=lambda item: -item[1]):
         config = parameter.config
-        if size > DOMINANT * due and config.rowwise and config.shape[0] >= count:
+        # A global reduction measures each variable in one kernel, which needs all of its slots.
+        if size > DOMINANT * even_share and config.rowwise and not config.rule.reduction and config.shape[0] >= count:
             edges = [config.shape[0] * i // count for i in range(count + 1)]
             parameter.shards = [Shard(i, (edges[i], edges[i + 1])) for i in range(count)]
         elif size:  # a variable without slots is updated everywhere

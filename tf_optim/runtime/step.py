@@ -61,11 +61,10 @@ def apply_step(
     if accumulating:
         due = accumulation.is_last_micro_batch(state, replicas, finite)
         when(finite, accumulation.add)(state, replicas, gradients, unscale)
-        when(due, accumulation.release)(state, replicas, gradients, update)
+        when(due, accumulation.update_and_clear)(state, replicas, gradients, update)
     else:
         when(finite, update)(gradients, unscale, norms)
-    if new_values:
-        when(finite, overwrite.assign)(replicas, new_values, due)
+    overwrite.assign(state, replicas, new_values, finite, due)
 
     # 5. Count the step or the skip, and adjust the loss scale.
     iteration = state.scalars["iteration"].value

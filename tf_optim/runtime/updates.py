@@ -73,7 +73,7 @@ class UpdateStep:
         dispatcher, monitored, jobs = self.dispatcher, self.state.monitor is not None, {}
         for place, (parameter, gradients) in enumerate(self.gradients.items()):
             config, unused = parameter.config, parameter in self.possibly_unused
-            # The average is of all rows, and of constrained weights. Where this kernel has neither, it comes later.
+            # The average needs all rows, after the constraint. If this kernel cannot give that, it comes later.
             if config.average:
                 spec = dispatcher.spec(parameter, gradients[0])
                 if unused or parameter.constraint or (spec.lazy and spec.by_rows):

@@ -15,7 +15,7 @@ from ..scopes import detached
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
 from ..state.parameter_state import LISTED, ParameterState, WeightBackup
-from ..state.settings import refresh_options
+from ..state.settings import change_settings
 from ..structure.identity import Identity, fingerprint, identify
 from ..update.config import SlotSpec
 from .snapshot import Record, SavedState, Snapshot
@@ -78,6 +78,9 @@ def restore(state: OptimizerState, saved: SavedState) -> None:
     unmatched = [record for j, record in enumerate(records) if j not in taken]
     deferred = detached(lambda: [_deferred(state, record, steps, unverified=not pairs) for record in unmatched])
     _warn_of_differences(state, snapshot, scalars)
+    excluded = [parameter.variable for parameter, record in matched.items() if record.excluded]
+    assignments = state.groups.with_saved_exclusions(state.groups.assignments, excluded)
+    change_settings(state, "weight_decay", state.settings, assignments)  # the last thing that can refuse
 
     for parameter in parameters:
         if parameter not in matched:
@@ -87,9 +90,7 @@ def restore(state: OptimizerState, saved: SavedState) -> None:
     fill(matched, steps)
     state.commit(parameters, deferred)
     state.iteration_when_finalized = scalars["iteration"]
-    excluded = [parameter.variable for parameter, record in matched.items() if record.excluded]
-    state.groups.assignments = state.groups.with_saved_exclusions(state.groups.assignments, excluded)
-    refresh_options(state)
+    state.write_tables()
     behind = {parameter: record for parameter, record in matched.items() if parameter.state.last_step is not None}
     if behind and state.is_traced():  # the trace may run again with no call of `apply`
         _warn_of_other_weights(behind)

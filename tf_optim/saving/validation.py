@@ -34,8 +34,8 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
             raise _mismatch(f"It has {record.algorithm}'s state for {path}, but no group here has that algorithm.")
         if last_step is not None and not (isinstance(last_step, int) and 0 <= last_step <= steps):
             raise _mismatch(f"The `last_step` of {path} is {last_step!r}, after {steps} steps in all.")
-    if strangers := sorted(snapshot.scalars.keys() - state.scalars.variables.keys()):
-        raise _mismatch(f"It has the scalars {strangers}, which none of this optimizer's algorithms has.")
+    if extra := sorted(snapshot.scalars.keys() - state.scalars.variables.keys()):
+        raise _mismatch(f"It has the scalars {extra}, which none of this optimizer's algorithms has.")
 
 
 def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict: bool) -> dict[int, int]:
@@ -53,8 +53,8 @@ def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict:
     taken = set(pairs.values())
     lost = [identity for j, identity in enumerate(saved) if j not in taken and identity.trainable]
     if strict and lost and len(pairs) < len(variables):
-        stranger = next(identity for i, identity in enumerate(current) if i not in pairs)
-        raise _mismatch(f"The variable {stranger} has no saved state, and the saved {lost[0]} no variable.")
+        unmatched = next(identity for i, identity in enumerate(current) if i not in pairs)
+        raise _mismatch(f"The variable {unmatched} has no saved state, and the saved {lost[0]} no variable.")
     return pairs
 
 

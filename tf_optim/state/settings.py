@@ -10,13 +10,14 @@ import keras
 import tensorflow as tf
 
 from .. import rates
+from ..groups import Assignments
 from ..update.coefficients import Features
 from .optimizer_state import OptimizerState
 from .parameter import Parameter
 from .reductions import shared_scalars
 
 _SHAPE_THE_STATE = ("gradient_accumulation_steps", "shard_state")
-# A traced `scale_loss` has the last one built in.
+# `loss_scale_factor` is among these because a traced `scale_loss` holds it as a constant.
 _SHAPE_THE_STEP = ("skip_nonfinite", "lazy", "jit_compile", "loss_scale_factor")
 
 
@@ -34,21 +35,25 @@ def set_learning_rate(state: OptimizerState, value: Any) -> None:
     elif rate is not state.rate:
         state.refuse_if_traced("learning_rate")
         state.rate, state.rate_is_number = rate, False
-        refresh_options(state)
+        change_settings(state, "learning_rate", state.settings)
 
 
-def refresh_options(state: OptimizerState) -> None:
-    """Brings the parameters up to date with the groups and the exclusions from weight decay."""
-    change_settings(state, "weight_decay", state.settings)
+def add_exclusions(state: OptimizerState, var_list: Any, var_names: Any) -> None:
+    exclusions = state.groups.exclusions.adding(var_list, var_names)
+    change_settings(state, "weight_decay", state.settings, state.groups.with_exclusions(exclusions))
+    state.groups.exclusions = exclusions
 
 
-def change_settings(state: OptimizerState, what: str, settings: Mapping[str, Any]) -> None:
-    """Adopts settings in which `what` has changed, or raises and changes nothing."""
+def change_settings(
+    state: OptimizerState, what: str, settings: Mapping[str, Any], assignments: Assignments | None = None
+) -> None:
+    """Adopts settings, or assignments, in which `what` has changed, or raises and changes nothing."""
+    assignments = state.groups.assignments if assignments is None else assignments
     if shared_scalars(state.algorithm, settings, state.groups) != state.shared_scalars:
         raise ValueError(f"`{what}` sets the starting state. Pass it to the constructor of a new optimizer.")
     changes = []
     for old in state.parameters.values():
-        assignment = state.groups.assignments.of(old.variable)
+        assignment = assignments.of(old.variable)
         options = state.groups.options(assignment, old.info, state.algorithm, settings, state.rate_is_number)
         new = Parameter(old.variable, old.info, options)
         if _needs_other_state(old, new, what):
@@ -61,7 +66,7 @@ def change_settings(state: OptimizerState, what: str, settings: Mapping[str, Any
         changes.append((old, new))
     if any(_built_into_a_trace(old) != _built_into_a_trace(new) for old, new in changes):
         state.refuse_if_traced(what)
-    state.settings = settings
+    state.settings, state.groups.assignments = settings, assignments
     for old, new in changes:
         old.options, old.config = new.options, new.config
     state.write_tables()

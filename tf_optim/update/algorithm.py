@@ -18,7 +18,7 @@ class Algorithm(NamedTuple):
     rule: Rule
     numbers: tuple[str, ...]  # settings that reach the rule as tensors
     decays: tuple[str, ...]  # as `Decay`
-    options: tuple[str, ...]  # as Python values
+    static: tuple[str, ...]  # as Python values
 
     @classmethod
     def of(cls, name: str, format_1_name: str, rule: Rule, ranges: Mapping[str, Range]) -> Algorithm:
@@ -32,7 +32,7 @@ class Algorithm(NamedTuple):
             rule,
             numbers=tuple(key for key, kind in tensors.items() if not kind.decay),
             decays=tuple(key for key, kind in tensors.items() if kind.decay),
-            options=tuple(key for key in ranges if key not in tensors),
+            static=tuple(key for key in ranges if key not in tensors),
         )
 
     @property

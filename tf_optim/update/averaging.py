@@ -20,7 +20,8 @@ def is_on(settings: Mapping[str, Any]) -> bool:
     return bool(settings["use_ema"] or settings["swa_start"] is not None)
 
 
-def _every(period: Tensor, count: Tensor) -> Tensor:
+def every(period: Tensor, count: Tensor) -> Tensor:
+    """1 where `count` is a multiple of `period`, else 0."""
     return tf.cast(tf.equal(tf.math.floormod(count, period), 0.0), tf.float64)
 
 
@@ -33,12 +34,12 @@ def sample_weight(swa: bool, h: Settings, step: Tensor) -> Tensor:
         return 1.0 - h.ema_momentum
     since = step - tf.maximum(h.swa_start, h.first_step) - 1.0
     samples = tf.floor(since / h.swa_frequency) + 1.0
-    return tf.where(since > 0, _every(h.swa_frequency, since) / samples, 1.0)
+    return tf.where(since > 0, every(h.swa_frequency, since) / samples, 1.0)
 
 
 def overwrite_due(h: Settings, step: Tensor) -> Tensor:
     """1 in the steps in which the average replaces the weights, else 0."""
-    return _every(h.ema_overwrite_frequency, step)
+    return every(h.ema_overwrite_frequency, step)
 
 
 def update(w: Tensor, slots: State, weight: Tensor, overwrite: Tensor | None) -> Result:

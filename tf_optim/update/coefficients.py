@@ -2,7 +2,7 @@
 
 A table holds one row of hyperparameters for each variable. Once a step, a few float64 operations turn it into one
 row of coefficients for each variable: first the `Coefficients` of the stages around the rule, then the rule's own.
-The two have separate names, so a rule's setting can have any name without changing another stage.
+The two have separate names, so a rule's setting cannot change another stage by sharing a coefficient's name.
 """
 
 from __future__ import annotations
@@ -158,6 +158,6 @@ def split(algorithm: Algorithm, row: Tensor, shared: tuple[str, ...]) -> tuple[C
 
 
 def unpack(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> tuple[Coefficients, Settings]:
-    """`split` in the type of the arithmetic, and with the rule's options. `Coefficients.t` stays exact."""
+    """`split` in the type of the arithmetic, and with the static settings. `Coefficients.t` stays exact."""
     common, h = split(config.algorithm, tf.cast(row, config.compute_dtype), shared)
-    return common._replace(t=tf.cast(row[0], tf.int64)), h.replace(**dict(config.options))
+    return common._replace(t=tf.cast(row[0], tf.int64)), Settings.replace(h, **dict(config.static_settings))

@@ -35,7 +35,7 @@ class StaticConfig:
     """Variables with equal configs share their kernels. Learning rates and other numbers are not part of it."""
 
     algorithm: Algorithm
-    options: tuple[tuple[str, Any], ...]  # the Python values that the rule sees
+    static_settings: tuple[tuple[str, Any], ...]  # the Python values that the rule sees
     shape: Shape
     dtype: tf.DType
     rule_slots: tuple[SlotSpec, ...] = ()
@@ -96,9 +96,9 @@ def make_config(
     algorithm: Algorithm, settings: Mapping[str, Any], info: ParameterInfo, dtype: tf.DType
 ) -> StaticConfig:
     rule, h = algorithm.rule, Settings(**settings)
-    options = {name: settings[name] for name in algorithm.options}
+    static = {name: settings[name] for name in algorithm.static}
     if rule.specialize:
-        options.update(rule.specialize(h, info))
+        static.update(rule.specialize(h, info))
 
     def settled(slot: Slot) -> SlotSpec:
         stored = compute_dtype(dtype) if slot.exact or not h.state_dtype else tf.as_dtype(h.state_dtype)
@@ -108,7 +108,7 @@ def make_config(
         )
 
     average = averaging.is_on(settings)
-    rule_slots = rule.slots(Settings(**{**settings, **options}), info.shape)
+    rule_slots = rule.slots(Settings(**{**settings, **static}), info.shape)
     other_slots = [
         *(averaging.SLOTS if average else ()),
         *(lookahead.SLOTS if h.lookahead_steps else ()),
@@ -119,7 +119,7 @@ def make_config(
     rowwise = h.lazy if rule.rowwise is None else rule.rowwise
     return StaticConfig(
         algorithm=algorithm,
-        options=tuple(sorted(options.items())),
+        static_settings=tuple(sorted(static.items())),
         shape=info.shape,
         dtype=dtype,
         rule_slots=tuple(map(settled, rule_slots)),

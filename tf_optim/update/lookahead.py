@@ -5,6 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from ..rule import Result, Settings, Slot, State, Tensor, scalar_slot
+from .averaging import every
 
 SLOW = "slow_weights"
 STARTED = "slow_weights_started"  # 0 until the slow weights have been set from the weights
@@ -14,7 +15,7 @@ HYPERPARAMETERS = ("lookahead_steps", "lookahead_alpha")
 
 def sync_due(h: Settings, t: Tensor) -> Tensor:
     """1 in every k-th of a variable's own steps, else 0."""
-    return tf.cast(tf.equal(tf.math.floormod(t, h.lookahead_steps), 0.0), tf.float64)
+    return every(h.lookahead_steps, t)
 
 
 def update(before: Tensor, w: Tensor, slots: State, sync: Tensor, alpha: Tensor) -> Result:

@@ -17,6 +17,10 @@ def checked(algorithm: Algorithm, function: str, result: Any, w: Tensor, state: 
     if not isinstance(result, Sequence) or len(result) != 2:
         raise TypeError(f"`{function}` of {algorithm.label} must return the weights and a dict of state, as a pair.")
     _check_shape(algorithm, function, "weights", result[0], w)
+    if tf.is_tensor(result[0]) and result[0].dtype != w.dtype:
+        raise TypeError(
+            f"`{function}` of {algorithm.label} returns {result[0].dtype.name} weights, but was given {w.dtype.name}."
+        )
     return result[0], checked_state(algorithm, function, result[1], state)
 
 

@@ -58,7 +58,7 @@ def prepare_gradient(
         g = clipping.clip_adaptively(g, w, c.adaptive_clip)
     if config.l2:
         g = g + h.weight_decay * w
-        h = h.replace(weight_decay=tf.zeros_like(h.weight_decay))
+        h = Settings.replace(h, weight_decay=tf.zeros_like(h.weight_decay))  # a setting may be named `replace`
     if config.centralize:
         g = g - tf.reduce_mean(g, clipping.input_axes(g), keepdims=True)
     return g, h
