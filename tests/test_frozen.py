@@ -127,6 +127,29 @@ def test_restoring_under_a_live_trace_makes_up_for_them_at_once(weights_first):
     assert b.numpy() == -15.5
 
 
+def test_building_for_a_frozen_variable_after_the_step_was_traced_warns():
+    optimizer, a, b = behind()
+    step = tf.function(lambda: optimizer.apply([1.0], [a]))
+    step()
+    with pytest.warns(UserWarning, match="traced before the optimizer knew the frozen b"):
+        optimizer.build([a, b])
+
+
+def test_a_factory_s_optimizer_swaps_in_the_average_of_a_layer_that_was_just_unfrozen():
+    def averages(resume):
+        model = saved_runs.new_net()
+        advance(compiled(model, tf_optim.create_optimizer(model, "sgd", 0.1, use_ema=True)), 0, 2)
+        model.hidden.trainable, saved = False, model.optimizer.get_weights()
+        if resume:
+            compiled(model, tf_optim.create_optimizer(model, "sgd", 0.1, use_ema=True)).optimizer.set_weights(saved)
+        advance(model, 2, 4)
+        model.hidden.trainable = True
+        with model.optimizer.averaged_weights():
+            return model.get_weights()
+
+    assert_same(averages(resume=True), averages(resume=False))
+
+
 def test_the_average_never_overwrites_a_frozen_variable():
     optimizer, a, b = OPTIMIZERS["overwrite"](), named("a", 0.0), named("b", 0.0)
     train(optimizer, [a, b], [[1.0, 1.0]] * 2)

@@ -124,9 +124,8 @@ def test_the_plan_shows_each_variable_s_algorithm_and_what_it_inherits():
     ]
     optimizer.summary(lines.append)
     assert "RowWiseAdagrad, lazy" in lines[0]
-    assert not tf_optim.LazyAdam(groups=[{"params": "*", "optimizer": "Adam"}]).get_config()["groups"]["groups"][0][
-        "lazy"
-    ]
+    optimizer = tf_optim.create_optimizer(model, "lazyadam", groups=[{"params": "table", "optimizer": "Adam"}])
+    assert [line["lazy"] for line in optimizer.plan()] == [False, True, True]
 
 
 def test_setting_an_attribute_leaves_another_algorithm_s_setting_of_that_name():
@@ -251,3 +250,17 @@ def test_a_later_setting_that_a_group_cannot_honour_is_refused():
     with pytest.raises(ValueError, match="averages by itself"):
         optimizer.use_ema = True
     assert not optimizer.use_ema
+
+
+def test_the_factory_warns_when_a_group_inherits_a_mode_of_decay_that_nobody_chose(recwarn):
+    def modes(**group):
+        optimizer = tf_optim.create_optimizer(
+            make_variables(TWO), "sgd", 0.1, 0.1, groups=[{"params": "table", **group}]
+        )
+        return [line["weight_decay_mode"] for line in optimizer.plan()]
+
+    assert modes(optimizer="AdamW", weight_decay_mode="decoupled") == ["l2", "decoupled"]
+    assert modes(optimizer="Adagrad") == modes(optimizer="AdamW", weight_decay=0) == ["l2", "l2"]
+    assert not [warning for warning in recwarn if warning.category is UserWarning]
+    with pytest.warns(UserWarning, match="AdamW inherits L2 weight decay from 'sgd'"):
+        assert modes(optimizer=tf_optim.AdamW) == ["l2", "l2"]

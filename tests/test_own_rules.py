@@ -1,5 +1,6 @@
 """Algorithms that users write."""
 
+import copy
 import dataclasses
 import warnings
 
@@ -182,3 +183,52 @@ def test_a_subclass_with_another_rule_has_state_of_its_own():
         warnings.simplefilter("error")
         slower.set_weights(halved.get_weights())
     assert (int(adam.iterations), int(slower.iterations), halved.plan()[0]["rule"]) == (0, 1, "Halved")
+
+
+def test_a_group_s_class_may_preset_settings_or_have_one_named_like_a_group_s_key(own_registry):
+    @registry.register("newer")
+    class Preset(tf_optim.Optimizer):
+        rule = Rule(lambda w, g, s, h: (w - h.lr * h.lr_scale * g, {}), keeps())
+        ranges = {"lr_scale": POSITIVE}
+
+        def __init__(self, learning_rate=1.0, **kwargs):
+            super().__init__(learning_rate, lr_scale=0.25, **kwargs)
+
+    optimizer = tf_optim.SGD(1.0, groups=[{"params": "w", "optimizer": Preset, "lr_scale": 2}])
+    assert [train(each, [named("w", 0.0)], [[1.0]]) for each in (copy.deepcopy(optimizer), optimizer)] == [[-0.5]] * 2
+
+
+def test_a_name_that_differs_from_a_built_in_s_in_case_keeps_its_place_in_files(own_registry):
+    with pytest.warns(UserWarning, match="'lamb' now means"):
+        cls = registry.register("newer")(type("LAMB", (tf_optim.SGD,), {}))
+    assert keras.saving.get_registered_object("tf_optim>LAMB") is cls
+    assert keras.saving.get_registered_object("tf_optim>Lamb") is tf_optim.Lamb
+
+
+def test_a_subclass_of_muon_with_its_own_rule_still_knows_the_head(own_registry):
+    rule = tf_optim.Muon.rule
+    attributes = {"rule": Rule(rule.update, rule.slots, specialize=rule.specialize, rowwise=False)}
+    registry.register("newer")(type("MyMuon", (tf_optim.Muon,), attributes))
+    model = small_model()
+    assert [line["rule"] for line in tf_optim.create_optimizer(model, "mymuon").plan()[::2]] == [
+        "Muon",
+        "Muon",
+        "AdamW",
+    ]
+
+
+def test_a_subclass_may_compute_its_rule_and_have_private_names_of_its_own():
+    rule = Rule(descend, keeps())
+
+    class Mine(tf_optim.Optimizer):
+        rule, _apply = property(lambda self: rule), None
+
+    optimizer = Mine(0.5)
+    optimizer._state = "warm-up"
+    assert train(optimizer, [named("w", 0.0)], [[1.0]]) == [-0.5]
+
+
+def test_a_rule_that_the_first_release_pickled_by_value_keeps_its_fields():
+    rule = Rule.__new__(Rule)
+    rule.__setstate__({"update": descend, "rests": bool, "pool": "its reduction"})
+    assert (rule.update, rule.zero_gradient_is_noop, rule.reduction) == (descend, bool, "its reduction")

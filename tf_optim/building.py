@@ -6,7 +6,7 @@ an error or an interrupt leaves nothing half-built.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -21,7 +21,7 @@ from .saving.validation import check_record, match_variables
 from .scopes import detached
 from .state.optimizer_state import OptimizerState
 from .state.parameter import DeferredParameter, Parameter
-from .structure.variables import key, path_of, storage
+from .structure.variables import distinct, key, path_of, storage
 
 
 def build(state: OptimizerState, variables: Sequence[Any]) -> None:
@@ -38,6 +38,7 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
         records = detached(lambda: {parameters[i]: loader.deferred_record(x, steps) for i, x in restored.items()})
         for parameter, record in records.items():
             check_record(parameter, record)
+        _warn_of_older_traces(state, records)
 
         if not state.parameters:
             state.scalars.move(parameters[0].strategy, parameters[0].value.device)
@@ -77,15 +78,29 @@ def describe(state: OptimizerState, variables: Sequence[Any], assignments: Assig
     return parameters
 
 
-def claim_deferred(state: OptimizerState, variables: Sequence[Any]) -> None:
-    """Builds for the `variables` whose restored state is deferred, because their averages are in it."""
+def claim_deferred(state: OptimizerState, variables: Sequence[Any] | None) -> None:
+    """Builds for the `variables` whose restored state is deferred, because their averages are in it.
+
+    Without any, for the trainable variables that the optimizer knows of.
+    """
     if not state.deferred:
         return
+    variables = variables or distinct([*state.default_variables(), *(v for v in state.groups.known() if v.trainable)])
     if not state.parameters and not variables:
         raise ValueError("The loaded state needs its variables: call `build(model.trainable_variables)` first.")
     new = [variable for variable in variables if key(variable) not in state.parameters]
     restored = _match_deferred(state, new)
     build(state, [each for i, each in enumerate(new) if i in restored or (each.trainable and not state.parameters)])
+
+
+def _warn_of_older_traces(state: OptimizerState, restored: Iterable[Parameter]) -> None:
+    """Deferred state counts the steps that it misses. Live state relies on the step to reach it."""
+    frozen = [p for p in restored if not p.variable.trainable and (p.config.average or p.accumulator_specs)]
+    if frozen and state.is_traced():
+        state.warn_once(
+            f"The training step was traced before the optimizer knew the frozen {frozen[0].info.path}, so it will not "
+            "update that variable's loaded state. To train on, trace the step again (`model.compile` does)."
+        )
 
 
 def _match_deferred(state: OptimizerState, variables: Sequence[Any]) -> dict[int, DeferredParameter]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -39,6 +40,19 @@ def _split_params(given: Any, groups: Any) -> tuple[Any, list[Any] | None, Any]:
         twice = next(item for i, item in enumerate(items) if len(distinct(items[: i + 1])) <= i)
         raise ValueError(f"`model_or_params` lists the variable {path_of(twice)} twice.")
     return None, items, groups
+
+
+def _warn_of_inherited_l2(opt: str, weight_decay: float, groups: Any) -> None:
+    for group in groups if isinstance(groups, list | tuple) else ():
+        chosen = group.get("optimizer")
+        registration = REGISTRY.get(str(getattr(chosen, "__name__", chosen)).strip().lower())
+        inherits = "weight_decay_mode" not in group and group.get("weight_decay", weight_decay)
+        if registration and inherits and registration.factory.get("weight_decay_mode") != "l2":
+            warnings.warn(
+                f"The group with {registration.cls.__name__} inherits L2 weight decay from {opt!r}. Give it a "
+                '`weight_decay_mode`: "decoupled" is usual for that algorithm.',
+                stacklevel=3,
+            )
 
 
 def create_optimizer(
@@ -110,5 +124,7 @@ def create_optimizer(
     optimizer: Optimizer = cls(
         checked_rate("lr", lr), weight_decay=weight_decay, groups=groups, **{**arguments, **kwargs}
     )
+    if arguments.get("weight_decay_mode") == "l2" and "weight_decay_mode" not in kwargs:
+        _warn_of_inherited_l2(name, weight_decay, groups)
     optimizer.attach_model(model, listed, filter_bias_and_bn=filter_bias_and_bn, layer_decay=layer_decay, blocks=blocks)
     return optimizer

@@ -59,12 +59,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
         with common_name():
             super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name=name)
-        for setting in inner_optimizer._state.settings:
+        for setting in inner_optimizer._opt_state.settings:
             self.__dict__.pop(setting, None)
         self.__dict__["_scalars"] = Scalars(self.name, {"step_counter": 0, "dynamic_scale": initial_scale})
 
     def _is_inner_setting(self, name: str) -> bool:
-        return "_scalars" in self.__dict__ and name in self.inner_optimizer._state.settings
+        return "_scalars" in self.__dict__ and name in self.inner_optimizer._opt_state.settings
 
     def __getattr__(self, name: str) -> Any:
         if name in _STATE and "_scalars" in self.__dict__:
@@ -92,7 +92,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     @tf.autograph.experimental.do_not_convert
     def build(self, var_list: Iterable[Any]) -> None:
         self.inner_optimizer.build(var_list)
-        scalars = self.inner_optimizer._state.scalars
+        scalars = self.inner_optimizer._opt_state.scalars
         self._scalars.move(scalars.strategy, scalars.device)
         self.built = True
 
@@ -117,8 +117,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         scale = DynamicLossScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
         if not self.built:
             trainable_variables = None if trainable_variables is None else list(trainable_variables)
-            self.build(inner._state.default_variables() if trainable_variables is None else trainable_variables)
-        inner._apply(grads, trainable_variables, scale)
+            self.build(inner._opt_state.default_variables() if trainable_variables is None else trainable_variables)
+        inner._apply_with_loss_scale(grads, trainable_variables, scale)
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:

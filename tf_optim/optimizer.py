@@ -61,6 +61,7 @@ class Optimizer(keras.optimizers.Optimizer):
     rule: ClassVar[Rule]
     ranges: ClassVar[Mapping[str, Range]] = {}  # of the algorithm's own settings
     defaults: ClassVar[Mapping[str, Any]] = {}  # for common arguments, where they differ from the usual
+    needs_head: ClassVar[bool] = False  # the rule reads `ParameterInfo.head`, so the factory must find the output layer
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -85,7 +86,7 @@ class Optimizer(keras.optimizers.Optimizer):
             raise TypeError(f"{kind} has {missing} in its `ranges`, but its constructor passes on no value.")
         rate = rates.checked_rate("learning_rate", learning_rate)
 
-        groups = group_configs.parse(groups, type(self), rate)
+        groups = group_configs.parse(groups, self, rate)
         self._check_all(settings, groups)
         with common_name():  # Keras gets a callable so that it makes no rate variable: ours is float64
             super().__init__(learning_rate=lambda: 0.0, name=name)
@@ -93,9 +94,9 @@ class Optimizer(keras.optimizers.Optimizer):
             self.__dict__.pop(setting, None)
         state = OptimizerState(self.name, registry.algorithm_of(self), settings, rate, groups)
         checkpoint = CheckpointState(functools.partial(loader.save, state), functools.partial(loader.restore, state))
-        self.__dict__.update(_state=state, _checkpoint_state=checkpoint)
+        self.__dict__.update(_opt_state=state, _checkpoint_state=checkpoint)
 
-    _state: OptimizerState
+    _opt_state: OptimizerState
 
     @classmethod
     def _all_ranges(cls) -> dict[str, Range]:
@@ -119,7 +120,7 @@ class Optimizer(keras.optimizers.Optimizer):
     # Settings are attributes, as in Keras. Setting one takes effect, also in a traced step, or raises.
 
     def __getattr__(self, name: str) -> Any:
-        state = self.__dict__.get("_state")
+        state = self.__dict__.get("_opt_state")
         if state is not None and name in state.settings:
             return state.settings[name]
         if name == "_model_variables_moving_average":
@@ -127,7 +128,7 @@ class Optimizer(keras.optimizers.Optimizer):
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        state = self.__dict__.get("_state")
+        state = self.__dict__.get("_opt_state")
         if state is not None and name == "learning_rate":
             set_learning_rate(state, value)
         elif state is not None and name in state.settings:
@@ -139,44 +140,46 @@ class Optimizer(keras.optimizers.Optimizer):
             super().__setattr__(name, value)
 
     def __dir__(self) -> Iterable[str]:
-        return [*super().__dir__(), *self._state.settings]
+        return [*super().__dir__(), *self._opt_state.settings]
 
     @property
     def learning_rate(self) -> Any:
         """A float64 variable, or the current value of the schedule or callable."""
-        return self._state.learning_rate()
+        return self._opt_state.learning_rate()
 
     @property
     def iterations(self) -> Any:
         """The update steps taken: skipped steps and unfinished accumulations do not count."""
-        calls, accumulation = self._state.scalars["iteration"], self._state.accumulation_steps
+        calls, accumulation = self._opt_state.scalars["iteration"], self._opt_state.accumulation_steps
         return calls if accumulation == 1 else calls.value // accumulation
 
     @property
     def skipped_steps(self) -> keras.Variable:
         """The calls of `apply` that were skipped because a gradient was not finite."""
-        return self._state.scalars["skipped_steps"]
+        return self._opt_state.scalars["skipped_steps"]
 
     @property
     def variables(self) -> list[keras.Variable]:
         """The step count, the learning rate if it is a number, then the state, variable by variable."""
-        return self._state.variables
+        return self._opt_state.variables
 
     # Training. AutoGraph would rewrite the whole package on a first call from the user's `tf.function`.
 
     @tf.autograph.experimental.do_not_convert
     def build(self, variables: Iterable[Any]) -> None:
         """Creates state for those of `variables` that have none. It can be called again, with more."""
-        building.build(self._state, list(variables))
+        building.build(self._opt_state, list(variables))
         self.built = True
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         """One step. A gradient is a tensor, an array, `tf.IndexedSlices` or None."""
-        self._apply(grads, trainable_variables)
+        self._apply_with_loss_scale(grads, trainable_variables)
 
-    def _apply(self, grads: Iterable[Any], variables: Any, loss_scale: DynamicLossScale | None = None) -> None:
-        state, grads = self._state, list(grads)
+    def _apply_with_loss_scale(
+        self, grads: Iterable[Any], variables: Any, loss_scale: DynamicLossScale | None = None
+    ) -> None:
+        state, grads = self._opt_state, list(grads)
         if variables is None and grads and not (variables := state.default_variables()):
             raise ValueError("`apply(grads)` needs variables: pass them too, or call `build(variables)` first.")
         variables = [] if variables is None else list(variables)
@@ -200,33 +203,33 @@ class Optimizer(keras.optimizers.Optimizer):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> keras.Variable:
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
-        return self._state.scalars["iteration"]
+        return self._opt_state.scalars["iteration"]
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Exempts variables or layers, and whatever a regular expression finds in a variable's or layer's name.
 
         Calls add up, and they take effect after `build` too.
         """
-        add_exclusions(self._state, var_list, var_names)
+        add_exclusions(self._opt_state, var_list, var_names)
 
     def attach_model(
         self, model: Any, variables: Sequence[Any] | None, *, filter_bias_and_bn: bool, layer_decay: Any, blocks: Any
     ) -> None:
         """Tells a new optimizer of its model, or of the only variables that it may train. See `create_optimizer`."""
-        if self._state.parameters:
+        if self._opt_state.parameters:
             raise ValueError("A model can only be attached before the optimizer is built.")
-        self._state.groups.attach(model, variables, filter_bias_and_bn, layer_decay, blocks)
+        self._opt_state.groups.attach(model, variables, filter_bias_and_bn, layer_decay, blocks)
 
     def reset_state(self) -> None:
         """Forgets all steps and loaded state, and goes back to the rate that was last given to the optimizer."""
-        self._state.reset()
+        self._opt_state.reset()
 
     def fresh_copy(self, learning_rate: float | None = None) -> Optimizer:
         """The same settings and groups, without state.
 
         With `learning_rate`, the copy has that rate, and every group's rate but 0 follows it when it changes.
         """
-        config = self._config(lambda rate: rate)
+        config = self._config_with(lambda rate: rate)
         if learning_rate is not None:
             groups = config["groups"] and group_configs.following_the_rate(config["groups"])
             config.update(learning_rate=learning_rate, groups=groups)
@@ -236,7 +239,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Leaves the averaged weights, if there are any, in the variables. `fit` calls this when it ends."""
-        state = self._state
+        state = self._opt_state
         warn_if_stuck(state, finalizing=True)
         if var_list:
             building.claim_deferred(state, var_list)
@@ -255,7 +258,7 @@ class Optimizer(keras.optimizers.Optimizer):
     @property
     def has_averaged_weights(self) -> bool:
         """Whether the optimizer keeps a weight average, or has an algorithm that does."""
-        return evaluation.keeps_average(self._state)
+        return evaluation.keeps_average(self._opt_state)
 
     def swap_in_averaged_weights(self, variables: Sequence[Any] | None = None) -> bool:
         """The start of an `averaged_weights` block. Returns False if the model held the averaged weights already.
@@ -264,12 +267,12 @@ class Optimizer(keras.optimizers.Optimizer):
         """
         if not self.has_averaged_weights:
             raise ValueError(evaluation.NO_AVERAGE)
-        building.claim_deferred(self._state, variables or self._state.default_variables())
-        return evaluation.swap_in(self._state)
+        building.claim_deferred(self._opt_state, variables)
+        return evaluation.swap_in(self._opt_state)
 
     def swap_out_averaged_weights(self) -> None:
         """The end of an `averaged_weights` block."""
-        evaluation.swap_out(self._state)
+        evaluation.swap_out(self._opt_state)
 
     def use_training_weights(self, variables: Sequence[Any] | None = None) -> None:
         """Takes averaged weights out of the model again, where the training weights were kept or can be rebuilt.
@@ -277,14 +280,14 @@ class Optimizer(keras.optimizers.Optimizer):
         A custom loop calls this after loading a checkpoint that was saved with averaged weights in place.
         `variables` are as for `swap_in_averaged_weights`.
         """
-        building.claim_deferred(self._state, variables or self._state.default_variables())
-        evaluation.resume(self._state)
+        building.claim_deferred(self._opt_state, variables)
+        evaluation.resume(self._opt_state)
 
     # Looking inside
 
     def plan(self) -> list[dict[str, Any]]:
         """For each variable, as plain data: its group, its settings, and how and where its state is kept."""
-        return plan.describe(self._state)
+        return plan.describe(self._opt_state)
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
         """Prints each group's variables, weights, rate, decay and state memory, and the totals by device."""
@@ -292,12 +295,12 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def set_monitoring(self, enabled: bool) -> None:
         """Whether steps that are traced or run eagerly from now on measure themselves for `monitor_logs`."""
-        state = self._state
+        state = self._opt_state
         state.monitor = Monitor(state.groups.names, state.strategy, state.scalars.device) if enabled else None
 
     def monitor_logs(self) -> dict[str, float]:
         """The logs of `callbacks.OptimizerMonitor` for the steps since the last call; none without monitoring."""
-        state = self._state
+        state = self._opt_state
         if state.monitor is None:
             return {}
         logs = state.monitor.drain(sorted({parameter.options.group for parameter in state.parameters.values()}))
@@ -305,14 +308,14 @@ class Optimizer(keras.optimizers.Optimizer):
 
     # Saving
 
-    def _config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
-        state = self._state
+    def _config_with(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
+        state = self._opt_state
         rate = state.scalars.values()["learning_rate"] if state.rate_is_number else serialize(state.rate)
         groups = group_configs.to_config(state.groups, serialize)
         return {"name": state.name, "learning_rate": rate, **state.settings, "groups": groups}
 
     def get_config(self) -> dict[str, Any]:
-        return self._config(rates.serialize)
+        return self._config_with(rates.serialize)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> Optimizer:
@@ -324,22 +327,22 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def get_weights(self) -> list[Any]:
         """The state as arrays, in the order of `variables`, and the same for any number of replicas."""
-        return weight_lists.to_weights(loader.save(self._state))
+        return weight_lists.to_weights(loader.save(self._opt_state))
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the list from `get_weights`, matched by variable; any other list is taken by position."""
-        saved = weight_lists.from_weights(weights, loader.take_snapshot(self._state))
+        saved = weight_lists.from_weights(weights, loader.take_snapshot(self._opt_state))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Loading the optimizer's state replaced")
-            loader.restore(self._state, saved)
+            loader.restore(self._opt_state, saved)
 
     def save_own_variables(self, store: Any) -> None:
-        loader.save(self._state).write(store)
+        loader.save(self._opt_state).write(store)
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
         if MANIFEST in keys:
-            loader.restore(self._state, SavedState.read(store))
+            loader.restore(self._opt_state, SavedState.read(store))
         elif keys:
             warn_of_other_state(f"one with {len(keys)} variables", type(self).__name__)
 
@@ -347,14 +350,14 @@ class Optimizer(keras.optimizers.Optimizer):
         state: dict[str, Any] = {}
         self.save_own_variables(state)
         # Pickle takes schedules and functions as they are, whether or not Keras could serialize them.
-        return type(self).from_config, (self._config(lambda rate: rate),), state
+        return type(self).from_config, (self._config_with(lambda rate: rate),), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.load_own_variables(state)
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """TensorFlow asks for each object in a checkpoint by name, and would pass over Keras's in silence."""
-        if "_state" not in self.__dict__:  # Keras's constructor is tracking its own attributes
+        if "_opt_state" not in self.__dict__:  # Keras's constructor is tracking its own attributes
             return super()._lookup_dependency(name, *args, **kwargs)
         if other := {"_iterations": "one of Keras's", "loss_scale_dynamic_scale": "a LossScaleOptimizer"}.get(name):
             warn_of_other_state(other, type(self).__name__)
@@ -364,7 +367,7 @@ class Optimizer(keras.optimizers.Optimizer):
         """What TensorFlow saves: the matched state for a checkpoint, live variables for a SavedModel."""
         if save_type == "checkpoint":
             return {"state": self._checkpoint_state}
-        state = self._state
+        state = self._opt_state
         slots = [variable for parameter in state.parameters.values() for variable in parameter.state.variables]
         trained = [parameter.variable for parameter in state.parameters.values()]
         live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values()]

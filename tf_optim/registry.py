@@ -69,7 +69,8 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
         if _is_built_in(cls):
             BUILT_IN[name] = REGISTRY[name]
         elif name in BUILT_IN:
-            package = "tf_optim.custom"
+            if cls.__name__ == BUILT_IN[name].cls.__name__:  # in Keras's names, letter case counts
+                package = "tf_optim.custom"
             warnings.warn(
                 f"The name {name!r} now means {cls.__module__}.{cls.__name__}. "
                 f"Files that were saved with tf_optim.{BUILT_IN[name].cls.__name__} still load as that class.",
@@ -96,7 +97,7 @@ def algorithm_of(optimizer: Any) -> Algorithm:
 def class_for_config(cls: Class, config: Mapping[str, Any]) -> Class:
     """Format 1 saved a user's class under the name of the built-in one that it hid. Only its settings can tell."""
     registration = REGISTRY.get(cls.__name__.lower())
-    if not _is_built_in(cls) or registration is None or registration.cls is cls:
+    if not _is_built_in(cls) or registration is None or registration.cls.__name__ != cls.__name__:
         return cls
     own = config.keys() - {*COMMON, "name", "learning_rate", "groups"}
     return cast(Class, registration.cls) if own == registration.cls.ranges.keys() != cls.ranges.keys() else cls

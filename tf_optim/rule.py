@@ -132,7 +132,10 @@ def _with_aliases(**aliases: str) -> Callable[[_Class], _Class]:
             given = {name: kwargs.pop(alias) for alias, name in aliases.items() if alias in kwargs}
             init(self, *args, **{**kwargs, **given})
 
-        cls.__init__ = renamed
+        def unpickled(self: Any, state: Mapping[str, Any]) -> None:
+            vars(self).update({aliases.get(name, name): value for name, value in state.items()})
+
+        cls.__init__, cls.__setstate__ = renamed, unpickled
         for alias, name in aliases.items():
             setattr(cls, alias, property(operator.attrgetter(name)))
         return cls
@@ -163,7 +166,6 @@ class Rule:
         evaluate_writes: the slots that `evaluate` changes.
         resume: the inverse of `evaluate`.
         offsets: slots that lead from `w` to other weights, which must obey the variable's constraint too.
-        needs_head: `specialize` reads `ParameterInfo.head`, so the factory must find the model's output layer.
     """
 
     update: Callable[[Tensor, Tensor, State, Settings], Result]
@@ -180,7 +182,6 @@ class Rule:
     evaluate_writes: tuple[str, ...] = ()
     resume: Callable[[Tensor, State, Settings], Result] | None = None
     offsets: tuple[str, ...] = ()
-    needs_head: bool = False
 
 
 def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:

@@ -63,8 +63,8 @@ class Muon(Optimizer):
         lambda h, shape: [Slot("momentum")] if h.matrix else [Slot("momentum"), Slot("velocity")],
         specialize=_choose,
         rowwise=False,
-        needs_head=True,
     )
+    needs_head = True
     ranges = {
         "momentum": DECAY,
         "nesterov": FLAG,

@@ -83,4 +83,4 @@ class Prodigy(Optimizer):
     @property
     def d(self) -> Any:
         """The estimated rate, a variable."""
-        return self._state.scalars["d"]
+        return self._opt_state.scalars["d"]

@@ -18,6 +18,7 @@ class GroupAlgorithm(NamedTuple):
     algorithm: Algorithm
     defaults: Mapping[str, Any]  # the algorithm's own settings, and `lazy`
     check_settings: Callable[[Settings], None]
+    needs_head: bool
 
     @classmethod
     def of(cls, optimizer_class: OptimizerClass, settings: Mapping[str, Any]) -> GroupAlgorithm:
@@ -25,12 +26,12 @@ class GroupAlgorithm(NamedTuple):
         own = [name for name in optimizer_class.ranges if name not in COMMON]
         given = {name: settings[name] for name in own if name in settings}
         instance = optimizer_class(learning_rate=1.0, name="group", **given)
-        config = instance.get_config()
         return cls(
             keras.saving.get_registered_name(optimizer_class),
             algorithm_of(instance),
-            {name: config[name] for name in (*own, "lazy")},
+            {name: getattr(instance, name) for name in (*own, "lazy")},
             instance.check_settings,
+            instance.needs_head,
         )
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import rates
-from ..registry import OptimizerClass
 from ..structure.identity import Identity, identify
 from ..structure.variables import distinct
 from ..versions import FORMAT_VERSION, check_version
@@ -20,17 +19,17 @@ _ASSIGNMENTS, _NEEDS_ASSIGNMENTS = "roster", "needs_roster"
 _PLAIN = ("reference_rate", "filter_bias_and_bn", "layer_decay", "closed")
 
 
-def parse(given: Any, owner: OptimizerClass, rate: rates.Rate) -> ParameterGroups:
-    """`owner` is the optimizer's class, and `rate` its learning rate."""
+def parse(given: Any, owner: Any, rate: rates.Rate) -> ParameterGroups:
+    """`owner` is the optimizer, and `rate` its learning rate."""
     if isinstance(given, Mapping) and _ASSIGNMENTS in given:
         groups = _from_config(given, owner)
     else:
         groups = ParameterGroups(*parse_groups([] if given is None else given, owner), None if callable(rate) else rate)
-    groups.needs_head = owner.rule.needs_head or any(each.rule.needs_head for each in groups.algorithms)
+    groups.needs_head = owner.needs_head or any(group.own.needs_head for group in groups.groups if group.own)
     return groups
 
 
-def _from_config(config: Mapping[str, Any], owner: OptimizerClass) -> ParameterGroups:
+def _from_config(config: Mapping[str, Any], owner: Any) -> ParameterGroups:
     check_version(config.get("format_version"), "config")
     groups = ParameterGroups([Group.parse(group, i, owner, saved=True) for i, group in enumerate(config["groups"])])
     for name in _PLAIN:

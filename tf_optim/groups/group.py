@@ -14,7 +14,8 @@ from .algorithm import GroupAlgorithm, find_class
 from .selection import Selection
 
 ORDER = "order_params"
-_KEYS = ("params", "name", "optimizer", "lr", "lr_scale")
+_RESERVED = ("params", "name", "lr", "lr_scale")  # these keys never mean an algorithm's setting
+_KEYS = (*_RESERVED, "optimizer")
 
 
 @contextlib.contextmanager
@@ -26,11 +27,11 @@ def naming(group: str) -> Iterator[None]:
         raise type(error)(f"In the group {group!r}, {error}") from None
 
 
-def _ranges(cls: OptimizerClass, own_algorithm: bool) -> dict[str, Range]:
+def _ranges(chosen: Any, own_algorithm: bool) -> dict[str, Range]:
     """The settings that a group may have. Those of a global reduction are the same for all of its variables."""
-    shared = cls.rule.reduction.settings if cls.rule.reduction and not own_algorithm else ()
-    ranges = {**{name: COMMON[name][0] for name in PER_GROUP}, **cls.ranges}
-    return {name: kind for name, kind in ranges.items() if name not in shared}
+    shared = chosen.rule.reduction.settings if chosen.rule.reduction and not own_algorithm else ()
+    ranges = {**{name: COMMON[name][0] for name in PER_GROUP}, **chosen.ranges}
+    return {name: kind for name, kind in ranges.items() if name not in (*shared, *_RESERVED)}
 
 
 @dataclass
@@ -43,8 +44,8 @@ class Group:
     own: GroupAlgorithm | None = None  # None: it has the optimizer's algorithm
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], index: int, owner: OptimizerClass, saved: bool = False) -> Group:
-        """`owner` is the optimizer's class. A `saved` group may have lost its `params`."""
+    def parse(cls, given: Mapping[str, Any], index: int, owner: Any, saved: bool = False) -> Group:
+        """`owner` is the optimizer. A `saved` group may have lost its `params`."""
         name = given.get("name", f"group_{index}")
         if not isinstance(name, str) or not name:
             raise TypeError(f"A group's `name` must be a non-empty string; got {name!r}.")
@@ -54,7 +55,10 @@ class Group:
         ranges = _ranges(chosen, names_algorithm)
         for key in given:
             if key not in (*_KEYS, *ranges):
-                raise ValueError(unknown(f"key of the group {name!r}:", key, (*_KEYS, *ranges)) + _why(key, chosen))
+                raise ValueError(
+                    unknown(f"key of the group {name!r}:", key, (*_KEYS, *ranges))
+                    + _why(key, chosen if names_algorithm else type(owner))
+                )
         if "params" not in given:
             raise ValueError(f"The group {name!r} has no `params`.")
         params = Selection(given["params"], f"`params` of the group {name!r}")
@@ -69,7 +73,7 @@ class Group:
             return cls(
                 name,
                 params,
-                {**own.defaults, **settings} if own else settings,
+                settings,
                 rates.checked_rate("lr", rates.deserialize(given["lr"])) if "lr" in given else None,
                 NON_NEGATIVE.check("lr_scale", given["lr_scale"]) if "lr_scale" in given else None,
                 own,
@@ -77,7 +81,9 @@ class Group:
 
     def on_top_of(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The group's settings, given the optimizer's. Another algorithm inherits only the common ones."""
-        return {**({name: settings[name] for name in COMMON} if self.own else settings), **self.settings}
+        if self.own:
+            settings = {**{name: settings[name] for name in COMMON}, **self.own.defaults}
+        return {**settings, **self.settings}
 
     def get_config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
         config = {"name": self.name, "params": self.params.as_patterns(), **self.settings}
@@ -96,7 +102,7 @@ def _why(key: str, cls: OptimizerClass) -> str:
     return f" The group's algorithm is {cls.__name__}."
 
 
-def parse_groups(given: Any, owner: OptimizerClass) -> tuple[list[Group], Selection | None]:
+def parse_groups(given: Any, owner: Any) -> tuple[list[Group], Selection | None]:
     """The groups in a user's list, and its `order_params` entry."""
     if not isinstance(given, list | tuple) or not all(isinstance(entry, Mapping) for entry in given):
         raise TypeError(f"`groups` must be a list of dicts, each with `params`; got {given!r}.")
