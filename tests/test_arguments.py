@@ -123,6 +123,7 @@ def test_numbers_set_after_tracing_take_effect(mode):
     assert float(w) == 3.5 * 0.75 - 1.25
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "value"),
     [

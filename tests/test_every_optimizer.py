@@ -67,6 +67,7 @@ def test_a_sparse_gradient_gives_what_its_dense_form_gives(name):
     assert_close(train(make(name, **options), make_variables(TABLE), steps), expected)
 
 
+@pytest.mark.full
 @every(LAZY)
 def test_lazy_moves_listed_rows_as_dense_does_and_no_others(name):
     steps = [[tf.IndexedSlices(g.values, tf.constant([2, 0, 2]))] for (g,) in sparse_gradients(4)]

@@ -54,6 +54,7 @@ def test_saving_twice_while_frozen_ends_as_the_unbroken_run(kind, tmp_path):
     assert_resumes(kind, "weights", tmp_path)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("route", [route for route in saved_runs.ROUTES if route != "weights"])
 def test_by_every_route(route, tmp_path):
     assert_resumes("ema", route, tmp_path)
@@ -110,6 +111,7 @@ def test_an_interrupt_while_they_are_made_up_for_repeats_none(line):
     assert b.numpy() == -15
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("weights_first", [True, False])
 def test_restoring_under_a_live_trace_makes_up_for_them_at_once(weights_first):
     source, a, b = behind()

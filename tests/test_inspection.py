@@ -91,6 +91,7 @@ def test_the_range_test_finds_a_stable_rate_of_a_quadratic(tmp_path, capsys):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "make",
     [

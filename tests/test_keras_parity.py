@@ -67,6 +67,7 @@ def test_arguments_and_defaults_match(name):
     assert {p.name: config[p.name] for p in theirs} == {p.name: p.default for p in theirs}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("plain", [False, True], ids=["keras.Variable", "tf.Variable"])
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
@@ -89,6 +90,7 @@ def test_tape_loop_matches(name, plain, mode):
     assert_close(loop(ours, mode), loop(theirs, "eager"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
 def test_fit_matches(name):
     theirs = compiled(small_model(), both(name, learning_rate=0.02)[1])

@@ -42,6 +42,7 @@ def test_fit_matches_keras_s_wrapper_and_is_not_wrapped_again():
     assert_close(*([*model.get_weights(), model.optimizer.dynamic_scale] for model in models))
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("mixed")
 @pytest.mark.parametrize("make", [lambda: wrapped(lazy=True), tf_optim.LazyAdam], ids=["ours", "added_by_compile"])
 def test_a_table_stays_lazy(make):
@@ -53,6 +54,7 @@ def test_a_table_stays_lazy(make):
     assert not changed[10:].any()
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("mixed")
 @pytest.mark.parametrize("route", ["keras", "weights", "list", "copy"])
 def test_the_scale_resumes(route, tmp_path):

@@ -35,7 +35,8 @@ def gradients(steps, sparse):
     return [[*kernel, *table] for kernel, table in zip(make_gradients(steps, KERNEL), tables, strict=True)]
 
 
-@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=pytest.mark.full)], ids=["dense", "sparse"])
+@pytest.mark.full
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 @pytest.mark.parametrize(("own", "other"), PAIRS)
 def test_it_equals_separate_optimizers(own, other, sparse):
     steps = gradients(7, sparse)
@@ -52,7 +53,7 @@ def test_it_equals_separate_optimizers(own, other, sparse):
     ],
     ids=lambda options: next(iter(options)),
 )
-@pytest.mark.parametrize("mode", ["eager", "xla"])
+@pytest.mark.parametrize("mode", ["eager", pytest.param("xla", marks=pytest.mark.full)])
 def test_the_whole_optimizer_s_options_reach_every_algorithm(options, mode):
     steps, optimizer = gradients(7, sparse=True), mixed("AdamW", "RowWiseAdagrad", **options)
     got = train_and_finalize(optimizer, make_variables(TWO), steps, lambda *arguments: train(*arguments, mode))

@@ -111,6 +111,7 @@ print(keras.saving.get_registered_object("tf_optim>Signum") is Signum)
 '''
 
 
+@pytest.mark.full
 def test_the_manual_s_own_algorithm():
     assert run_python("-c", EXTENSION).splitlines()[-3:] == ["[1.0, 0.75]", "Signum True", "True"]
 

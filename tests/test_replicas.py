@@ -32,7 +32,7 @@ def test_other_numbers_of_replicas(replicas, tests, tmp_path):
     assert_cases_pass(replicas, tmp_path, "-k", tests)
 
 
-QUICK = "sum_is_clipped or one_row or one_norm or overflow_on_the_second or scopes or (fit_ends and sharded)"
+QUICK = "sum_is_clipped or one_row or one_norm or scopes"
 
 
 def test_two_replicas(tmp_path):

@@ -98,6 +98,7 @@ def test_lazy_momentum_matches_numpy_for_any_rows(batches, mu, lazy):
     assert_close([table], [w])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("first", [[0, 7], list(range(70))], ids=["few", "more_than_the_room"])
 def test_a_row_counts_as_listed_if_any_micro_batch_listed_it(first, mode):
