@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 CORE = (
     *("reference", "saving", "resume", "from_keras", "groups", "averages", "loss_scale", "precision", "compilation"),
-    *("released_interface", "own_rules", "mixed", "frozen", "atomic_build"),
+    *("released_interface", "own_rules", "mixed", "frozen", "atomic_build", "numbers"),
 )
 
 

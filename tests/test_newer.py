@@ -16,7 +16,10 @@ def problem(count, shapes=KERNEL, dtype="float64"):
 
 
 def soap(w, grads, rate, b1, b2, eps, decay, every, sides):
-    """Algorithms 3 and 4 of Vyas et al., with the first bases from the first gradient."""
+    """Algorithms 3 and 4 of Vyas et al., with the first bases from the first gradient.
+
+    As in the authors' code, a refresh first sorts a basis, and v with it, by the estimated eigenvalues.
+    """
     m, v = np.zeros_like(w), np.zeros_like(w)
     factors = [np.zeros((n, n)) for n in w.shape]
     first = [grads[0] @ grads[0].T, grads[0].T @ grads[0]]
@@ -28,7 +31,9 @@ def soap(w, grads, rate, b1, b2, eps, decay, every, sides):
         w = w * (1 - rate * decay) - rate * q[0] @ n @ q[1].T
         factors = [b2 * f + (1 - b2) * new for f, new in zip(factors, [g @ g.T, g.T @ g], strict=True)]
         if t % every == 0:
-            q = [np.linalg.qr(f @ old)[0] if used else old for f, old, used in zip(factors, q, sides, strict=True)]
+            for axis in np.flatnonzero(sides):
+                order = np.argsort(-np.diag(q[axis].T @ factors[axis] @ q[axis]))
+                q[axis], v = np.linalg.qr(factors[axis] @ q[axis][:, order])[0], np.take(v, order, axis)
     return w
 
 
@@ -40,6 +45,23 @@ def test_soap(shape, sides):
     options = {"weight_decay": 0.1, "precondition_frequency": 3, "max_precondition_dim": 4, "noise_floor": 0}
     got = train(tf_optim.Soap(0.01, 0.9, 0.95, 1e-4, **options), variables, steps)
     assert_close(got, [soap(w, grads, 0.01, 0.9, 0.95, 1e-4, 0.1, 3, sides)])
+
+
+def test_soap_when_strong_and_weak_directions_swap():
+    variables, _, w, grads = problem(24, {"dense/kernel": (4, 4)})
+    strengths = np.array([4, 2, 1, 0.5])
+    grads = [g * (strengths if t < 6 else strengths[::-1])[:, None] for t, g in enumerate(grads)]
+    optimizer = tf_optim.Soap(0.01, 0.9, 0.7, 1e-4, precondition_frequency=3, noise_floor=0)
+    assert_close(
+        train(optimizer, variables, [[g] for g in grads]), [soap(w, grads, 0.01, 0.9, 0.7, 1e-4, 0, 3, (1, 1))]
+    )
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_soap_passes_a_bad_first_gradient_on_to_the_weights_as_other_rules_do(bad):
+    steps = make_gradients(4, KERNEL)
+    steps[0][0][1, 1] = bad
+    assert np.isnan(train(tf_optim.Soap(precondition_frequency=2), make_variables(KERNEL), steps)[0][1, 1])
 
 
 def test_soap_is_not_steered_by_rounding_where_the_gradient_has_low_rank():

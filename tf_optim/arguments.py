@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from . import weak_type
+
 
 @dataclass(frozen=True)
 class Number:
@@ -32,12 +34,16 @@ class Number:
     def check(self, name: str, value: Any) -> Any:
         if value is None and self.optional:
             return None
+        value = weak_type.plain(value)
         plain = value.numpy() if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value) else value
         plain = plain.item() if isinstance(plain, np.ndarray | np.generic) and plain.size == 1 else plain
         message = f"`{name}` must be {self}; got {value!r}."
         if isinstance(plain, bool) or not isinstance(plain, numbers.Real):
             raise TypeError(message)
-        number = float(plain)
+        try:
+            number = float(plain)
+        except OverflowError:
+            raise ValueError(message) from None
         above = number >= self.low if self.ends[0] == "[" else number > self.low
         below = number <= self.high if self.ends[1] == "]" else number < self.high
         if not (above and below) or (self.integer and not number.is_integer()):

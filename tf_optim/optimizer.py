@@ -33,6 +33,7 @@ from .state.optimizer_state import OptimizerState
 from .state.settings import add_exclusions, change_settings, set_learning_rate
 from .state.variables import common_name
 from .structure.variables import key, path_of
+from .weak_type import weakened
 
 
 class Optimizer(keras.optimizers.Optimizer):
@@ -144,8 +145,11 @@ class Optimizer(keras.optimizers.Optimizer):
 
     @property
     def learning_rate(self) -> Any:
-        """A float64 variable, or the current value of the schedule or callable."""
-        return self._opt_state.learning_rate()
+        """A float64 variable, or the current value of the schedule or callable.
+
+        A float64 rate takes the type of the tensor that it is multiplied with.
+        """
+        return weakened(self._opt_state.learning_rate())
 
     @property
     def iterations(self) -> Any:

@@ -116,6 +116,7 @@ class GlobalReduction:
     measure: Callable[[Tensor, Tensor, State, Settings], Sequence[Tensor]]
     combine: Callable[[Sequence[Tensor], Settings], State]
     settings: tuple[str, ...] = ()  # those that a group cannot vary
+    appended: tuple[str, ...] = ()  # scalars that older files may lack; they follow the slots in `optimizer.variables`
 
 
 _Class = TypeVar("_Class")

@@ -14,13 +14,25 @@ from .adam import MOMENT_RANGES, moments
 
 
 def _derive(h: Settings) -> State:
-    return {"corrected_lr": h.lr * h.beta_1.gain * h.beta_2.root, "beta_3": tf.sqrt(h.beta_2.rate)}
+    return {
+        "corrected_lr": h.lr * h.beta_1.gain * h.beta_2.root,
+        "beta_3": tf.sqrt(h.beta_2.rate),
+        "relative_lr": tf.math.divide_no_nan(h.lr, tf.reduce_max(h.lr)),  # without the schedule that groups share
+    }
+
+
+def _missed_decay(s: State, h: Settings) -> Tensor:
+    """β₃ to the power of the steps that have passed without a gradient.
+
+    `started` is 0 at first, and then the step after the latest gradient. Saved format 1 has 1, for no missed steps.
+    """
+    return h.beta_3 ** tf.where(s["started"] > 1, tf.maximum(h.t - s["started"], 0.0), 0.0)
 
 
 def _gradient_sum(g: Tensor, s: State, h: Settings) -> Tensor:
-    """s ← β₃s + k·d·g/d₀, with d for k if `safeguard_warmup`."""
-    k = h.d if h.safeguard_warmup else h.d * h.corrected_lr
-    return h.beta_3 * s["gradient_sum"] + (k * h.d / h.d0) * g
+    """s ← β₃s + k·d·g/d₀. With `safeguard_warmup`, k is d times this variable's share of the highest lr."""
+    k = h.d * (h.relative_lr if h.safeguard_warmup else h.corrected_lr)
+    return (h.beta_3 * _missed_decay(s, h)) * s["gradient_sum"] + (k * h.d / h.d0) * g
 
 
 def _origin(w: Tensor, s: State) -> Tensor:
@@ -29,13 +41,22 @@ def _origin(w: Tensor, s: State) -> Tensor:
 
 
 def _measure(w: Tensor, g: Tensor, s: State, h: Settings) -> list[Tensor]:
-    return [h.corrected_lr * tf.reduce_sum(g * (_origin(w, s) - w)), tf.reduce_sum(tf.abs(_gradient_sum(g, s, h)))]
+    return [
+        h.corrected_lr * tf.reduce_sum(g * (_origin(w, s) - w)),
+        _missed_decay(s, h) * tf.reduce_sum(tf.abs(s["gradient_sum"])),
+        tf.reduce_sum(tf.abs(_gradient_sum(g, s, h))),
+    ]
 
 
 def _combine(totals: Any, h: Settings) -> State:
-    """r ← β₃r + (d/d₀)·k·⟨g, w₀ - w⟩;  d ← max(d, d_coef·r/‖s‖₁), both sums over all variables."""
-    r = h.beta_3 * h.r + h.d * h.d / h.d0 * totals[0]
-    return {"d": tf.maximum(h.d, tf.math.divide_no_nan(h.d_coef * r, totals[1])), "r": r}
+    """r ← β₃r + (d/d₀)·k·⟨g, w₀ - w⟩;  d ← max(d, d_coef·r/‖s‖₁), both sums over all variables.
+
+    A variable without a gradient still has its share in r, so it keeps its share in ‖s‖₁, and both decay.
+    """
+    progress, old_norm, new_norm = totals
+    r = h.beta_3 * h.r + h.d * h.d / h.d0 * progress
+    s_norm = new_norm + h.beta_3 * tf.maximum(h.s_norm - old_norm, 0.0)
+    return {"d": tf.maximum(h.d, tf.math.divide_no_nan(h.d_coef * r, s_norm)), "r": r, "s_norm": s_norm}
 
 
 def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
@@ -43,7 +64,7 @@ def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m, v = moments(h.d * g, s, h)
     step = (h.d * h.corrected_lr) * (m / (tf.sqrt(v) + h.next_d * h.epsilon) + h.weight_decay * w)
     state = {"momentum": m, "velocity": v, "gradient_sum": _gradient_sum(g, s, h)}
-    return w - step, {**state, "origin": _origin(w, s), "started": tf.ones_like(h.t)}
+    return w - step, {**state, "origin": _origin(w, s), "started": h.t + 1}
 
 
 @register("newer")
@@ -61,7 +82,11 @@ class Prodigy(Optimizer):
         rowwise=False,
         decays_inside=True,
         reduction=GlobalReduction(
-            lambda h: {"d": h.d0, "r": 0.0}, _measure, _combine, settings=("beta_2", "d0", "d_coef")
+            lambda h: {"d": h.d0, "r": 0.0, "s_norm": 0.0},
+            _measure,
+            _combine,
+            settings=("beta_2", "d0", "d_coef"),
+            appended=("s_norm",),
         ),
     )
     ranges = {**MOMENT_RANGES, "d0": POSITIVE, "d_coef": POSITIVE, "safeguard_warmup": FLAG}

@@ -15,6 +15,7 @@ from ..arguments import STEPS, Number
 from ..optimizer import Optimizer
 from ..registry import register
 from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, after, scalar_slot
+from ..update.precision import add_unbiased
 from .adam import MOMENT_RANGES
 
 
@@ -42,7 +43,7 @@ def schedule_free_adamw(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     step = -rate * (g / (tf.sqrt(v * h.beta_2.gain) + h.epsilon) + h.weight_decay * y)
     c = tf.math.reciprocal(worth)
     move = c * s["lead"] + (h.beta_1.rest + c * h.beta_1.rate) * step
-    w = y + move
+    w = add_unbiased(y, move, h.t)
     return w, {**state, "velocity": v, "lead": after(w, s["lead"] + step - move, h), "peak_rate": peak, "worth": worth}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -55,26 +56,35 @@ def _unit_trace(x: Tensor) -> Tensor:
 def _eigenvectors(factor: Tensor) -> Tensor:
     """By falling eigenvalue. The null space gets distinct negative eigenvalues, which fix its basis."""
     size = factor.shape[0]
+    # The solvers raise on NaN. It reaches the weights through the moments, as with any other rule.
+    factor = tf.where(tf.reduce_all(tf.math.is_finite(factor)), factor, tf.zeros_like(factor))
     null = NEGLIGIBLE * tf.linalg.inv(factor + NEGLIGIBLE * tf.eye(size, dtype=factor.dtype))
     ramp = tf.range(1, size + 1, dtype=factor.dtype) / size
     return tf.linalg.eigh(factor - (null * ramp) @ null)[1][:, ::-1]
 
 
+def _iterate(factor: Tensor, basis: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
+    """One power iteration and a QR decomposition, of the columns sorted by falling eigenvalue; and their order."""
+    product = _unit_trace(factor) @ basis
+    eigenvalues = tf.maximum(tf.reduce_sum(basis * product, 0), tf.square(h.noise_floor))  # rounding orders nothing
+    order = tf.argsort(tf.where(eigenvalues > 0, eigenvalues, 0.0), direction="DESCENDING", stable=True)
+    return tf.linalg.qr(tf.gather(product + DAMPING * h.noise_floor * basis, order, axis=1))[0], order
+
+
 def _refresh(g: Tensor, s: State, h: Settings) -> State:
-    """The eigenvectors of the first gradient's factors; later, one power iteration and a QR decomposition."""
-    state = {REFRESH_IN: h.precondition_frequency}
+    """The eigenvectors of the first gradient's factors; later, one iteration, in which v follows its columns."""
+    state, v = {REFRESH_IN: h.precondition_frequency}, tf.reshape(s["velocity"], h.matrix)
     for side in (side for side in SIDES if side in s):
         basis = s[f"{side}_basis"]
 
-        def decompose(side: str = side) -> Tensor:
+        def decompose(side: str = side) -> tuple[Tensor, Tensor]:
             factor = _unit_trace(_gram(tf.cast(tf.reshape(g, h.matrix), tf.float64), side))
-            return tf.cast(_eigenvectors(factor), g.dtype)
+            return tf.cast(_eigenvectors(factor), g.dtype), tf.range(factor.shape[0])
 
-        def iterate(side: str = side, basis: Tensor = basis) -> Tensor:
-            return tf.linalg.qr(_unit_trace(s[side]) @ basis + DAMPING * h.noise_floor * basis)[0]
-
-        state[f"{side}_basis"] = tf.cond(tf.reduce_any(tf.not_equal(basis, 0)), iterate, decompose)
-    return state
+        iterate = functools.partial(_iterate, s[side], basis, h)
+        state[f"{side}_basis"], order = tf.cond(tf.reduce_any(tf.not_equal(basis, 0)), iterate, decompose)
+        v = tf.gather(v, order, axis=SIDES.index(side))
+    return {**state, "velocity": tf.reshape(v, g.shape)}
 
 
 def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:

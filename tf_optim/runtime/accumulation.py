@@ -78,7 +78,9 @@ def update_and_clear(state: OptimizerState, replicas: Replicas, last: Gradients,
         update(_totals(replicas, [*last, *possibly_unused], lazy), mean, None, possibly_unused)
         clear(state, replicas, [*last, *absent])
 
-    if capacities:
+    if any(each.info.shape[0] > tf.int32.max for each in capacities):  # `top_k` cannot number such rows
+        by_tables()
+    elif capacities:
         fits = zip(*(_rows_fit(replicas, *each) for each in capacities.items()), strict=True)
         tf.cond(replicas.everywhere([tf.reduce_all(tf.stack(own)) for own in fits]), by_rows, by_tables)
     else:

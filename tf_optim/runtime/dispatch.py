@@ -42,7 +42,7 @@ class Dispatcher:
         Args:
             rates: the learning rates that a parameter's `rate_index` picks from.
             unscale: a factor for all gradients.
-            norms: one for each gradient. The parameters that have a gradient come first, in the same order.
+            norms: of each parameter's gradient.
             steps: the update steps taken before this one, if not the optimizer's present count.
         """
         state, features = self.state, Features.of(self.state.settings)
@@ -56,8 +56,6 @@ class Dispatcher:
             norms = tf.zeros([], tf.float64)
         elif features.global_clipnorm:
             norms = clipping.global_norm(norms)
-        elif norms.shape[0] < len(self.parameters):
-            norms = tf.pad(norms, [[0, len(self.parameters) - norms.shape[0]]])
         for algorithm, members in self.members.items():
             table = self.replicas.copies(state.tables[algorithm])[0]
             hyperparameters = tf.raw_ops.ReadVariableOp(resource=table.handle, dtype=tf.float64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -10,12 +11,14 @@ import tensorflow as tf
 
 from ..rule import Tensor, norm64
 from ..state.optimizer_state import OptimizerState
+from ..state.parameter import Parameter
 from .gradients import gradient_norms
 from .replicas import Gradients, Replicas
 
 WARN_AFTER_SKIPS = 25  # more than a dynamic loss scale needs to settle
 FAIL_AFTER_SKIPS = 1000
-_CAUSE = "because a gradient was NaN or infinite; nothing is being trained."
+SQUARE_HEADROOM = 16  # rules square differences of gradients, and add up squares
+_CAUSE = "because a gradient was NaN or infinite, or too large to square; nothing is being trained."
 
 
 class DynamicLossScale(NamedTuple):
@@ -25,16 +28,34 @@ class DynamicLossScale(NamedTuple):
     adjust: Callable[[Replicas, Tensor], None]
 
 
+def _norm_limit(state: OptimizerState, parameter: Parameter) -> float:
+    """Of an unscaled gradient: from here on, a rule's squares or an accumulated sum could overflow."""
+    settings, config = state.settings, parameter.config
+    largest = float(config.compute_dtype.max)
+    if not (settings["clipnorm"] or settings["global_clipnorm"] or config.clip_value or config.adaptive_clip):
+        return float(math.sqrt(largest) / SQUARE_HEADROOM * (settings["loss_scale_factor"] or 1))
+    return largest / state.accumulation_steps if state.accumulation_steps > 1 else math.inf
+
+
 def all_finite(
-    state: OptimizerState, replicas: Replicas, gradients: Gradients, norms: Tensor | None, others: Iterable[Tensor]
+    state: OptimizerState,
+    replicas: Replicas,
+    gradients: Gradients,
+    norms: Tensor | None,
+    unscale: Tensor,
+    others: Iterable[Tensor],
 ) -> Tensor:
-    """`norms` are those of the summed gradients. Without them, each replica checks its own."""
+    """Whether the gradients are finite, and stay so in the update.
+
+    `norms` are those of the summed gradients. Without them, each replica checks its own.
+    """
+    limits = tf.constant([_norm_limit(state, parameter) for parameter in gradients], tf.float64) / unscale
     if norms is None:
         local = range(len(replicas.copies(state.scalars["iteration"].value)))
         own_norms = (gradient_norms(state, replicas, gradients, replica) for replica in local)
-        finite = replicas.everywhere([tf.reduce_all(tf.math.is_finite(x)) for x in own_norms])
+        finite = replicas.everywhere([tf.reduce_all(x < limits / state.num_replicas) for x in own_norms])
     else:
-        finite = tf.reduce_all(tf.math.is_finite(norms))
+        finite = tf.reduce_all(norms < limits)
     for value in others:
         finite &= tf.math.is_finite(norm64(value))
     return finite

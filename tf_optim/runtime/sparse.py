@@ -36,6 +36,7 @@ def values_of(gradient: Gradient) -> Tensor:
 
 def assert_in_range(ids: Tensor, shape: Shape, name: str) -> tf.Operation | None:
     """Fails on a row that the variable lacks. XLA drops asserts, so this runs outside the kernels."""
+    ids = ids if shape[0] <= ids.dtype.max else tf.cast(ids, tf.int64)
     outside = (ids < 0) | (ids >= shape[0])
     message = f"The gradient of {name} lists a row out of range [0, {shape[0]}):"
     culprit = tf.reduce_max(tf.where(outside, ids, ids.dtype.min))
@@ -60,7 +61,8 @@ def length(x: Tensor) -> int | Tensor:
 def _merge(static: tuple[int, tf.DType], ids: Tensor, values: Tensor) -> Rows:
     rows, dtype = static
     count = tf.shape(ids)[0]
-    ids = tf.cast(tf.where((ids >= 0) & (ids < rows), ids, NO_ROW), tf.int32)
+    ids = ids if rows <= tf.int32.max else tf.cast(ids, tf.int64)
+    ids = tf.cast(tf.where((ids >= 0) & (ids < rows), ids, NO_ROW), tf.int32 if rows <= tf.int32.max else tf.int64)
     # `tf.unique` would be simpler, but its result has no static size.
     ordered, order = tf.math.top_k(ids, count)
     fresh = tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)

@@ -38,8 +38,8 @@ def apply_step(
 
     # 3. Decide whether to skip, once for all variables and replicas.
     norms = gradient_norms(state, replicas, gradients) if guarded and not accumulating else None
-    finite = skipping.all_finite(state, replicas, gradients, norms, new_values.values()) if guarded else None
     unscale = 1.0 / loss_scale.read(replicas) if loss_scale else tf.ones([], tf.float64)
+    finite = skipping.all_finite(state, replicas, gradients, norms, unscale, new_values.values()) if guarded else None
 
     # 4. Update, or accumulate and update at the last micro-batch.
     def update(

@@ -15,7 +15,7 @@ from ..update import results
 from ..update.config import StaticConfig
 from . import kernels
 from .dispatch import Dispatcher
-from .frozen import frozen_config
+from .frozen import frozen_config, update_without_gradients
 from .kernels import KernelOutputs
 from .launch import launch_all, uncompiled, when
 from .replicas import Gradients, Replicas
@@ -33,13 +33,10 @@ class UpdateStep:
         self, state: OptimizerState, replicas: Replicas, gradients: Gradients, possibly_unused: Collection[Parameter]
     ) -> None:
         self.state, self.replicas, self.gradients, self.possibly_unused = state, replicas, gradients, possibly_unused
-        others = (each for each in state.parameters.values() if each not in gradients)
-        idle = [each for each in others if each.config.average or each.config.lookahead]
-        self.dispatcher = Dispatcher(state, replicas, [*gradients, *idle])
+        self.dispatcher = Dispatcher(state, replicas, list(gradients))
         self.norms: Tensor | None = None
         self.outputs: dict[Parameter, list[KernelOutputs]] = {}
-        # What `update_other_averages` has left to do for each variable.
-        self._remaining = {each: each.config if each.variable.trainable else frozen_config(each) for each in idle}
+        self._remaining: dict[Parameter, StaticConfig] = {}  # what `update_other_averages` has left to do
 
     def compute_coefficients(self, rates: Tensor, unscale: Tensor, norms: Tensor | None) -> None:
         self.norms = norms
@@ -103,6 +100,10 @@ class UpdateStep:
         """Those that `update_weights` has left, and those of variables without a gradient."""
         jobs = {each: self.dispatcher.jobs(each, None, config) for each, config in self._remaining.items()}
         self.dispatcher.run(kernels.update, jobs)
+        others = (each for each in self.state.parameters.values() if each not in self.gradients)
+        if idle := [each for each in others if each.config.average or each.config.lookahead]:
+            configs = {each: each.config if each.variable.trainable else frozen_config(each) for each in idle}
+            update_without_gradients(self.state, self.replicas, configs)
 
     def _warn_if_all_rows_are_touched(self, parameter: Parameter) -> None:
         causes = [f"of {cause}" for cause in parameter.config.touches_all_rows]

@@ -85,7 +85,7 @@ def restore(state: OptimizerState, saved: SavedState) -> None:
     for parameter in parameters:
         if parameter not in matched:
             detached(parameter.state.reset, steps)
-    shared = dict(scalar for each in state.shared_scalars.values() for scalar in each.values())
+    shared = {x.name: x.initial for each in state.shared_scalars.values() for x in each.values()}
     state.scalars.assign({**shared, **scalars})  # an algorithm that the file lacks starts afresh
     fill(matched, steps)
     state.commit(parameters, deferred)

@@ -51,7 +51,7 @@ class OptimizerState:
 
         self.shared_scalars = shared_scalars(algorithm, settings, groups)
         initial = {"iteration": 0, "learning_rate": 0.0 if callable(rate) else rate}
-        initial.update(scalar for scalars in self.shared_scalars.values() for scalar in scalars.values())
+        initial.update((x.name, x.initial) for scalars in self.shared_scalars.values() for x in scalars.values())
         self.scalars = Scalars(name, {**initial, "skipped_steps": 0, "skipped_in_a_row": 0})
 
         # For the warning that nothing is being trained.

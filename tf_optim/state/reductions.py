@@ -15,6 +15,7 @@ COUNTERS = ("iteration", "learning_rate", "skipped_steps", "skipped_in_a_row")
 class SharedScalar(NamedTuple):
     name: str  # among the optimizer's scalars, and in files
     initial: float
+    appended: bool
 
 
 def shared_scalars(
@@ -39,5 +40,8 @@ def shared_scalars(
         for name in initial:
             if name in (*COUNTERS, *PROVIDED, "weight_decay", *algorithm.numbers, *algorithm.decays):
                 raise ValueError(f"A scalar of {algorithm.label} cannot be named {name!r}, as a counter or setting is.")
-        scalars[algorithm] = {name: SharedScalar(prefix + name, float(value)) for name, value in initial.items()}
+        scalars[algorithm] = {
+            name: SharedScalar(prefix + name, float(value), name in reduction.appended)
+            for name, value in initial.items()
+        }
     return scalars

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from ..rule import Shape
 from ..scopes import Strategy, current_strategy, detached, scope
+from ..weak_type import WeaklyTyped
 
 
 class _Scalar(keras.Variable):
@@ -23,6 +24,10 @@ class _Scalar(keras.Variable):
         return float(self.numpy())
 
 
+class _Float64(WeaklyTyped, _Scalar):
+    """Such as the learning rate, which users multiply with their own tensors."""
+
+
 def common_name() -> Any:
     """A scope in which all `tf.Variable`s get one name; Keras's names and paths stay as they are.
 
@@ -31,10 +36,11 @@ def common_name() -> Any:
     return tf.variable_creator_scope(lambda create, **arguments: create(**{**arguments, "name": "optimizer_state/"}))
 
 
-def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
+def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float, kind: Any = None) -> keras.Variable:
     """State is created detached, so that no trace owns it and no scope of the caller's places it."""
+    kind = kind or (keras.Variable if shape else _Float64 if dtype == tf.float64 else _Scalar)
     with common_name():
-        return (keras.Variable if shape else _Scalar)(
+        return kind(
             lambda shape, dtype: tf.fill(shape, tf.constant(initial, dtype)),
             shape=shape,
             dtype=dtype.name,

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..rule import Result, Settings, Slot, State, Tensor, scalar_slot
+from .precision import add_unbiased
 
 AVERAGE = "average"
 # 0 until the average has been set from the weights. The step count cannot tell: a variable may join mid-trace.
@@ -42,9 +43,10 @@ def overwrite_due(h: Settings, step: Tensor) -> Tensor:
     return every(h.ema_overwrite_frequency, step)
 
 
-def update(w: Tensor, slots: State, weight: Tensor, overwrite: Tensor | None) -> Result:
+def update(w: Tensor, slots: State, weight: Tensor, overwrite: Tensor | None, t: Tensor) -> Result:
     """average ← average + weight·(w - average), and w ← average where `overwrite` is positive."""
-    average = tf.where((weight < 1) & (slots[STARTED] > 0), slots[AVERAGE] + weight * (w - slots[AVERAGE]), w)
+    average = add_unbiased(slots[AVERAGE], weight * (w - slots[AVERAGE]), t)
+    average = tf.where((weight < 1) & (slots[STARTED] > 0), average, w)
     w = w if overwrite is None else tf.where(overwrite > 0, average, w)
     return w, {AVERAGE: average, STARTED: tf.ones_like(weight)}
 

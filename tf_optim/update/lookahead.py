@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from ..rule import Result, Settings, Slot, State, Tensor, scalar_slot
 from .averaging import every
+from .precision import add_unbiased
 
 SLOW = "slow_weights"
 STARTED = "slow_weights_started"  # 0 until the slow weights have been set from the weights
@@ -18,8 +19,8 @@ def sync_due(h: Settings, t: Tensor) -> Tensor:
     return every(h.lookahead_steps, t)
 
 
-def update(before: Tensor, w: Tensor, slots: State, sync: Tensor, alpha: Tensor) -> Result:
+def update(before: Tensor, w: Tensor, slots: State, sync: Tensor, alpha: Tensor, t: Tensor) -> Result:
     """`before` are the weights before this step, from which the slow weights start."""
     slow = tf.where(slots[STARTED] > 0, slots[SLOW], before)
-    slow = tf.where(sync > 0, slow + alpha * (w - slow), slow)
+    slow = tf.where(sync > 0, add_unbiased(slow, alpha * (w - slow), t), slow)
     return tf.where(sync > 0, slow, w), {SLOW: slow, STARTED: tf.ones_like(sync)}

@@ -1,4 +1,4 @@
-"""Float32 arithmetic on weights and state that are stored in 16 bits."""
+"""Rounding that loses nothing in the long run: of 16-bit weights and state, and of float32 running means."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ..rule import Tensor
 HALF = (tf.float16, tf.bfloat16)
 FLOATS = (*HALF, tf.float32, tf.float64)
 COMPENSATION = "compensation"  # the slot that keeps what rounding has lost of 16-bit weights
+SMALL_INCREMENT = 2.0**-12  # of a value; rounding to nearest changes a larger increment by under 0.03%
 
 
 def compute_dtype(dtype: tf.DType) -> tf.DType:
@@ -37,6 +38,21 @@ def split(exact: Tensor, dtype: tf.DType) -> tuple[Tensor, Tensor]:
     """The inverse of `join`."""
     stored = _round(exact, dtype)
     return stored, exact - tf.cast(stored, tf.float32)
+
+
+def add_unbiased(x: Tensor, increment: Tensor, step: Tensor) -> Tensor:
+    """`x + increment` for a running mean, whose increments fall below what float32 can add to it.
+
+    A small increment is dithered by up to half a unit in the last place, so that the sum rounds up or down in the right
+    share of steps. The dither is the golden-ratio sequence of the `step`: it needs no state, and its errors cancel.
+    """
+    if x.dtype != tf.float32:
+        return x + increment
+    phase = tf.cast(tf.cast(step, tf.int64), tf.uint32) * tf.constant(0x9E3779B9, tf.uint32)
+    dither = (tf.cast(tf.bitwise.right_shift(phase, 8), tf.float32) * 2.0**-24 - 0.5) * 2.0**-23
+    power_of_two = tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, tf.int32), 0x7F800000), tf.float32)
+    small = tf.not_equal(increment, 0.0) & (tf.abs(increment) < SMALL_INCREMENT * power_of_two)
+    return x + tf.where(small, increment + dither * power_of_two, increment)
 
 
 def _mix(x: Tensor) -> Tensor:

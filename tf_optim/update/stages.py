@@ -39,10 +39,10 @@ def update_parameter(
         for name in (slot.name for slot in config.rule_slots if slot.per_row and slot.name in changed):
             changed[name] = tf.where(by_row(listed, slots[name]), changed[name], slots[name])
     if config.lookahead:
-        w, new = lookahead.update(before, w, slots, c.lookahead_sync, c.lookahead_alpha)
+        w, new = lookahead.update(before, w, slots, c.lookahead_sync, c.lookahead_alpha, c.t)
         changed.update(new)
     if config.average:
-        w, new = averaging.update(w, slots, c.average_weight, c.ema_overwrite if config.ema_overwrite else None)
+        w, new = averaging.update(w, slots, c.average_weight, c.ema_overwrite if config.ema_overwrite else None, c.t)
         changed.update(new)
     return w, changed
 

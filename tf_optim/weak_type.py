@@ -1,0 +1,101 @@
+"""Float64 scalars that take the type of the tensor they meet, as Python's floats and JAX's weak types do.
+
+The learning rate is kept in float64, and TensorFlow would refuse `optimizer.learning_rate * gradient` in float32.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+def _binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        own = tf.convert_to_tensor(self)
+        weak = isinstance(other, WeaklyTyped) or not tf.is_tensor(other)
+        if tf.is_tensor(other):
+            other = tf.convert_to_tensor(other)
+            own, other = (tf.cast(x, other.dtype if other.dtype.is_floating else own.dtype) for x in (own, other))
+        result = function(other, own) if reflected else function(own, other)
+        scalar = isinstance(result, tf.Tensor) and result.dtype == tf.float64 and result.shape.rank == 0
+        return WeakScalar(result) if weak and scalar else result
+
+    return method
+
+
+class WeaklyTyped:
+    """The operators of a class whose `value` is a float64 scalar."""
+
+    value: Any
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        value = tf.convert_to_tensor(self.value)
+        floating = dtype is not None and tf.as_dtype(dtype).is_floating
+        return tf.cast(value, dtype) if floating else tf.convert_to_tensor(value, dtype, name=name)
+
+    def __neg__(self) -> WeakScalar:
+        return WeakScalar(-tf.convert_to_tensor(self))
+
+
+for _name in _ARITHMETIC:
+    setattr(WeaklyTyped, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
+    setattr(WeaklyTyped, f"__r{_name}__", _binary(getattr(operator, _name), reflected=True))
+for _name in _COMPARISONS:
+    setattr(WeaklyTyped, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
+
+
+class WeakScalar(WeaklyTyped):
+    """A tensor in all other respects."""
+
+    __array_priority__ = 100  # NumPy leaves `array * scalar` to us, as it does to a tensor
+
+    def __init__(self, value: tf.Tensor) -> None:
+        self.value = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "value":
+            raise AttributeError(name)
+        return getattr(self.value, name)
+
+    @property
+    def __array__(self) -> Callable[..., Any]:
+        if tf.is_symbolic_tensor(self.value):  # `tf.function` makes an array of any argument that has this method
+            raise AttributeError("__array__")
+        return lambda dtype=None, copy=None: np.array(self.value, dtype)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __abs__(self) -> WeakScalar:
+        return WeakScalar(tf.abs(self.value))
+
+    def __round__(self, digits: int = 0) -> Any:
+        return round(self.value, digits)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def weakened(value: Any) -> Any:
+    return WeakScalar(value) if isinstance(value, tf.Tensor) and value.dtype == tf.float64 else value
+
+
+def plain(value: Any) -> Any:
+    """The inverse of `weakened`."""
+    return value.value if isinstance(value, WeakScalar) else value
