@@ -69,6 +69,12 @@ def values(variables):
     return [np.array(v.numpy()) for v in variables]
 
 
+def slots(optimizer):
+    """The optimizer's variables between its learning rate and its count of skipped steps."""
+    variables = optimizer.variables
+    return variables[2 : [variable.name for variable in variables].index("skipped_steps")]
+
+
 def assert_close(got, expected, tolerance=1e-5):
     for a, b in zip(got, expected, strict=True):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)

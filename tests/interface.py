@@ -16,7 +16,8 @@ def public_objects():
     for module in ("ops", "schedules", "callbacks"):
         found.update({f"{module}.{name}": getattr(found[module], name) for name in found[module].__all__})
     for owner in ("Optimizer", "LossScaleOptimizer"):
-        names = [name for name in vars(found[owner]) if not name.startswith("_")]
+        ours = [base for base in found[owner].__mro__ if base.__module__.startswith("tf_optim")]
+        names = [name for base in ours for name in vars(base) if not name.startswith("_")]
         found.update({f"{owner}.{name}": getattr(found[owner], name) for name in names})
     return {name: x for name, x in found.items() if callable(x)}
 

@@ -8,7 +8,19 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import TABLE, assert_close, assert_same, compiled, fit, make_variables, named, slices, small_model, train
+from helpers import (
+    TABLE,
+    assert_close,
+    assert_same,
+    compiled,
+    fit,
+    make_variables,
+    named,
+    slices,
+    slots,
+    small_model,
+    train,
+)
 
 import tf_optim
 from tf_optim import registry
@@ -55,7 +67,7 @@ def test_lazy_is_the_user_s_word_that_rows_are_independent():
     (weights,) = train(optimizer, [named("table", np.zeros((100, 1)))], [[slices([2], [[3]])]])
     assert weights.ravel().tolist() == [0, 0, -4, *[0] * 97]
     assert max(seen) < 100
-    assert float(optimizer.variables[-1]) == 1
+    assert float(slots(optimizer)[-1]) == 1
     with pytest.raises(ValueError, match="cannot be `lazy`"):
         optimizer_class(descend, rowwise=False)(1.0, lazy=True)
 

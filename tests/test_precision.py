@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODES, assert_close, assert_same, named, slices, train, values
+from helpers import MODES, assert_close, assert_same, named, slices, slots, train, values
 
 import tf_optim
 
@@ -59,7 +59,7 @@ def test_bfloat16_state_is_half_the_size_does_not_stall_and_repeats():
     def state(**options):
         optimizer, w = tf_optim.Adam(1e-3, **options), named("w", np.zeros((64, 32)))
         train(optimizer, [w], [[tf.ones((64, 32))]] * 1000, "graph")
-        return optimizer.plan()[0]["bytes"], values([w, optimizer.variables[-1]])
+        return optimizer.plan()[0]["bytes"], values([w, slots(optimizer)[-1]])
 
     (size, (w, v)), (_, again) = state(state_dtype="bfloat16"), state(state_dtype="bfloat16")
     assert size == 2 * 64 * 32 * 2

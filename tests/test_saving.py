@@ -20,6 +20,7 @@ from helpers import (
     make_variables,
     named,
     slices,
+    slots,
     small_model,
     train,
     values,
@@ -134,9 +135,9 @@ def test_unfrozen_variables_start_at_their_own_first_step(tmp_path):
     model = small_model()
     model.layers[0].trainable = False
     fit(compiled(model, tf_optim.Adam(0.1)), 2)
-    kept, model.layers[0].trainable = values(model.optimizer.variables[2:]), True
+    kept, model.layers[0].trainable = values(slots(model.optimizer)), True
     compiled(model, model.optimizer).optimizer.build(model.trainable_variables)
-    assert_same(values(model.optimizer.variables[6:]), kept)
+    assert_same(values(slots(model.optimizer)[4:]), kept)
     model.save(tmp_path / "m.keras")
     by_list = compiled(small_model(), tf_optim.Adam(0.1))
     by_list.optimizer.build(by_list.trainable_variables)

@@ -18,6 +18,7 @@ from helpers import (
     make_variables,
     named,
     slices,
+    slots,
     sparse_gradients,
     train,
     values,
@@ -62,7 +63,7 @@ def test_row_wise_adagrad_matches_numpy():
     for (g,) in (steps := sparse_gradients(5)):
         a += (densified(g) ** 2).mean(1)
         w -= 0.1 * densified(g) / np.sqrt(a + 0.01)[:, None]
-    assert_close([*train(optimizer, [table], steps), optimizer.variables[-1]], [w, a])
+    assert_close([*train(optimizer, [table], steps), slots(optimizer)[-1]], [w, a])
 
 
 @pytest.mark.full

@@ -6,7 +6,7 @@ an error or an interrupt leaves nothing half-built.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from .rule import ParameterInfo
 from .runtime.checks import check_distinct, check_trainable
 from .runtime.sharding import assign_shards
 from .saving import loader
+from .saving.snapshot import Record
 from .saving.validation import check_record, match_variables
 from .scopes import detached
 from .state.optimizer_state import OptimizerState
@@ -42,8 +43,7 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
 
         if not state.parameters:
             state.scalars.move(parameters[0].strategy, parameters[0].value.device)
-        _allocate(state, parameters, first_step=steps if state.all_parameters else 0)
-        loader.fill(records, steps)
+        detached(_allocate, state, parameters, records, steps)
         state.write_tables(parameters)
 
     everything = {**state.parameters, **{id(parameter.value): parameter for parameter in parameters}}
@@ -109,10 +109,12 @@ def _match_deferred(state: OptimizerState, variables: Sequence[Any]) -> dict[int
     return {i: state.deferred[j] for i, j in pairs.items()}
 
 
-def _allocate(state: OptimizerState, parameters: Sequence[Parameter], first_step: int) -> None:
-    def allocate() -> None:
-        with keras.name_scope(state.name):
-            for parameter in parameters:
-                parameter.allocate(first_step)
-
-    detached(allocate)
+def _allocate(
+    state: OptimizerState, parameters: Sequence[Parameter], records: Mapping[Parameter, Record], steps: int
+) -> None:
+    """Each is filled at once, and so takes over the memory of its restored state."""
+    with keras.name_scope(state.name):
+        for parameter in parameters:
+            parameter.allocate(first_step=steps if state.all_parameters else 0)
+            if parameter in records:
+                loader.write_record(parameter.state, records[parameter], steps)

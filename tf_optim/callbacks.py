@@ -101,11 +101,13 @@ class AveragedWeights(keras.callbacks.Callback):
             refresh_batch_norm(self.model, self.batch_norm_data)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        self._swapped, self._resumed = _optimizer_of(self).swap_in_averaged_weights(self._variables()), False
+        swapped, self._resumed = _optimizer_of(self).swap_in_averaged_weights(self._variables()), False
+        self._swapped = (swapped or self._swapped) and not self._training  # an interrupted call may have left them in
 
     def on_test_end(self, logs: Logs = None) -> None:
-        if self._swapped and not self._training:
+        if self._swapped:
             _optimizer_of(self).swap_out_averaged_weights()
+            self._swapped = False
 
     on_predict_begin = on_test_begin
     on_predict_end = on_test_end

@@ -51,7 +51,7 @@ def _carry_state(theirs: Any, ours: Optimizer) -> None:
     variables = list(theirs._trainable_variables)
     ours.build(variables)
     fresh, names = ours.get_weights(), [line["state"] for line in ours.plan()]
-    scalars = len(fresh) - sum(map(len, names))
+    scalars = len(ours._opt_state.scalar_names[0])
     calls, initial = theirs._iterations.numpy(), iter(fresh[scalars:])
     weights = [calls, *fresh[1:scalars]]
     attributes = {**_SLOTS[type(theirs).__name__], **_COMMON_SLOTS}

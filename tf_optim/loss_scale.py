@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from .arguments import COUNT, POSITIVE
+from .arguments import COUNT, POSITIVE, Number
 from .optimizer import Optimizer
 from .runtime.replicas import Replicas
 from .runtime.skipping import DynamicLossScale
+from .saving.checkpoint import CheckpointState
 from .saving.loader import warn_of_other_state
+from .schema import LARGEST_COUNT, InvalidConfigError
 from .scopes import current_strategy
 from .state.variables import Scalars, common_name
 from .versions import FORMAT_VERSION, check_version
@@ -27,8 +30,29 @@ _FORWARDED = (
     *("averaged_weights", "has_averaged_weights", "use_training_weights"),
     *("swap_in_averaged_weights", "swap_out_averaged_weights"),
 )
-_STATE = ("step_counter", "dynamic_scale")
+_RANGES = {"step_counter": Number(0, LARGEST_COUNT, integer=True), "dynamic_scale": POSITIVE}
+_STATE = tuple(_RANGES)
 _NO_SCALE = "The file holds another optimizer's state; the loss scale was not loaded."
+
+
+def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved values of some of the scalars."""
+    try:
+        return {name: _RANGES[name].check(name, np.asarray(value)) for name, value in values.items()}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The saved loss scale is damaged: {error}") from None
+
+
+def _in_a_checkpoint(scalars: Scalars) -> Mapping[str, CheckpointState]:
+    """They are saved as variables are, but not under Keras's names, because its wrapper's have other types."""
+
+    def state(name: str) -> CheckpointState:
+        return CheckpointState(
+            lambda: {"VARIABLE_VALUE": tf.convert_to_tensor(scalars[name].value)},
+            lambda restored: scalars.assign(_checked({name: restored["VARIABLE_VALUE"]})),
+        )
+
+    return MappingProxyType({f"loss_scale_{name}": state(name) for name in _STATE})
 
 
 @keras.saving.register_keras_serializable("tf_optim")
@@ -61,7 +85,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name=name)
         for setting in inner_optimizer._opt_state.settings:
             self.__dict__.pop(setting, None)
-        self.__dict__["_scalars"] = Scalars(self.name, {"step_counter": 0, "dynamic_scale": initial_scale})
+        scalars = Scalars(self.name, {"step_counter": 0, "dynamic_scale": initial_scale})
+        self.__dict__.update(_scalars=scalars, _checkpoint_state=_in_a_checkpoint(scalars))
 
     def _is_inner_setting(self, name: str) -> bool:
         return "_scalars" in self.__dict__ and name in self.inner_optimizer._opt_state.settings
@@ -129,6 +154,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
+    def add_variable(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        """A subclass's variables are saved with the inner optimizer's state."""
+        return self.inner_optimizer.add_variable(*args, **kwargs)
+
     def reset_state(self) -> None:
         self._scalars.assign(self._scalars.initial)
         self.inner_optimizer.reset_state()
@@ -141,6 +170,15 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             "dynamic_growth_steps": self.dynamic_growth_steps,
         }
 
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> LossScaleOptimizer:
+        try:
+            arguments = dict(config)
+            inner = keras.saving.deserialize_keras_object(arguments.pop("inner_optimizer"), custom_objects)
+            return cls(inner, **arguments)
+        except (TypeError, AttributeError, ImportError, LookupError, RecursionError) as error:
+            raise InvalidConfigError(f"The config of a LossScaleOptimizer cannot be read: {error!r}") from error
+
     def get_weights(self) -> list[Any]:
         """The inner optimizer's, then the count of good steps and the scale."""
         weights: list[Any] = self.inner_optimizer.get_weights()
@@ -149,9 +187,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         inner = copy.copy(weights) if isinstance(weights, list) else list(weights)  # a copy keeps the manifest
+        own = _checked(dict(zip(_STATE, inner[-len(_STATE) :], strict=False)))
         del inner[-len(_STATE) :]
         self.inner_optimizer.set_weights(inner)
-        self._scalars.assign(dict(zip(_STATE, map(np.asarray, weights[-len(_STATE) :]), strict=True)))
+        self._scalars.assign(own)
 
     def save_own_variables(self, store: Any) -> None:
         """Keras saves the inner optimizer by itself, as an attribute of this one."""
@@ -162,8 +201,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def load_own_variables(self, store: Any) -> None:
         keys = set(store.keys())
         if keys >= {"format_version", *_STATE}:
-            check_version(np.asarray(store["format_version"]).item(), "state")
-            self._scalars.assign({name: np.asarray(store[name]).item() for name in _STATE})
+            check_version(np.asarray(store["format_version"]).tolist(), "state")
+            self._scalars.assign(_checked({name: store[name] for name in _STATE}))
         elif keys:
             warnings.warn(_NO_SCALE, stacklevel=2)
 
@@ -172,7 +211,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return type(self), arguments, self._scalars.values()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._scalars.assign(state)
+        self._scalars.assign(_checked(state))
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """TensorFlow asks for each object in a checkpoint by name, and would pass over another's in silence."""
@@ -185,6 +224,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return self._trackable_children().get(name)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        """The scalars are not under Keras's names, because its wrapper's have other types."""
         scalars = {f"loss_scale_{name}": variable for name, variable in self._scalars.variables.items()}
-        return {"inner_optimizer": self.inner_optimizer, **scalars}
+        return {
+            "inner_optimizer": self.inner_optimizer,
+            **(self._checkpoint_state if save_type == "checkpoint" else scalars),
+        }

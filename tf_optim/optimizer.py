@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -23,20 +22,20 @@ from .runtime.launch import in_branch
 from .runtime.replicas import run_on_replicas
 from .runtime.skipping import DynamicLossScale, warn_if_stuck
 from .runtime.step import apply_step
-from .saving import loader
-from .saving import weights as weight_lists
-from .saving.checkpoint import CheckpointState
-from .saving.loader import warn_of_other_state
-from .saving.snapshot import MANIFEST, SavedState
+from .saving.containers import SavesState
+from .saving.loader import PARTLY_RESTORED
+from .schema import InvalidConfigError
+from .scopes import detached
 from .state.monitor import Monitor
 from .state.optimizer_state import OptimizerState
 from .state.settings import add_exclusions, change_settings, set_learning_rate
 from .state.variables import common_name
 from .structure.variables import key, path_of
+from .subclassing import AddsVariables, atomic_build
 from .weak_type import weakened
 
 
-class Optimizer(keras.optimizers.Optimizer):
+class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
     """A Keras optimizer that runs its class's `rule`.
 
     Every class takes Keras's base arguments (`weight_decay`, `clipnorm`, `clipvalue`, `global_clipnorm`,
@@ -68,6 +67,8 @@ class Optimizer(keras.optimizers.Optimizer):
         super().__init_subclass__(**kwargs)
         if "update_step" in vars(cls):
             raise TypeError(f"{cls.__name__}.update_step would never run: a tf_optim class defines a `rule`.")
+        if cls.build is not Optimizer.build:
+            cls.build = atomic_build(cls.build)  # type: ignore[method-assign]
 
     def __init__(self, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
         kind = type(self).__name__
@@ -76,6 +77,8 @@ class Optimizer(keras.optimizers.Optimizer):
             raise TypeError(f"{kind} got too many positional arguments, or one of them again by keyword.")
         kwargs.update(zip(positional, args, strict=False))
         name, groups = kwargs.pop("name", None), kwargs.pop("groups", None)
+        if not isinstance(name, str | None):
+            raise TypeError(f"`name` must be a string; got {name!r}.")
         ranges = self._all_ranges()
         for argument in kwargs:
             if argument not in ranges:
@@ -93,11 +96,7 @@ class Optimizer(keras.optimizers.Optimizer):
             super().__init__(learning_rate=lambda: 0.0, name=name)
         for setting in COMMON:
             self.__dict__.pop(setting, None)
-        state = OptimizerState(self.name, registry.algorithm_of(self), settings, rate, groups)
-        checkpoint = CheckpointState(functools.partial(loader.save, state), functools.partial(loader.restore, state))
-        self.__dict__.update(_opt_state=state, _checkpoint_state=checkpoint)
-
-    _opt_state: OptimizerState
+        self._adopt_state(OptimizerState(self.name, registry.algorithm_of(self), settings, rate, groups))
 
     @classmethod
     def _all_ranges(cls) -> dict[str, Range]:
@@ -162,11 +161,6 @@ class Optimizer(keras.optimizers.Optimizer):
         """The calls of `apply` that were skipped because a gradient was not finite."""
         return self._opt_state.scalars["skipped_steps"]
 
-    @property
-    def variables(self) -> list[keras.Variable]:
-        """The step count, the learning rate if it is a number, then the state, variable by variable."""
-        return self._opt_state.variables
-
     # Training. AutoGraph would rewrite the whole package on a first call from the user's `tf.function`.
 
     @tf.autograph.experimental.do_not_convert
@@ -190,6 +184,10 @@ class Optimizer(keras.optimizers.Optimizer):
         given, checks = checked_gradients(grads, variables)
         if not given:
             return
+        if state.partly_restored:
+            raise RuntimeError(PARTLY_RESTORED)
+        if not self.built:
+            self.build(variables)  # a subclass's too, which Keras calls only once
         if any(key(variable) not in state.parameters for variable in variables):
             building.build(state, variables)
         replay_missed_steps(state)
@@ -226,7 +224,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def reset_state(self) -> None:
         """Forgets all steps and loaded state, and goes back to the rate that was last given to the optimizer."""
-        self._opt_state.reset()
+        detached(self._opt_state.reset)
 
     def fresh_copy(self, learning_rate: float | None = None) -> Optimizer:
         """The same settings and groups, without state.
@@ -252,12 +250,18 @@ class Optimizer(keras.optimizers.Optimizer):
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """The model holds the averaged weights inside the block, and its training weights again after it."""
-        swapped = self.swap_in_averaged_weights()
+        if self.has_averaged_weights:
+            building.claim_deferred(self._opt_state, None)
+        swapped_before = evaluation.is_swapped(self._opt_state)
         try:
+            self.swap_in_averaged_weights()
             yield
-        finally:
-            if swapped:
+            if not swapped_before:
                 self.swap_out_averaged_weights()
+        except BaseException:  # `finally` would miss an interrupt that comes as it begins
+            if not swapped_before:
+                self.swap_out_averaged_weights()
+            raise
 
     @property
     def has_averaged_weights(self) -> bool:
@@ -323,56 +327,17 @@ class Optimizer(keras.optimizers.Optimizer):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> Optimizer:
-        config = dict(config)
-        with keras.saving.custom_object_scope(custom_objects or {}):
-            if "learning_rate" in config:
-                config["learning_rate"] = rates.deserialize(config["learning_rate"])
-            return registry.class_for_config(cls, config)(**config)
-
-    def get_weights(self) -> list[Any]:
-        """The state as arrays, in the order of `variables`, and the same for any number of replicas."""
-        return weight_lists.to_weights(loader.save(self._opt_state))
-
-    def set_weights(self, weights: Sequence[Any]) -> None:
-        """Takes the list from `get_weights`, matched by variable; any other list is taken by position."""
-        saved = weight_lists.from_weights(weights, loader.take_snapshot(self._opt_state))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Loading the optimizer's state replaced")
-            loader.restore(self._opt_state, saved)
-
-    def save_own_variables(self, store: Any) -> None:
-        loader.save(self._opt_state).write(store)
-
-    def load_own_variables(self, store: Any) -> None:
-        keys = list(store.keys())
-        if MANIFEST in keys:
-            loader.restore(self._opt_state, SavedState.read(store))
-        elif keys:
-            warn_of_other_state(f"one with {len(keys)} variables", type(self).__name__)
+        try:
+            config = dict(config)
+            with keras.saving.custom_object_scope(custom_objects or {}):
+                if "learning_rate" in config:
+                    config["learning_rate"] = rates.deserialize(config["learning_rate"])
+                return registry.class_for_config(cls, config)(**config)
+        except TypeError as error:
+            raise InvalidConfigError(error) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         state: dict[str, Any] = {}
         self.save_own_variables(state)
         # Pickle takes schedules and functions as they are, whether or not Keras could serialize them.
         return type(self).from_config, (self._config_with(lambda rate: rate),), state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.load_own_variables(state)
-
-    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """TensorFlow asks for each object in a checkpoint by name, and would pass over Keras's in silence."""
-        if "_opt_state" not in self.__dict__:  # Keras's constructor is tracking its own attributes
-            return super()._lookup_dependency(name, *args, **kwargs)
-        if other := {"_iterations": "one of Keras's", "loss_scale_dynamic_scale": "a LossScaleOptimizer"}.get(name):
-            warn_of_other_state(other, type(self).__name__)
-        return self._trackable_children().get(name)
-
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        """What TensorFlow saves: the matched state for a checkpoint, live variables for a SavedModel."""
-        if save_type == "checkpoint":
-            return {"state": self._checkpoint_state}
-        state = self._opt_state
-        slots = [variable for parameter in state.parameters.values() for variable in parameter.state.variables]
-        trained = [parameter.variable for parameter in state.parameters.values()]
-        live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values()]
-        return {f"variable_{i}": variable for i, variable in enumerate(live)}

@@ -77,6 +77,9 @@ def serialize(rate: Rate) -> Any:
 
 
 def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> Any:
-    if isinstance(config, dict) and "class_name" in config:
+    if not (isinstance(config, dict) and "class_name" in config):
+        return config
+    try:
         return keras.saving.deserialize_keras_object(config, custom_objects=custom_objects)
-    return config
+    except (AttributeError, ImportError, LookupError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"The saved learning rate cannot be read: {type(error).__name__}: {error}") from error

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from typing import Any, TypeAlias, TypeVar
 
 import tensorflow as tf
@@ -22,10 +23,30 @@ _SUPPORTED = (
 def detached(function: Callable[..., T], *arguments: Any) -> T:
     """Runs `function` eagerly, outside the caller's trace and its device, name and strategy scopes.
 
-    All of those belong to a thread, and a strategy's scope cannot be left by any other means.
+    All of those belong to a thread, and a strategy's scope cannot be left by any other means. Ctrl-C goes to the
+    main thread, which lets `function` finish before it passes the interrupt on.
     """
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *arguments).result()
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+    try:
+        threading.Thread(target=run).start()  # an executor refuses work once the main thread has ended
+        return future.result()
+    except BaseException:
+        if not future.cancel():
+            wait([future])
+        raise
+
+
+def uninterrupted(function: Callable[..., T], *arguments: Any) -> T:
+    """Runs `function` to its end, even on Ctrl-C. In a trace it only adds operations, so it is simply called."""
+    return detached(function, *arguments) if tf.executing_eagerly() else function(*arguments)
 
 
 def _mirroring(strategy: Strategy) -> Strategy:

@@ -1,12 +1,15 @@
 """The version of what is saved: configs and state. See docs/saving.md."""
 
+import reprlib
 from typing import Any
 
 FORMAT_VERSION = 2
 
 
 def check_version(version: Any, what: str) -> None:
-    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"This optimizer {what} is damaged: its `format_version` is {reprlib.repr(version)}.")
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"This optimizer {what} has format version {version!r}, and this release of tf_optim reads versions "
             f"up to {FORMAT_VERSION}. Upgrade tf_optim."

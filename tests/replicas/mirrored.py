@@ -30,6 +30,7 @@ from helpers import (
     make_variables,
     named,
     slices,
+    slots,
     small_data,
     small_model,
     train,
@@ -207,7 +208,7 @@ def test_sharded_state_is_balanced_and_the_plan_says_where():
         model, optimizer = keras.Model(ids, x), tf_optim.Adam(shard_state=True)
     optimizer.build(model.trainable_variables)
     held = {f"{KIND}:{i}": 0 for i in range(COUNT)}
-    for variable in optimizer.variables[2:]:
+    for variable in slots(optimizer):
         (copy,) = strategy.experimental_local_results(variable.value)
         held[copy.device.split("device:")[1]] += copy.numpy().nbytes
     assert sum(held.values()) == 8 * model.count_params()

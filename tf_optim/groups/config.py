@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from .. import rates
-from ..structure.identity import Identity, identify
+from ..schema import Count, Flag, Items, Schema, validated
+from ..structure.identity import SavedIdentity, identify
 from ..structure.variables import distinct
 from ..versions import FORMAT_VERSION, check_version
 from .assignment import Assignment, Assignments
@@ -17,6 +20,28 @@ from .parameter_groups import ParameterGroups
 # The keys of the saved format, which cannot change.
 _ASSIGNMENTS, _NEEDS_ASSIGNMENTS = "roster", "needs_roster"
 _PLAIN = ("reference_rate", "filter_bias_and_bn", "layer_decay", "closed")
+
+
+class _SavedAssignment(SavedIdentity):
+    group: Count | None
+    height: Count
+    head: Flag
+    excluded: Flag
+    position: Count | None
+
+
+class _SavedGroups(Schema):
+    """Each group is then checked as a user's is."""
+
+    format_version: Count
+    groups: Items[dict[str, Any]]
+    reference_rate: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None
+    filter_bias_and_bn: Flag
+    layer_decay: Annotated[float, Field(strict=True, gt=0, le=1)] | None
+    closed: Flag
+    excluded_names: Items[Annotated[str, Field(strict=True)]]
+    needs_roster: Flag
+    roster: Items[_SavedAssignment]
 
 
 def parse(given: Any, owner: Any, rate: rates.Rate) -> ParameterGroups:
@@ -31,15 +56,16 @@ def parse(given: Any, owner: Any, rate: rates.Rate) -> ParameterGroups:
 
 def _from_config(config: Mapping[str, Any], owner: Any) -> ParameterGroups:
     check_version(config.get("format_version"), "config")
-    groups = ParameterGroups([Group.parse(group, i, owner, saved=True) for i, group in enumerate(config["groups"])])
+    checked = validated(_SavedGroups, config, "The optimizer config's `groups`")
+    groups = ParameterGroups([Group.parse(group, i, owner, saved=True) for i, group in enumerate(checked.groups)])
     for name in _PLAIN:
-        setattr(groups, name, config[name])
-    groups.needs_saved_assignments = config[_NEEDS_ASSIGNMENTS]
-    groups.exclusions = Exclusions(config["excluded_names"])
-    saved = tuple(
-        (Identity.from_json(line), Assignment(*(line[name] for name in Assignment._fields)))
-        for line in config[_ASSIGNMENTS]
-    )
+        setattr(groups, name, getattr(checked, name))
+    groups.needs_saved_assignments = checked.needs_roster
+    groups.exclusions = Exclusions().adding(None, checked.excluded_names)
+    for line in checked.roster:
+        if line.group is not None and line.group >= len(groups.groups):
+            raise ValueError(f"The config puts {line.path} in group {line.group}, but has {len(groups.groups)} groups.")
+    saved = tuple((x.identity, Assignment(*(getattr(x, name) for name in Assignment._fields))) for x in checked.roster)
     groups.assignments = Assignments(saved=saved, checked=bool(saved))
     return groups
 

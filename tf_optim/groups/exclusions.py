@@ -40,7 +40,7 @@ class Exclusions:
         for name in names:
             try:
                 re.compile(name)
-            except (re.error, TypeError) as error:
+            except (re.error, TypeError, OverflowError, RecursionError) as error:
                 raise ValueError(f"`var_names` must hold regular expressions; got {name!r}: {error}.") from None
         both = Exclusions([*self.names, *names], () if var_list is None else var_list)
         if patterns := both.objects.patterns:

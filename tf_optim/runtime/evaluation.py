@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..scopes import scope
+from ..scopes import scope, uninterrupted
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
-from ..state.parameter_state import WeightBackup
+from ..state.parameter_state import WEIGHTS, WeightBackup
 from ..structure.identity import fingerprint
 from ..update import averaging
-from ..update.precision import COMPENSATION
 from . import kernels
 from .dispatch import Dispatcher
 from .frozen import replay_missed_steps
 from .launch import Body
 from .replicas import all_replicas
 
-WEIGHTS = "weights"
 NO_AVERAGE = "This optimizer keeps no average: give it `use_ema=True` or `swa_start`."
 
 
@@ -29,38 +27,67 @@ def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:
     """Leaves the averaged weights in the model."""
     replay_missed_steps(state)
     averaged = _averaged(state, parameters)
-    _run(state, averaged, kernels.evaluate)
-    for parameter in averaged:
-        parameter.state.backup = None
+
+    def write() -> None:
+        _run(state, averaged, kernels.evaluate)
+        for parameter in averaged:
+            parameter.state.backup = None
+
+    if averaged:
+        uninterrupted(write)
+
+
+def is_swapped(state: OptimizerState) -> bool:
+    """Whether the model holds averaged weights from `swap_in`."""
+    steps = state.steps
+    return any(parameter.valid_backup(steps) for parameter in _averaged(state, _unfrozen(state)))
 
 
 def swap_in(state: OptimizerState) -> bool:
     """Puts the averaged weights in the model and keeps the training ones. False if that is done already."""
     replay_missed_steps(state)
-    averaged, steps = _averaged(state, _unfrozen(state)), state.steps
-    if any(parameter.valid_backup(steps) for parameter in averaged):
+    if is_swapped(state):
         return False
-    backups = {}
-    for parameter in averaged:
-        slots = {name: parameter.state.read(name).numpy() for name in _written_slots(parameter)}
-        backup = WeightBackup({**slots, WEIGHTS: parameter.value.numpy()}, steps, None)
-        backups[parameter] = parameter.state.backup = backup
-    _run(state, averaged, kernels.evaluate)
-    for parameter, backup in backups.items():
-        parameter.state.backup = backup._replace(fingerprint=fingerprint(parameter.value))
+    averaged, steps = _averaged(state, _unfrozen(state)), state.steps
+
+    def write() -> None:
+        backups = {each: _backup(each, steps) for each in averaged}
+        for parameter, backup in backups.items():
+            parameter.state.backup = backup
+        _run(state, averaged, kernels.evaluate)
+        for parameter, backup in backups.items():
+            parameter.state.backup = backup._replace(fingerprint=fingerprint(parameter.value))
+
+    try:
+        uninterrupted(write)
+    except BaseException:
+        swap_out(state, [each for each in averaged if each.valid_backup(steps)])
+        raise
     return True
 
 
-def swap_out(state: OptimizerState) -> None:
+def _backup(parameter: Parameter, steps: int) -> WeightBackup:
+    values = {name: parameter.state.read(name).numpy() for name in parameter.backup_specs if name != WEIGHTS}
+    return WeightBackup({**values, WEIGHTS: parameter.value.numpy()}, steps, None)
+
+
+def swap_out(state: OptimizerState, parameters: Iterable[Parameter] | None = None) -> None:
     """Brings back the weights that `swap_in` has kept, bit for bit, unless training has gone on since."""
-    backups = {each: each.state.backup for each in state.parameters.values() if each.state.backup}
-    steps = state.steps if backups else 0
-    for parameter, backup in backups.items():
-        parameter.state.backup = None
-        if backup.step == steps:
-            parameter.value.assign(backup.values[WEIGHTS])
-            for name in _written_slots(parameter):
-                parameter.state.write(name, backup.values[name])
+    chosen = state.parameters.values() if parameters is None else parameters
+    backups = {each: each.state.backup for each in chosen if each.state.backup}
+
+    def write() -> None:
+        steps = state.steps
+        for parameter, backup in backups.items():
+            if backup.step == steps:
+                parameter.state.backup = backup._replace(fingerprint=None)  # it stays valid until all is written
+                parameter.value.assign(backup.values[WEIGHTS].astype(parameter.value.dtype.as_numpy_dtype, copy=False))
+                for name in backup.values.keys() - {WEIGHTS}:
+                    parameter.state.write(name, backup.values[name])
+            parameter.state.backup = None
+
+    if backups:
+        uninterrupted(write)
 
 
 def resume(state: OptimizerState) -> None:
@@ -74,7 +101,8 @@ def resume(state: OptimizerState) -> None:
             parameter.state.backup = None
     swap_out(state)
     resumable = [each for each in parameters if each.config.rule.resume and each.variable.trainable]
-    _run(state, _averaged(state, resumable), kernels.resume)
+    if averaged := _averaged(state, resumable):
+        uninterrupted(_run, state, averaged, kernels.resume)
 
 
 def _averaged(state: OptimizerState, parameters: Iterable[Parameter]) -> list[Parameter]:
@@ -90,12 +118,6 @@ def _unfrozen(state: OptimizerState) -> list[Parameter]:
     """Frozen variables stay as they are, as at the end of `fit`, unless the whole model is frozen for serving."""
     parameters = list(state.parameters.values())
     return [parameter for parameter in parameters if parameter.variable.trainable] or parameters
-
-
-def _written_slots(parameter: Parameter) -> list[str]:
-    """The slots that `kernels.evaluate` may write."""
-    written = (COMPENSATION, *parameter.config.rule.evaluate_writes)
-    return [slot.name for slot in parameter.config.slots if slot.name in written]
 
 
 def _run(state: OptimizerState, parameters: Sequence[Parameter], kernel: Body) -> None:

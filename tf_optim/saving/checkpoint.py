@@ -1,57 +1,51 @@
-"""An optimizer's state in a `tf.train.Checkpoint`.
+"""State in a `tf.train.Checkpoint`.
 
 A checkpoint matches variables by their place in the object graph, which would give state to the wrong
-variable whenever the order differs. So the state is one object, with the manifest and one flat tensor for
+variable whenever the order differs. So an optimizer's state is one object, with the manifest and one flat tensor for
 each type, and is restored through the same matching as in every other container.
 """
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
-from .snapshot import SavedState, Snapshot
-
-_TYPES = ("int64", "float16", "bfloat16", "float32", "float64")
+Tensors: TypeAlias = dict[str, tf.Tensor]
 
 
 class CheckpointState(tf.Module):
     """Implements the hooks that TensorFlow's `Trackable` offers to its subclasses."""
 
-    def __init__(self, take: Callable[[], Snapshot], restore: Callable[[SavedState], None]) -> None:
+    def __init__(self, save: Callable[[], Tensors], restore: Callable[[Tensors], None]) -> None:
         super().__init__(name="state")
-        self._take, self._restore = take, restore
+        self._save, self._restore = save, restore
+        # A restore serializes too, only to learn the keys and types. While this is set, it stands in for `save`.
+        self.placeholders: Callable[[], Tensors] | None = None
 
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        snapshot = self._take()
-        with tf.device("CPU:0"):
-            tensors = {name: tf.convert_to_tensor(value) for name, value in snapshot.arrays().items()}
-            layout = [[name, x.dtype.name, list(x.shape)] for name, x in tensors.items()]
-            packed = {"manifest": tf.constant(json.dumps({**snapshot.manifest(), "layout": layout}))}
-            for dtype in _TYPES:
-                parts = [tf.reshape(x, [-1]) for x in tensors.values() if x.dtype.name == dtype]
-                packed[dtype] = tf.concat([tf.zeros([0], dtype), *parts], 0)
-        return packed
+    def _serialize_to_tensors(self) -> Tensors:
+        return (self.placeholders or self._save)()
 
-    def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> None:
+    def _restore_from_tensors(self, restored: Tensors) -> None:
+        self.placeholders = None
         if not tf.executing_eagerly():
             raise RuntimeError("Restore a tf_optim optimizer's checkpoint outside `tf.function`.")
-        manifest = json.loads(restored["manifest"].numpy())
-        flat, used = {dtype: np.asarray(restored[dtype]) for dtype in _TYPES}, dict.fromkeys(_TYPES, 0)
-        arrays = {}
-        for name, dtype, shape in manifest.get("layout", ()):
-            start, used[dtype] = used[dtype], used[dtype] + math.prod(shape)
-            arrays[name] = flat[dtype][start : used[dtype]].reshape(shape)
-        self._restore(SavedState(manifest, arrays.__getitem__))
+        self._restore(restored)
 
+    @tf.autograph.experimental.do_not_convert
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
-        """For asynchronous checkpoints: a stand-in that holds the present values."""
-        held = self._take().copy()
-        copy = object_map.get(self) or CheckpointState(self._take, self._restore)
-        copy._take = lambda: held
-        object_map[self] = copy
+        """For asynchronous checkpoints: a stand-in that holds the present values.
+
+        From the second save on, TensorFlow runs one trace of this. Python must run each time, since the state may have
+        gained variables.
+        """
+        if self not in object_map:
+            object_map[self] = CheckpointState(dict, self._restore)
+        copy = object_map[self]
+
+        def hold() -> None:
+            copy._save = dict  # frees the last save's tensors
+            copy._save = self._save().copy
+
+        tf.py_function(hold, [], [])

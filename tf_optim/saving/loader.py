@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import keras
 import numpy as np
@@ -18,11 +18,16 @@ from ..state.parameter_state import LISTED, ParameterState, WeightBackup
 from ..state.settings import change_settings
 from ..structure.identity import Identity, fingerprint, identify
 from ..update.config import SlotSpec
+from .migration import migrate
 from .snapshot import Record, SavedState, Snapshot
-from .validation import AFRESH, check_record, check_snapshot, match_variables
+from .validation import AFRESH, check_backup, check_record, check_snapshot, match_added, match_variables
+
+PARTLY_RESTORED = "The last load failed after it had written a part of the optimizer's state. Load again."
 
 
 def save(state: OptimizerState) -> Snapshot:
+    if state.partly_restored:
+        warnings.warn(PARTLY_RESTORED, stacklevel=3)
     warn_if_stuck(state)
     return take_snapshot(state)
 
@@ -41,7 +46,8 @@ def take_snapshot(state: OptimizerState) -> Snapshot:
         for name, variable in state.scalars.variables.items()
         if state.rate_is_number or name != "learning_rate"
     }
-    return Snapshot(state.algorithm.name, state.accumulation_steps, scalars, records, state.groups.names[:-1])
+    added = state.added.records(fingerprints=tf.executing_eagerly())
+    return Snapshot(state.algorithm.name, state.accumulation_steps, scalars, records, state.groups.names[:-1], added)
 
 
 def _record(
@@ -49,7 +55,9 @@ def _record(
 ) -> Record:
     own, backup = parameter.state, parameter.valid_backup(steps)
     slots = {name: own.read(name) for name in own.specs}
-    return Record(identity, algorithm, slots, own.first_step, own.last_step, excluded, backup.values if backup else {})
+    # A user may have set `iterations` back, and the file must load all the same.
+    first_step, last_step = min(own.first_step, steps), own.last_step and min(own.last_step, steps)
+    return Record(identity, algorithm, slots, first_step, last_step, excluded, backup.values if backup else {})
 
 
 def deferred_record(parameter: DeferredParameter, steps: int) -> Record:
@@ -59,48 +67,107 @@ def deferred_record(parameter: DeferredParameter, steps: int) -> Record:
     return _record(parameter, identity, parameter.algorithm, parameter.excluded, steps)
 
 
-def restore(state: OptimizerState, saved: SavedState) -> None:
-    """Checks everything first, so that state that does not fit changes nothing."""
-    snapshot = saved.to_snapshot(state.algorithm)
-    if snapshot.optimizer != state.algorithm.name:
-        warn_of_other_state(f"tf_optim.{snapshot.optimizer}", state.algorithm.name)
-        return
+def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
+    """Checked as far as is possible without the variables. None, with a warning, for another algorithm's state."""
+    manifest = migrate(saved.manifest, state.algorithm)
+    if manifest.optimizer != state.algorithm.name:
+        warn_of_other_state(f"tf_optim.{manifest.optimizer}", state.algorithm.name)
+        return None
+    snapshot = saved._replace(manifest=manifest).to_snapshot()
     check_snapshot(state, snapshot)
+    return snapshot
+
+
+def _match(state: OptimizerState, snapshot: Snapshot, strict: bool) -> tuple[dict[Parameter, Record], list[Record]]:
+    """The record of each parameter that has one, and the records that are left."""
     parameters, records = list(state.parameters.values()), snapshot.records
-    pairs = match_variables([each.identity for each in records], [each.variable for each in parameters], strict=True)
-    matched = {parameters[i]: records[j] for i, j in pairs.items()}
+    pairs = match_variables([each.identity for each in records], [each.variable for each in parameters], strict)
+    taken = set(pairs.values())
+    return {parameters[i]: records[j] for i, j in pairs.items()}, [x for j, x in enumerate(records) if j not in taken]
+
+
+def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = None) -> None:
+    """Checks everything first, so that state that does not fit changes nothing. `extra` is as in `restore_extra`."""
+    snapshot = read_snapshot(state, saved)
+    if snapshot is None:
+        return
+    (matched, unmatched), added = _match(state, snapshot, strict=True), match_added(state, snapshot)
     for parameter, record in matched.items():
         check_record(parameter, record)
-    scalars = {name: np.asarray(value).item() for name, value in snapshot.scalars.items()}
+    write_extra = extra and _checked_extra(state, extra)
+    scalars = {**state.scalars.initial, "learning_rate": state.scalars.values()["learning_rate"], **snapshot.scalars}
     if not state.rate_is_number:
-        scalars.pop("learning_rate", None)
-    steps, taken = scalars["iteration"] // state.accumulation_steps, set(pairs.values())
-    unmatched = [record for j, record in enumerate(records) if j not in taken]
-    deferred = detached(lambda: [_deferred(state, record, steps, unverified=not pairs) for record in unmatched])
+        del scalars["learning_rate"]
+    steps = scalars["iteration"] // state.accumulation_steps
+    deferred = detached(lambda: [_deferred(state, record, steps, unverified=not matched) for record in unmatched])
     _warn_of_differences(state, snapshot, scalars)
     excluded = [parameter.variable for parameter, record in matched.items() if record.excluded]
     assignments = state.groups.with_saved_exclusions(state.groups.assignments, excluded)
-    change_settings(state, "weight_decay", state.settings, assignments)  # the last thing that can refuse
 
-    for parameter in parameters:
-        if parameter not in matched:
-            detached(parameter.state.reset, steps)
-    shared = {x.name: x.initial for each in state.shared_scalars.values() for x in each.values()}
-    state.scalars.assign({**shared, **scalars})  # an algorithm that the file lacks starts afresh
-    fill(matched, steps)
-    state.commit(parameters, deferred)
-    state.iteration_when_finalized = scalars["iteration"]
-    state.write_tables()
-    behind = {parameter: record for parameter, record in matched.items() if parameter.state.last_step is not None}
-    if behind and state.is_traced():  # the trace may run again with no call of `apply`
-        _warn_of_other_weights(behind)
+    def write() -> None:
+        change_settings(state, "weight_decay", state.settings, assignments)  # the last thing that can refuse
+        state.partly_restored = True
+        for parameter in state.parameters.values():
+            if parameter in matched:
+                write_record(parameter.state, matched[parameter], steps)
+            else:
+                parameter.state.reset(steps)
+        state.scalars.assign(scalars)
+        state.added.restore(snapshot.added, added)
+        state.deferred, state.iteration_when_finalized = tuple(deferred), scalars["iteration"]
+        state.write_tables()
+        if write_extra:
+            write_extra()
+        state.partly_restored = False
+
+    detached(write)
+    _replay_under_a_trace(state, matched)
+
+
+def restore_extra(state: OptimizerState, extra: Snapshot | None) -> None:
+    """Restores what `extra_state` holds. The counters and other slots have been assigned variable by variable."""
+    empty = Snapshot(state.algorithm.name, state.accumulation_steps, {"iteration": 0}, [])
+    detached(_checked_extra(state, extra or empty))
+    state.iteration_when_finalized = state.scalars.values()["iteration"]
+    _replay_under_a_trace(state, {})
+
+
+def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], None]:
+    """The function that writes `extra`, which has been found to fit."""
+    (matched, unmatched), added = _match(state, extra, strict=False), match_added(state, extra)
+    for parameter, record in matched.items():
+        (check_record if record.is_frozen else check_backup)(parameter, record)
+    steps = extra.scalars["iteration"] // state.accumulation_steps
+
+    def write() -> None:
+        for parameter in state.parameters.values():
+            record = matched.get(parameter)
+            if record and record.is_frozen:
+                write_record(parameter.state, record, steps)
+            else:
+                parameter.state.last_step, parameter.state.backup = None, _backup(record, steps) if record else None
+        frozen = [_deferred(state, record, steps, unverified=False) for record in unmatched if record.is_frozen]
+        others = [each for each in state.deferred if not (extra.records and deferred_record(each, steps).is_frozen)]
+        state.deferred = (*others, *frozen)
+        if extra.added:
+            state.added.restore(extra.added, added)
+        state.write_tables()
+
+    return write
+
+
+def _replay_under_a_trace(state: OptimizerState, records: Mapping[Parameter, Record]) -> None:
+    """A trace may run again with no call of `apply`, which is what makes up for missed steps otherwise."""
+    behind = [parameter for parameter in state.parameters.values() if parameter.state.last_step is not None]
+    if behind and state.is_traced():
+        _warn_of_other_weights({parameter: records[parameter] for parameter in behind if parameter in records})
         replay_missed_steps(state)
 
 
 def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
     for parameter, record in records.items():
         saved = record.identity.fingerprint
-        if parameter.config.average and saved is not None and saved != detached(fingerprint, parameter.value):
+        if parameter.config.average and saved is not None and saved != fingerprint(parameter.value):
             warnings.warn(
                 f"{parameter.info.path} was frozen for some steps, which its average must make up for, but it does not "
                 "hold the saved weights yet. Restore once more, or restore before the first step is traced.",
@@ -109,25 +176,29 @@ def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
             return
 
 
-def fill(records: Mapping[Parameter, Record], steps: int) -> None:
-    """Writes each record into its parameter's state."""
-    for parameter, record in records.items():
-        detached(_write, parameter.state, record, steps)
-
-
-def _write(target: ParameterState, record: Record, steps: int) -> None:
+def write_record(target: ParameterState, record: Record, steps: int) -> None:
+    """One array at a time. Call it detached."""
     for name in target.specs:
         # Rows that were accumulated without a mask all count as listed.
         target.write(name, record.slots.get(name, 1.0) if name == LISTED else record.slots[name])
     target.first_step, target.last_step = record.first_step, None if record.last_step == steps else record.last_step
-    target.backup = WeightBackup(record.backup, steps, record.identity.fingerprint) if record.backup else None
+    target.backup = _backup(record, steps)
+
+
+def _backup(record: Record, steps: int) -> WeightBackup | None:
+    values = {name: np.array(value) for name, value in record.backup.items()}
+    return WeightBackup(values, steps, record.identity.fingerprint) if values else None
+
+
+def _stored_type(name: str) -> tf.DType:
+    return tf.as_dtype(name if "float" in name else "float64")
 
 
 def _deferred(state: OptimizerState, record: Record, steps: int, unverified: bool) -> DeferredParameter:
-    specs = [SlotSpec(name, 0, tuple(x.shape), False, tf.as_dtype(x.dtype)) for name, x in record.slots.items()]
+    specs = [SlotSpec(name, 0, tuple(x.shape), False, _stored_type(x.dtype)) for name, x in record.slots.items()]
     with keras.name_scope(state.name):
         on_host = ParameterState(record.identity.path, specs)
-    _write(on_host, record, steps)
+    write_record(on_host, record, steps)
     on_host.last_step = steps if record.last_step is None else record.last_step
     return DeferredParameter(record.identity, record.algorithm, on_host, record.excluded, unverified)
 

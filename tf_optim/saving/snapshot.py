@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..schema import validated
+from ..state.added import AddedRecord
 from ..structure.identity import Identity
-from ..update.algorithm import Algorithm
 from ..versions import FORMAT_VERSION
-from .migration import Manifest, migrate
+from .manifest import ARRAY_TYPES, Counters, Manifest, parse
 
 MANIFEST = "tf_optim"
 
@@ -29,6 +30,10 @@ class Record:
     excluded: bool = False
     backup: dict[str, Any] = field(default_factory=dict)  # "stash" in a file
 
+    @property
+    def is_frozen(self) -> bool:
+        return not self.identity.trainable
+
 
 @dataclass
 class Snapshot:
@@ -37,13 +42,14 @@ class Snapshot:
     scalars: dict[str, Any]
     records: list[Record]
     groups: list[str] = field(default_factory=list)
+    added: list[AddedRecord] = field(default_factory=list)
 
     def arrays(self) -> dict[str, Any]:
         arrays = {f"scalar.{name}": value for name, value in self.scalars.items()}
         for index, record in enumerate(self.records):
             arrays.update({f"{index}.{name}": value for name, value in record.slots.items()})
             arrays.update({f"{index}.stash.{name}": value for name, value in record.backup.items()})
-        return arrays
+        return {**arrays, **{f"added.{index}": each.value for index, each in enumerate(self.added)}}
 
     def manifest(self) -> dict[str, Any]:
         return {
@@ -64,16 +70,8 @@ class Snapshot:
                 }
                 for record in self.records
             ],
+            "added": [{**each.identity.to_json(), "from_reference": each.from_reference} for each in self.added],
         }
-
-    def copy(self) -> Snapshot:
-        """With the present values, on the host."""
-
-        def copied(values: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: np.asarray(value).copy() for name, value in values.items()}
-
-        records = [replace(each, slots=copied(each.slots), backup=copied(each.backup)) for each in self.records]
-        return replace(self, scalars=copied(self.scalars), records=records)
 
     def write(self, store: Any) -> None:
         """Into a Keras weights store, or a dict."""
@@ -82,37 +80,67 @@ class Snapshot:
             store[name] = np.asarray(value).copy()
 
 
+class StoredArray:
+    """An array that has been checked and dropped. It is read again when it is needed."""
+
+    def __init__(self, store: Any, name: str) -> None:
+        self.store, self.name = store, name
+        try:
+            value = np.asarray(self)
+        except (OSError, TypeError, ValueError) as error:
+            raise ValueError(f"The saved optimizer state's array {name!r} cannot be read: {error}") from None
+        self.shape, self.dtype = value.shape, value.dtype.name
+        if self.dtype not in ARRAY_TYPES:
+            raise ValueError(f"The saved optimizer state's array {name!r} must hold real numbers; got {value.dtype}.")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        value = np.asarray(self.store[self.name], dtype)
+        return value.copy() if copy else value
+
+
 class SavedState(NamedTuple):
     """A snapshot as a container gives it back, in any format version."""
 
     manifest: Manifest
-    array: Callable[[str], Any]
+    store: Any  # arrays by name: a Keras weights store, or a dict
 
     @classmethod
     def read(cls, store: Any) -> SavedState:
         """The inverse of `Snapshot.write`."""
-        try:
-            manifest = json.loads(np.asarray(store[MANIFEST]).tobytes())
-        except ValueError as error:
-            raise ValueError(f"The manifest of the saved optimizer state is damaged: {error}") from None
-        return cls(manifest, lambda name: np.asarray(store[name]))
+        return cls(parse(np.asarray(store[MANIFEST]).tobytes()), store)
 
-    def to_snapshot(self, reader: Algorithm) -> Snapshot:
-        try:
-            manifest = migrate(self.manifest, reader)
-            records = [
-                Record(
-                    Identity.from_json(line),
-                    line["algorithm"],
-                    {name: self.array(f"{index}.{name}") for name in line["slots"]},
-                    line["first_step"],
-                    line["last_step"],
-                    line["excluded"],
-                    {name: self.array(f"{index}.stash.{name}") for name in line["stash"]},
-                )
-                for index, line in enumerate(manifest["variables"])
-            ]
-            scalars = {name: self.array(f"scalar.{name}") for name in manifest["scalars"]}
-            return Snapshot(manifest["optimizer"], manifest["accumulation"], scalars, records, manifest["groups"])
-        except KeyError as error:
-            raise ValueError(f"The saved optimizer state is incomplete: it lacks {error}.") from None
+    def to_snapshot(self) -> Snapshot:
+        """Reads and checks every array, one at a time, and keeps none. The manifest is of the present format."""
+        manifest, names = self.manifest, set(self.store.keys())
+
+        def array(name: str) -> StoredArray:
+            if name not in names:
+                raise ValueError(f"The saved optimizer state is incomplete: it lacks {name!r}.")
+            return StoredArray(self.store, name)
+
+        def arrays(prefix: str, listed: list[str]) -> dict[str, Any]:
+            return {name: array(f"{prefix}.{name}") for name in dict.fromkeys(listed)}
+
+        scalars = _numbers(arrays("scalar", manifest.scalars))
+        records = [
+            Record(
+                line.identity,
+                line.algorithm or manifest.optimizer,
+                arrays(f"{index}", line.slots),
+                line.first_step,
+                line.last_step,
+                line.excluded,
+                arrays(f"{index}.stash", line.stash),
+            )
+            for index, line in enumerate(manifest.variables)
+        ]
+        added = [AddedRecord(x.identity, x.from_reference, array(f"added.{i}")) for i, x in enumerate(manifest.added)]
+        return Snapshot(manifest.optimizer, manifest.accumulation, scalars, records, manifest.groups, added)
+
+
+def _numbers(scalars: Mapping[str, StoredArray]) -> dict[str, Any]:
+    for name, value in scalars.items():
+        if value.shape:
+            raise ValueError(f"The saved optimizer state's scalar {name!r} has the shape {value.shape}.")
+    numbers = {name: np.asarray(value).item() for name, value in scalars.items()}
+    return validated(Counters, numbers, "The saved optimizer state").model_dump(exclude_unset=True)

@@ -27,15 +27,20 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
             f"not {state.accumulation_steps}. {AFRESH}"
         )
     algorithms = {algorithm.name for algorithm in state.algorithms}
-    steps = int(snapshot.scalars["iteration"]) // snapshot.accumulation
+    steps = snapshot.scalars["iteration"] // snapshot.accumulation
     for record in snapshot.records:
-        path, last_step = record.identity.path, record.last_step
+        path = record.identity.path
         if record.identity.trainable and record.algorithm not in algorithms:
             raise _mismatch(f"It has {record.algorithm}'s state for {path}, but no group here has that algorithm.")
-        if last_step is not None and not (isinstance(last_step, int) and 0 <= last_step <= steps):
-            raise _mismatch(f"The `last_step` of {path} is {last_step!r}, after {steps} steps in all.")
+        for name, step in (("first_step", record.first_step), ("last_step", record.last_step)):
+            if step is not None and step > steps:
+                raise _mismatch(f"The `{name}` of {path} is {step}, after {steps} steps in all.")
     if extra := sorted(snapshot.scalars.keys() - state.scalars.variables.keys()):
         raise _mismatch(f"It has the scalars {extra}, which none of this optimizer's algorithms has.")
+    used = {record.algorithm for record in snapshot.records if record.identity.trainable}
+    needed = (x for algorithm, own in state.shared_scalars.items() if algorithm.name in used for x in own.values())
+    if missing := [x.name for x in needed if x.name not in snapshot.scalars and not x.appended]:
+        raise _mismatch(f"It lacks the scalars {missing}.")
 
 
 def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict: bool) -> dict[int, int]:
@@ -58,10 +63,27 @@ def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict:
     return pairs
 
 
+def match_added(state: OptimizerState, snapshot: Snapshot) -> dict[int, int]:
+    try:
+        return state.added.match(snapshot.added)
+    except ValueError as error:
+        raise _mismatch(error) from None
+
+
+def check_backup(parameter: Parameter, record: Record) -> None:
+    saved, needed = {name: tuple(value.shape) for name, value in record.backup.items()}, parameter.backup_specs
+    if saved and saved != needed:
+        raise _mismatch(f"The `stash` of {parameter.info.path} has {saved}, but this optimizer needs {needed}.")
+
+
 def check_record(parameter: Parameter, record: Record) -> None:
     if record.algorithm != (own := parameter.config.algorithm.name):
         raise _mismatch(f"It has {record.algorithm}'s state for {parameter.info.path}, which {own} trains here.")
-    needed = {slot.name: slot.shape for slot in parameter.specs if slot.name != LISTED}
-    saved = {name: tuple(value.shape) for name, value in record.slots.items() if name != LISTED}
+    needed = {slot.name: slot.shape for slot in parameter.specs}
+    saved = {name: tuple(value.shape) for name, value in record.slots.items()}
+    if LISTED not in needed.keys() & saved.keys():  # the mask comes and goes with `lazy`
+        needed.pop(LISTED, None)
+        saved.pop(LISTED, None)
     if needed != saved:
         raise _mismatch(f"For {parameter.info.path} it has {saved}, but this optimizer's settings need {needed}.")
+    check_backup(parameter, record)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..arguments import STEPS
+from ..state.optimizer_state import OptimizerState
+from . import extra_state, loader
+from .manifest import parse
 from .snapshot import SavedState, Snapshot
 
-UP_TO_DATE = -1  # stands for a `last_step` of None in an array
+_EXTRA = "extra_state"
 
 
 class Weights(list[Any]):
@@ -21,50 +26,73 @@ class Weights(list[Any]):
     others: dict[str, Any]
 
 
-def _listed(snapshot: Snapshot) -> list[str]:
-    scalars = [name for name in snapshot.scalars if name not in ("skipped_steps", "skipped_in_a_row")]
+def _names(state: OptimizerState, snapshot: Snapshot) -> tuple[list[str], list[str]]:
+    """Those of the arrays that the first release listed, and of the arrays that follow them."""
+    leading, trailing = ([f"scalar.{name}" for name in names] for names in state.scalar_names)
     slots = [f"{index}.{name}" for index, record in enumerate(snapshot.records) for name in record.slots]
-    return [*(f"scalar.{name}" for name in scalars), *slots]
+    first_steps = [f"first_step.{index}" for index in range(len(snapshot.records))]
+    added = [f"added.{index}" for index in range(len(state.added.live))]
+    return [*leading, *slots], [*trailing, *first_steps, *added, _EXTRA]
 
 
-def to_weights(snapshot: Snapshot) -> Weights:
-    arrays, names = snapshot.copy().arrays(), _listed(snapshot)
-    steps = int(arrays["scalar.iteration"]) // snapshot.accumulation
+def get_weights(state: OptimizerState) -> Weights:
+    snapshot = loader.save(state)
+    arrays = {name: np.asarray(value).copy() for name, value in snapshot.arrays().items()}
+    arrays.update({f"first_step.{i}": np.array(each.first_step, np.int64) for i, each in enumerate(snapshot.records)})
+    arrays[_EXTRA] = extra_state.encode(snapshot)
+    names = [name for part in _names(state, snapshot) for name in part]
     weights = Weights(arrays.pop(name) for name in names)
     weights.manifest, weights.names, weights.others = snapshot.manifest(), names, arrays
-    # A plain copy of the list must not lose these.
-    first_steps = [record.first_step for record in snapshot.records]
-    last_steps = [UP_TO_DATE if record.last_step in (None, steps) else record.last_step for record in snapshot.records]
-    if any(step != UP_TO_DATE for step in last_steps):
-        weights.append(np.array([first_steps, last_steps], np.int64))
-    elif any(first_steps):
-        weights.append(np.array(first_steps, np.int64))
     return weights
 
 
-def from_weights(weights: Sequence[Any], present: Snapshot) -> SavedState:
-    """A plain list is taken by position, in the layout of the `present` state."""
+def set_weights(state: OptimizerState, weights: Sequence[Any]) -> None:
+    extra = None
     if isinstance(weights, Weights) and len(weights) >= len(weights.names):
-        arrays = {**weights.others, **dict(zip(weights.names, map(np.asarray, weights), strict=False))}
-        return SavedState(weights.manifest, arrays.__getitem__)
+        saved = SavedState(
+            parse(weights.manifest), {**weights.others, **dict(zip(weights.names, weights, strict=False))}
+        )
+    else:
+        saved, extra = _by_position(state, [np.asarray(value) for value in weights])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Loading the optimizer's state replaced")
+        loader.restore(state, saved, extra)
+
+
+def _by_position(state: OptimizerState, values: list[Any]) -> tuple[SavedState, Snapshot | None]:
+    """Takes a plain list in the layout of the present state."""
+    present = loader.take_snapshot(state)
     if not present.records:
         raise ValueError("Build the optimizer before `set_weights`, or pass the very list from `get_weights`.")
-    names, arrays, values = _listed(present), present.arrays(), [np.asarray(value) for value in weights]
-    count = len(present.records)
-    steps = np.array([[0] * count, [UP_TO_DATE] * count])
-    if len(values) == len(names) + 1 and values[-1].dtype == np.int64 and values[-1].shape in ((count,), (2, count)):
-        given = np.atleast_2d(values.pop())
-        steps[: len(given)] = given
-    if len(values) != len(names):
-        raise ValueError(f"`set_weights` needs {len(names)} arrays, as from `get_weights`; got {len(values)}.")
+    (names, later), arrays, count = _names(state, present), present.arrays(), len(present.records)
+    first_steps = [f"first_step.{index}" for index in range(count)]
+    arrays.update(dict.fromkeys(first_steps, np.zeros(())))
+    arrays.update({f"scalar.{name}": np.array(state.scalars.initial[name]) for name in state.scalar_names[1]})
+    if len(values) == len(names) + len(later):
+        names += later
+    elif len(values) == len(names) + 1 and values[-1].dtype == np.int64 and values[-1].shape == (count,):
+        names, values = [*names, *first_steps], [*values[:-1], *values[-1]]  # as the first release appended them
+    elif len(values) != len(names):
+        raise ValueError(
+            f"`set_weights` needs {len(names)} arrays of counters and slots, or all {len(names) + len(later)} "
+            f"from `get_weights`; got {len(values)}."
+        )
     for index, (name, value) in enumerate(zip(names, values, strict=True)):
-        if value.shape != tuple(arrays[name].shape):
+        if name != _EXTRA and value.shape != tuple(arrays[name].shape):
             owner, slot = name.split(".", 1)
-            what = slot if owner == "scalar" else f"{slot} of {present.records[int(owner)].identity.path}"
+            what = f"{slot} of {present.records[int(owner)].identity.path}" if owner.isdecimal() else name
             raise ValueError(f"Array {index} has shape {value.shape}, but {what} has shape {arrays[name].shape}.")
     arrays.update(zip(names, values, strict=True))
     records = [
-        replace(record, first_step=first, last_step=None if last == UP_TO_DATE else last, backup={})
-        for record, first, last in zip(present.records, *steps.tolist(), strict=True)
+        replace(record, first_step=_step(name, arrays[name]), last_step=None, backup={})
+        for record, name in zip(present.records, first_steps, strict=True)
     ]
-    return SavedState(replace(present, records=records).manifest(), lambda name: np.asarray(arrays[name]))
+    extra = extra_state.decode(state, arrays[_EXTRA])[1] if _EXTRA in arrays else None
+    return SavedState(parse(replace(present, records=records).manifest()), arrays), extra
+
+
+def _step(name: str, value: Any) -> int:
+    try:
+        return int(STEPS.check(name, value))
+    except TypeError as error:
+        raise ValueError(error) from None

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -18,8 +17,10 @@ from ..rule import Tensor
 from ..scopes import Strategy, detached, scope
 from ..update.algorithm import Algorithm
 from ..update.coefficients import table_row
+from .added import AddedVariables
 from .monitor import Monitor
 from .parameter import DeferredParameter, Parameter
+from .parameter_state import ParameterState
 from .reductions import shared_scalars
 from .variables import Scalars
 
@@ -29,6 +30,11 @@ def by_algorithm(parameters: Iterable[Parameter]) -> dict[Algorithm, list[Parame
     for parameter in parameters:
         members.setdefault(parameter.config.algorithm, []).append(parameter)
     return members
+
+
+def _table_row(parameter: Parameter) -> list[float]:
+    options, first_step = parameter.options, parameter.state.first_step
+    return table_row(options.algorithm, options.settings, options.rate_index, options.lr_scale, first_step)
 
 
 class OptimizerState:
@@ -47,7 +53,9 @@ class OptimizerState:
         self.parameters: dict[int, Parameter] = {}  # by the key of the variable
         self.deferred: tuple[DeferredParameter, ...] = ()
         self.tables: dict[Algorithm, tf.Variable] = {}  # of hyperparameters, with a row for each parameter
+        self.added = AddedVariables()
         self.monitor: Monitor | None = None
+        self.partly_restored = False  # a load has failed after it began to write
 
         self.shared_scalars = shared_scalars(algorithm, settings, groups)
         initial = {"iteration": 0, "learning_rate": 0.0 if callable(rate) else rate}
@@ -87,10 +95,11 @@ class OptimizerState:
         return [*self.parameters.values(), *self.deferred]
 
     @property
-    def variables(self) -> list[keras.Variable]:
-        shared = (scalar.name for scalars in self.shared_scalars.values() for scalar in scalars.values())
-        scalars = [self.scalars[name] for name in ("iteration", *["learning_rate"] * self.rate_is_number, *shared)]
-        return [*scalars, *(variable for each in self.all_parameters for variable in each.state.variables)]
+    def scalar_names(self) -> tuple[list[str], list[str]]:
+        """Those that come before the slots in `optimizer.variables`, and those that come after them."""
+        shared = [scalar for scalars in self.shared_scalars.values() for scalar in scalars.values()]
+        leading = ["iteration", *["learning_rate"] * self.rate_is_number, *(x.name for x in shared if not x.appended)]
+        return leading, ["skipped_steps", "skipped_in_a_row", *(x.name for x in shared if x.appended)]
 
     def default_variables(self) -> list[Any]:
         """The variables of `apply(grads)`, in order."""
@@ -121,10 +130,7 @@ class OptimizerState:
                 rows = {}
                 for place, parameter in enumerate(members):
                     parameter.row = place if parameter.row < 0 else parameter.row
-                    options = parameter.options
-                    rows[parameter.row] = table_row(
-                        algorithm, options.settings, options.rate_index, options.lr_scale, parameter.state.first_step
-                    )
+                    rows[parameter.row] = _table_row(parameter)
                 table = np.array([rows[row] for row in range(len(rows))])
                 if algorithm in tables:
                     tables[algorithm].assign(table)
@@ -136,13 +142,24 @@ class OptimizerState:
 
         detached(send)
 
+    def set_first_step(self, own: ParameterState, step: int) -> None:
+        def write() -> None:
+            own.first_step = step
+            for parameter in (each for each in self.parameters.values() if each.state is own):
+                table = self.tables[parameter.config.algorithm]
+                table.assign(tf.tensor_scatter_nd_update(table, [[parameter.row]], [_table_row(parameter)]))
+
+        if step != own.first_step:
+            detached(write)
+
     def reset(self) -> None:
-        """Forgets all steps and all restored state."""
+        """Forgets all steps and all restored state. Call it detached."""
         for parameter in self.parameters.values():
-            detached(parameter.state.reset, 0)
+            parameter.state.reset(0)
         self.scalars.assign({**self.scalars.initial, "learning_rate": 0.0 if callable(self.rate) else self.rate})
+        self.added.restore([], {})
         self.write_tables()
-        self.deferred, self.iteration_when_finalized = (), 0
+        self.deferred, self.iteration_when_finalized, self.partly_restored = (), 0, False
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

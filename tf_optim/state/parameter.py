@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ..groups import ParameterOptions
-from ..rule import ParameterInfo
-from ..scopes import detached, strategy_of
+from ..rule import ParameterInfo, Shape
+from ..scopes import strategy_of
 from ..structure.identity import Identity, fingerprint
 from ..structure.variables import is_overwritten, storage
 from ..update.config import SlotSpec, StaticConfig, make_config
-from .parameter_state import ACCUMULATOR, LISTED, ParameterState, Shard, WeightBackup
+from ..update.precision import COMPENSATION
+from .parameter_state import ACCUMULATOR, LISTED, WEIGHTS, ParameterState, Shard, WeightBackup
 
 
 class Parameter:
@@ -67,6 +68,12 @@ class Parameter:
     def specs(self) -> tuple[SlotSpec, ...]:
         return self.config.slots + self.accumulator_specs
 
+    @property
+    def backup_specs(self) -> dict[str, Shape]:
+        """The shapes in a backup: of the weights, and of the slots that evaluating them may write."""
+        written = (COMPENSATION, *self.config.rule.evaluate_writes)
+        return {WEIGHTS: self.info.shape, **{x.name: x.shape for x in self.config.slots if x.name in written}}
+
     def allocate(self, first_step: int) -> None:
         self.state = ParameterState(
             self.info.path,
@@ -84,7 +91,7 @@ class Parameter:
         backup = self.state.backup
         if backup is None or backup.step != steps:
             return None
-        unchanged = backup.fingerprint is None or backup.fingerprint == detached(lambda: fingerprint(self.value))
+        unchanged = backup.fingerprint is None or backup.fingerprint == fingerprint(self.value)
         return backup if unchanged else None
 
 

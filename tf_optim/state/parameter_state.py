@@ -16,6 +16,7 @@ from .variables import new_variable
 
 ACCUMULATOR = "gradient_accumulator"
 LISTED = "listed_rows"  # positive for each row that a micro-batch has listed
+WEIGHTS = "weights"  # in a backup
 
 
 class Shard(NamedTuple):
@@ -98,7 +99,10 @@ class ParameterState:
     def write(self, name: str, value: Any) -> None:
         """The inverse of `read`."""
         slot = self.specs[name]
-        whole = np.broadcast_to(np.asarray(value).astype(slot.dtype.as_numpy_dtype, copy=False), slot.shape)
+        if isinstance(value, tf.Tensor):  # the variable takes over its memory where it can
+            whole = tf.cast(value, slot.dtype)
+        else:
+            whole = np.broadcast_to(np.asarray(value).astype(slot.dtype.as_numpy_dtype, copy=False), slot.shape)
         if name in self.accumulators:
             with scope(self.strategy):
                 self.accumulators[name].value.assign(whole)

@@ -36,9 +36,13 @@ def common_name() -> Any:
     return tf.variable_creator_scope(lambda create, **arguments: create(**{**arguments, "name": "optimizer_state/"}))
 
 
-def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float, kind: Any = None) -> keras.Variable:
+def valid_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip("_-")
+
+
+def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
     """State is created detached, so that no trace owns it and no scope of the caller's places it."""
-    kind = kind or (keras.Variable if shape else _Float64 if dtype == tf.float64 else _Scalar)
+    kind = keras.Variable if shape else _Float64 if dtype == tf.float64 else _Scalar
     with common_name():
         return kind(
             lambda shape, dtype: tf.fill(shape, tf.constant(initial, dtype)),
@@ -47,7 +51,7 @@ def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float, kind:
             trainable=False,
             autocast=False,
             aggregation="only_first_replica",
-            name=re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip("_-"),
+            name=valid_name(name),
         )
 
 
@@ -74,7 +78,8 @@ class Scalars:
         return self.variables[name]
 
     def values(self) -> dict[str, Any]:
-        return detached(lambda: {name: v.numpy().item() for name, v in self.variables.items()})
+        with tf.init_scope():  # not `detached`: Python 3.12 starts no thread for a save at exit
+            return {name: variable.numpy().item() for name, variable in self.variables.items()}
 
     def assign(self, values: Mapping[str, Any]) -> None:
         detached(lambda: [self[name].value.assign(value) for name, value in values.items()])

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ..rule import Shape
-from ..scopes import detached
+from ..schema import Count, Flag, Name, SavedShape, Schema
 from .variables import path_of, storage
 
 SAMPLE = 32  # weights in a fingerprint
 
 
 def fingerprint(value: tf.Variable) -> int | None:
-    """A cheap checksum of the weights, or None if they tell nothing. Call it eagerly."""
+    """A cheap checksum of the weights, or None if they tell nothing."""
     try:
-        sample = tf.reshape(value, [-1])[:SAMPLE].numpy()
+        with tf.init_scope():
+            sample = tf.reshape(value, [-1])[:SAMPLE].numpy()
     except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):  # created by the trace under way
         return None
     untrained = (sample == 0).all() or (sample == 1).all()  # as any new bias or scale is
@@ -38,14 +39,24 @@ class Identity(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         return {**self._asdict(), "shape": list(self.shape)}
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Identity:
-        return cls(**{name: data[name] for name in cls._fields})._replace(shape=tuple(data["shape"]))
+
+class SavedIdentity(Schema):
+    """What `Identity.to_json` gives."""
+
+    path: Name
+    shape: SavedShape
+    dtype: Name
+    trainable: Flag
+    fingerprint: Count | None
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.path, tuple(self.shape), self.dtype, self.trainable, self.fingerprint)
 
 
 def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Identity]:
     values = [storage(variable) for variable in variables]
-    prints = detached(lambda: [fingerprint(v) if fingerprints else None for v in values])
+    prints = [fingerprint(value) if fingerprints else None for value in values]
     return [
         Identity(path_of(variable), tuple(value.shape), value.dtype.name, bool(variable.trainable), mark)
         for variable, value, mark in zip(variables, values, prints, strict=True)

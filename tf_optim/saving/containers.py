@@ -1,0 +1,80 @@
+"""The methods through which Keras, pickle and TensorFlow save and restore an optimizer's state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from ..state.optimizer_state import OptimizerState
+from . import loader, packing
+from . import weights as weight_lists
+from .checkpoint import CheckpointState
+from .loader import warn_of_other_state
+from .snapshot import MANIFEST, SavedState
+from .variables import VariableList
+
+
+class SavesState:
+    """Comes before Keras's optimizer among the bases of `Optimizer`."""
+
+    _opt_state: OptimizerState
+    _checkpoint_state: CheckpointState
+    _variable_list: VariableList
+
+    def _adopt_state(self, state: OptimizerState) -> None:
+        """Past `__setattr__`, through which Keras and TensorFlow would track these."""
+        checkpoint = CheckpointState(
+            lambda: packing.to_tensors(loader.save(state)), lambda x: loader.restore(state, packing.from_tensors(x))
+        )
+        vars(self).update(_opt_state=state, _checkpoint_state=checkpoint, _variable_list=VariableList(state))
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """All that a resumed run needs: the step count, a numeric learning rate, the slots, and then the rest."""
+        return self._variable_list()
+
+    def get_weights(self) -> list[Any]:
+        """The state as arrays, in the order of `variables`, and the same for any number of replicas."""
+        return weight_lists.get_weights(self._opt_state)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Takes the list from `get_weights`, matched by variable; any other list is taken by position."""
+        weight_lists.set_weights(self._opt_state, weights)
+
+    def save_own_variables(self, store: Any) -> None:
+        loader.save(self._opt_state).write(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = list(store.keys())
+        if MANIFEST in keys:
+            loader.restore(self._opt_state, SavedState.read(store))
+        elif keys:
+            warn_of_other_state(f"one with {len(keys)} variables", type(self).__name__)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.load_own_variables(state)
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A restore asks for each object in a checkpoint by name, and would pass over Keras's in silence."""
+        if "_opt_state" not in self.__dict__:  # Keras's constructor is tracking its own attributes
+            return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
+        if other := {"_iterations": "one of Keras's", "loss_scale_dynamic_scale": "a LossScaleOptimizer"}.get(name):
+            warn_of_other_state(other, type(self).__name__)
+        if name != "state":
+            return None
+        self._checkpoint_state.placeholders = packing.placeholders
+        return self._checkpoint_state
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        """What TensorFlow saves: the matched state for a checkpoint, live variables for a SavedModel."""
+        if save_type == "checkpoint":
+            self._checkpoint_state.placeholders = None  # every save comes through here first
+            return {"state": self._checkpoint_state}
+        state = self._opt_state
+        slots = [variable for parameter in state.parameters.values() for variable in parameter.state.variables]
+        trained = [parameter.variable for parameter in state.parameters.values()]
+        added = [each.variable for each in state.added.live]
+        live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values(), *added]
+        return {f"variable_{i}": variable for i, variable in enumerate(live)}

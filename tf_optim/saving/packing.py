@@ -1,0 +1,74 @@
+"""A snapshot as a few flat tensors, or as bytes: for containers that have a fixed set of keys."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .manifest import PACKED_TYPES, WHAT, Manifest, parse
+from .snapshot import SavedState, Snapshot
+
+
+def to_tensors(snapshot: Snapshot) -> dict[str, tf.Tensor]:
+    """The manifest, and one flat tensor for each type."""
+    with tf.device("CPU:0"):
+        tensors = {name: tf.convert_to_tensor(value) for name, value in snapshot.arrays().items()}
+        tensors = {name: x if x.dtype.is_floating else tf.cast(x, tf.int64) for name, x in tensors.items()}
+        layout = [[name, x.dtype.name, list(x.shape)] for name, x in tensors.items()]
+        packed = {"manifest": tf.constant(json.dumps({**snapshot.manifest(), "layout": layout}))}
+        for dtype in PACKED_TYPES:
+            parts = [tf.reshape(x, [-1]) for x in tensors.values() if x.dtype.name == dtype]
+            # MaxShardSizePolicy leaves out an empty tensor, and the checkpoint cannot then be read.
+            packed[dtype] = tf.concat([*parts, tf.zeros([1], dtype)], 0)
+    return packed
+
+
+def placeholders() -> dict[str, tf.Tensor]:
+    """The keys and types of `to_tensors`."""
+    with tf.device("CPU:0"):
+        return {"manifest": tf.constant(""), **{dtype: tf.zeros([1], dtype) for dtype in PACKED_TYPES}}
+
+
+def from_tensors(tensors: Mapping[str, tf.Tensor]) -> SavedState:
+    text = tensors["manifest"].numpy()
+    # NumPy cannot share the memory of a bfloat16 tensor, but it can that of the same bits as integers.
+    bits = {dtype: tf.bitcast(tensors[dtype], f"int{8 * tf.as_dtype(dtype).size}") for dtype in PACKED_TYPES}
+    flat = {dtype: np.asarray(x).view(tf.as_dtype(dtype).as_numpy_dtype) for dtype, x in bits.items()}
+    return _unpacked(parse(text if isinstance(text, bytes) else b""), flat)
+
+
+def to_bytes(snapshot: Snapshot) -> bytes:
+    """The manifest on a line of its own, then the flat tensors of `to_tensors`."""
+    tensors = to_tensors(snapshot)
+    return b"".join([tensors["manifest"].numpy(), b"\n", *(tensors[x].numpy().tobytes() for x in PACKED_TYPES)])
+
+
+def from_bytes(data: bytes) -> SavedState:
+    text, _, rest = data.partition(b"\n")
+    manifest, flat, start = parse(text), {}, 0
+    for dtype in map(tf.as_dtype, PACKED_TYPES):
+        count = 1 + sum(math.prod(shape) for _, own, shape in manifest.layout if own == dtype.name)
+        if start + count * dtype.size > len(rest):
+            raise ValueError(f"{WHAT} lists more {dtype.name} values than were saved.")
+        flat[dtype.name] = np.frombuffer(rest, dtype.as_numpy_dtype, count, start)
+        start += count * dtype.size
+    return _unpacked(manifest, flat)
+
+
+def _unpacked(manifest: Manifest, flat: Mapping[str, Any]) -> SavedState:
+    """The arrays are views of the `flat` ones."""
+    arrays, used = {}, dict.fromkeys(PACKED_TYPES, 0)
+    for name, dtype, shape in manifest.layout:
+        start, used[dtype] = used[dtype], used[dtype] + math.prod(shape)
+        try:
+            arrays[name] = flat[dtype].reshape(-1)[start : used[dtype]].reshape(shape)
+        except ValueError:
+            raise ValueError(f"{WHAT} gives {name!r} the shape {shape}, which the saved values do not fill.") from None
+    if longer := [dtype for dtype, count in used.items() if flat[dtype].size > count + 1]:
+        raise ValueError(f"{WHAT} lists fewer {longer[0]} values than were saved.")
+    return SavedState(manifest, arrays)

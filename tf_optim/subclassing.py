@@ -1,0 +1,102 @@
+"""Keras's contract with a subclass: it may override `build`, and add variables, which are then saved."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from .saving.manifest import ARRAY_TYPES
+from .scopes import current_strategy, detached, scope, strategy_of
+from .state.added import AddedVariable
+from .state.optimizer_state import OptimizerState
+from .structure.variables import key, path_of, storage
+
+
+def atomic_build(build: Callable[..., Any]) -> Callable[..., Any]:
+    """`build`, run outside any trace, and made to leave the optimizer unbuilt unless it ends.
+
+    A later call gets the variables that an earlier one has added, with their values, instead of new ones.
+    """
+
+    @functools.wraps(build)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        added, was_built = self._opt_state.added, self.built
+        if added.reusable is not None:  # a subclass calls its parent's
+            return build(self, *args, **kwargs)
+        try:
+            added.reusable = list(added.live)
+            with tf.init_scope():
+                result = build(self, *args, **kwargs)
+            added.claim_deferred()
+            added.warn_if_unclaimed()
+            added.reusable = None
+        except BaseException:
+            added.reusable, self.built = None, was_built
+            raise
+        return result
+
+    unconverted: Callable[..., Any] = tf.autograph.experimental.do_not_convert(wrapper)
+    return unconverted
+
+
+class AddsVariables:
+    """The methods of `Optimizer` that create a subclass's own variables."""
+
+    _opt_state: OptimizerState
+
+    def add_variable(
+        self,
+        shape: Sequence[int],
+        initializer: Any = "zeros",
+        dtype: Any = None,
+        aggregation: str | None = "none",
+        layout: Any = None,
+        name: str | None = None,
+    ) -> keras.Variable:
+        """As in Keras. The variable is saved and restored with the optimizer's state. TensorFlow has no `layout`."""
+        return _add(self._opt_state, name or "", None, initializer, tuple(shape), dtype, aggregation)
+
+    def add_variable_from_reference(
+        self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
+    ) -> keras.Variable:
+        """As in Keras. Its saved value follows `reference_variable`, as a slot's does."""
+        value = storage(reference_variable)
+        return _add(self._opt_state, name or "var", reference_variable, initializer, tuple(value.shape), value.dtype)
+
+
+def _add(
+    state: OptimizerState,
+    name: str,
+    reference: Any,
+    initializer: Any,
+    shape: tuple[int, ...],
+    dtype: Any,
+    aggregation: str | None = "none",
+) -> keras.Variable:
+    added, initializer = state.added, keras.initializers.get(initializer)
+    dtype = keras.backend.standardize_dtype(dtype)
+    if dtype not in ARRAY_TYPES:
+        raise TypeError(f"An optimizer's variable must hold floats, integers or booleans; got {dtype}.")
+    signature = name, None if reference is None else key(reference), shape, dtype
+    for i, each in enumerate(added.reusable or ()):
+        if added.reusable and each.signature == signature:
+            return added.reusable.pop(i).variable
+    if reference is None:
+        own_name, strategy, device = name or None, current_strategy() or state.strategy, state.scalars.device
+    else:
+        own_name = f"{path_of(reference).replace('/', '_')}_{name}"
+        strategy, device = strategy_of(storage(reference)), storage(reference).device
+
+    def create() -> keras.Variable:
+        with keras.name_scope(state.name), scope(strategy, device):
+            return keras.Variable(initializer, shape, dtype, trainable=False, aggregation=aggregation, name=own_name)
+
+    variable = detached(create)
+    added.live.append(AddedVariable(variable, name, initializer, reference))
+    if added.reusable is None:
+        added.claim_deferred()
+    return variable
