@@ -14,7 +14,18 @@ settings.load_profile("seeded")
 
 CORE = (
     *("reference", "saving", "resume", "from_keras", "groups", "averages", "loss_scale", "precision", "compilation"),
-    *("released_interface", "own_rules", "mixed", "frozen", "atomic_build", "numbers"),
+    *(
+        "released_interface",
+        "own_rules",
+        "mixed",
+        "frozen",
+        "interrupts",
+        "numbers",
+        "checkpoints",
+        "state_tree",
+        "subclasses",
+        "damaged_files",
+    ),
 )
 
 

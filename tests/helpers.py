@@ -5,6 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import keras
@@ -93,10 +94,10 @@ def seeded(model, seed=0):
     return model
 
 
-def small_model(names=(None, None, None)):
+def small_model(names=(None, None, None), name=None):
     """Its two hidden layers have one shape, so state given to the wrong one goes unnoticed by shape checks."""
     layers = [keras.layers.Dense(3, "tanh", name=name) for name in names[:2]]
-    return seeded(keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1, name=names[2])]))
+    return seeded(keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1, name=names[2])], name=name))
 
 
 def small_data(count=16):
@@ -117,7 +118,7 @@ def compiled(model, optimizer, **options):
 
 @contextlib.contextmanager
 def interrupt_at(count, files):
-    """Raises KeyboardInterrupt before the `count`th line that runs in these files."""
+    """Raises KeyboardInterrupt before the `count`th line that runs in these files of the package, in any thread."""
     lines = itertools.count()
 
     def on_line(frame, event, argument):
@@ -125,11 +126,20 @@ def interrupt_at(count, files):
             raise KeyboardInterrupt
         return on_line
 
-    sys.settrace(lambda frame, event, argument: on_line if frame.f_code.co_filename.endswith(files) else None)
+    def on_call(frame, event, argument):
+        file = frame.f_code.co_filename
+        ours = frame.f_globals.get("__name__", "").startswith("tf_optim") and file.endswith(files)
+        # A signal never reaches another thread. An error in its work can, but not in the lines that start it.
+        starts_a_thread = file.endswith("scopes.py") and frame.f_code.co_name == "run"
+        return on_line if ours and not starts_a_thread else None
+
+    sys.settrace(on_call)
+    threading.settrace(on_call)
     try:
         yield
     finally:
         sys.settrace(None)
+        threading.settrace(None)
 
 
 def start_python(*arguments, cwd=None, **environment):

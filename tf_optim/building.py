@@ -34,7 +34,9 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
     with tf.init_scope():
         steps, restored = state.steps, _match_deferred(state, new)
         excluded = [new[i] for i, deferred in restored.items() if deferred.excluded]
-        assignments = state.groups.with_saved_exclusions(state.groups.assign(new), excluded)
+        taken = set(map(id, restored.values()))
+        frozen = [each.identity.path for each in state.deferred if id(each) not in taken]
+        assignments = state.groups.with_saved_exclusions(state.groups.assign(new, frozen=frozen), excluded)
         parameters = describe(state, new, assignments)
         records = detached(lambda: {parameters[i]: loader.deferred_record(x, steps) for i, x in restored.items()})
         for parameter, record in records.items():
@@ -49,7 +51,6 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
     everything = {**state.parameters, **{id(parameter.value): parameter for parameter in parameters}}
     if len(variables) == len(everything):  # take their order, as a reloaded model would
         everything = {key(variable): everything[key(variable)] for variable in variables}
-    taken = set(map(id, restored.values()))
     # Once some of a file's state has matched, the file is this model's, and the rest may be for frozen variables.
     left = [each._replace(unverified=each.unverified and not taken) for each in state.deferred if id(each) not in taken]
     # Assignments without parameters do no harm: the next build reuses them.

@@ -319,7 +319,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
     def _config_with(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
         state = self._opt_state
         rate = state.scalars.values()["learning_rate"] if state.rate_is_number else serialize(state.rate)
-        groups = group_configs.to_config(state.groups, serialize)
+        groups = group_configs.to_config(state.groups, serialize, restored=bool(state.deferred))
         return {"name": state.name, "learning_rate": rate, **state.settings, "groups": groups}
 
     def get_config(self) -> dict[str, Any]:

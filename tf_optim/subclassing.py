@@ -86,7 +86,9 @@ def _add(
         if added.reusable and each.signature == signature:
             return added.reusable.pop(i).variable
     if reference is None:
-        own_name, strategy, device = name or None, current_strategy() or state.strategy, state.scalars.device
+        unnamed = sum(not each.name for each in added.live)  # Keras's own count is per thread
+        own_name = name or (f"variable_{unnamed}" if unnamed else "variable")
+        strategy, device = current_strategy() or state.strategy, state.scalars.device
     else:
         own_name = f"{path_of(reference).replace('/', '_')}_{name}"
         strategy, device = strategy_of(storage(reference)), storage(reference).device

@@ -42,6 +42,7 @@ class _SavedGroups(Schema):
     excluded_names: Items[Annotated[str, Field(strict=True)]]
     needs_roster: Flag
     roster: Items[_SavedAssignment]
+    restored: Flag = False
 
 
 def parse(given: Any, owner: Any, rate: rates.Rate) -> ParameterGroups:
@@ -66,7 +67,7 @@ def _from_config(config: Mapping[str, Any], owner: Any) -> ParameterGroups:
         if line.group is not None and line.group >= len(groups.groups):
             raise ValueError(f"The config puts {line.path} in group {line.group}, but has {len(groups.groups)} groups.")
     saved = tuple((x.identity, Assignment(*(getattr(x, name) for name in Assignment._fields))) for x in checked.roster)
-    groups.assignments = Assignments(saved=saved, checked=bool(saved))
+    groups.assignments = Assignments(saved=saved, checked=bool(saved) or checked.restored)
     return groups
 
 
@@ -84,7 +85,8 @@ def _goes_beyond_patterns(groups: ParameterGroups) -> bool:
     )
 
 
-def to_config(groups: ParameterGroups, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any] | None:
+def to_config(groups: ParameterGroups, serialize: Callable[[rates.Rate], Any], restored: bool) -> dict[str, Any] | None:
+    """With `restored` state that waits for its variables, a pattern may stand for frozen ones that no line lists."""
     needs_assignments, lines = _goes_beyond_patterns(groups), list(groups.assignments.saved)
     if needs_assignments or groups.groups or groups.exclusions.names:
         excluded = [] if groups.closed else groups.exclusions.objects.pick()
@@ -100,6 +102,7 @@ def to_config(groups: ParameterGroups, serialize: Callable[[rates.Rate], Any]) -
         "excluded_names": list(groups.exclusions.names),
         _NEEDS_ASSIGNMENTS: needs_assignments,
         _ASSIGNMENTS: [{**identity.to_json(), **assignment._asdict()} for identity, assignment in lines],
+        **({"restored": True} if restored and not lines else {}),
     }
 
 

@@ -106,8 +106,11 @@ class ParameterGroups:
         in_model = [] if model is None else weights_of(model)
         return distinct([*in_model, *self.listed, *self.assignments.variables, *named, *ordered])
 
-    def assign(self, variables: Sequence[Any], check: bool = True) -> Assignments:
-        """The present assignments together with new ones for `variables`. Changes nothing."""
+    def assign(self, variables: Sequence[Any], check: bool = True, frozen: Sequence[str] = ()) -> Assignments:
+        """The present assignments together with new ones for `variables`. Changes nothing.
+
+        A pattern may match nothing but the paths of `frozen` variables, which are known from restored state.
+        """
         before = self.assignments
         variables = [variable for variable in variables if key(variable) not in before.live]
         try:
@@ -118,7 +121,7 @@ class ParameterGroups:
             before, matched = Assignments(before.live), {}  # the patterns serve another model just as well
         among = distinct([*self.known(), *variables])
         if check and not before.checked:
-            self._check(among)
+            self._check(among, frozen)
         # Saved assignments override patterns, since one that names an automatic layer may now mean another layer.
         unmatched = [variable for i, variable in enumerate(variables) if i not in matched]
         members, depths = self._memberships(unmatched), self._heights(among) if unmatched else {}
@@ -217,14 +220,14 @@ class ParameterGroups:
                 f"`{ORDER}` must list exactly the grouped variables; it lacks {missing} and has {extra} in excess."
             )
 
-    def _check(self, among: Sequence[Any]) -> None:
+    def _check(self, among: Sequence[Any], frozen: Sequence[str] = ()) -> None:
         for selection in (*(group.params for group in self.groups), *self.blocks):
-            selection.check(among)
+            selection.check([*map(path_of, among), *frozen])
         model = self.model
         own = set(map(key, self.listed if model is None else weights_of(model)))
         for group in self.groups:
             picked = group.params.pick(among)
-            if not picked:
+            if not picked and not group.params.patterns:
                 raise ValueError(f"The group {group.name!r} is empty: its `params` hold no variable.")
             for variable in picked if own else ():
                 if variable.trainable and key(variable) not in own:

@@ -59,9 +59,8 @@ class Selection:
             picked += [variable for variable in found if variable.trainable or not trainable_only]
         return distinct(picked)
 
-    def check(self, among: Sequence[Any]) -> None:
-        """Raises if a pattern matches nothing `among` the variables."""
-        paths = [path_of(variable) for variable in among]
+    def check(self, paths: Sequence[str]) -> None:
+        """Raises if a pattern matches none of the variables' `paths`."""
         for pattern in self.patterns:
             if not any(matches(pattern, path) for path in paths):
                 sample = paths if len(paths) <= 8 else [*paths[:4], "...", *paths[-4:]]

@@ -35,11 +35,14 @@ class UpdateStep:
         self.state, self.replicas, self.gradients, self.possibly_unused = state, replicas, gradients, possibly_unused
         self.dispatcher = Dispatcher(state, replicas, list(gradients))
         self.norms: Tensor | None = None
+        self._used: dict[Parameter, Tensor] = {}  # for each that is possibly unused
         self.outputs: dict[Parameter, list[KernelOutputs]] = {}
         self._remaining: dict[Parameter, StaticConfig] = {}  # what `update_other_averages` has left to do
 
     def compute_coefficients(self, rates: Tensor, unscale: Tensor, norms: Tensor | None) -> None:
         self.norms = norms
+        if norms is not None:
+            self._used = {each: norms[i] > 0 for i, each in enumerate(self.gradients) if each in self.possibly_unused}
         self.dispatcher.compute_coefficients(rates, unscale, norms)
 
     def reduce_globally(self) -> None:
@@ -63,12 +66,13 @@ class UpdateStep:
             slots = parameter.state.shards[parameter.shards[0]]
             if parameter.config.rule.refresh and REFRESH_IN in slots:
                 due = self.replicas.read(slots[REFRESH_IN].value) <= 0
+                due = due & self._used[parameter] if parameter in self._used else due
                 jobs = self.dispatcher.jobs(parameter, gradients)
                 when(due, launch_all)(kernels.refresh, jobs, uncompiled(self.dispatcher.mode))
 
     def update_weights(self) -> None:
         dispatcher, monitored, jobs = self.dispatcher, self.state.monitor is not None, {}
-        for place, (parameter, gradients) in enumerate(self.gradients.items()):
+        for parameter, gradients in self.gradients.items():
             config, unused = parameter.config, parameter in self.possibly_unused
             # The average needs all rows, after the constraint. If this kernel cannot give that, it comes later.
             if config.average:
@@ -77,8 +81,7 @@ class UpdateStep:
                     self._remaining[parameter] = replace(config, lookahead=False)
                     config = replace(config, average=False)
             if unused:
-                assert self.norms is not None
-                self._update_if(self.norms[place] > 0, parameter, config)
+                self._update_if(self._used[parameter], parameter, config)
                 continue
             if parameter.options.settings["lazy"]:
                 self._warn_if_all_rows_are_touched(parameter)
@@ -94,7 +97,7 @@ class UpdateStep:
     def apply_constraints(self) -> None:
         for parameter in self.gradients:
             if parameter.constraint:
-                _constrain(self.replicas, parameter)
+                when(self._used.get(parameter), _constrain)(self.replicas, parameter)
 
     def update_other_averages(self) -> None:
         """Those that `update_weights` has left, and those of variables without a gradient."""

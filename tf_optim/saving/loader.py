@@ -61,8 +61,8 @@ def _record(
 
 
 def deferred_record(parameter: DeferredParameter, steps: int) -> Record:
-    """A variable that has stayed away for a step counts as frozen, whatever it was when it was first saved."""
-    trainable = parameter.identity.trainable and parameter.state.last_step == steps
+    """A variable that has stayed away from a build or a step counts as frozen, whatever it was when first saved."""
+    trainable = parameter.identity.trainable and parameter.unverified and parameter.state.last_step == steps
     identity = parameter.identity._replace(trainable=trainable)
     return _record(parameter, identity, parameter.algorithm, parameter.excluded, steps)
 
@@ -124,22 +124,26 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
     _replay_under_a_trace(state, matched)
 
 
-def restore_extra(state: OptimizerState, extra: Snapshot | None) -> None:
-    """Restores what `extra_state` holds. The counters and other slots have been assigned variable by variable."""
+def restore_extra(state: OptimizerState, extra: Snapshot | None) -> list[ParameterState]:
+    """Restores what `extra_state` holds, and returns the states that it has filled.
+
+    The counters and the other slots have been assigned variable by variable.
+    """
     empty = Snapshot(state.algorithm.name, state.accumulation_steps, {"iteration": 0}, [])
-    detached(_checked_extra(state, extra or empty))
+    filled = detached(_checked_extra(state, extra or empty))
     state.iteration_when_finalized = state.scalars.values()["iteration"]
     _replay_under_a_trace(state, {})
+    return filled
 
 
-def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], None]:
+def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[ParameterState]]:
     """The function that writes `extra`, which has been found to fit."""
     (matched, unmatched), added = _match(state, extra, strict=False), match_added(state, extra)
     for parameter, record in matched.items():
         (check_record if record.is_frozen else check_backup)(parameter, record)
     steps = extra.scalars["iteration"] // state.accumulation_steps
 
-    def write() -> None:
+    def write() -> list[ParameterState]:
         for parameter in state.parameters.values():
             record = matched.get(parameter)
             if record and record.is_frozen:
@@ -152,6 +156,8 @@ def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], None]
         if extra.added:
             state.added.restore(extra.added, added)
         state.write_tables()
+        live = [parameter.state for parameter, record in matched.items() if record.is_frozen]
+        return live + [each.state for each in frozen]
 
     return write
 

@@ -7,6 +7,7 @@ variables that pass on what is assigned to them.
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -59,7 +60,9 @@ class _View(keras.Variable):
         return value
 
     def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> None:
-        self.assign(*restored.values())
+        with warnings.catch_warnings():  # a checkpoint restores variables in an order of its own
+            warnings.filterwarnings("ignore", extra_state.NOT_ALL_LOADED)
+            self.assign(*restored.values())
 
 
 class VariableList:
@@ -68,6 +71,7 @@ class VariableList:
     def __init__(self, state: OptimizerState) -> None:
         self.state = state
         self._first_steps = weakref.WeakKeyDictionary[ParameterState, keras.Variable]()
+        self._assigned = weakref.WeakSet[ParameterState]()  # since the extra state was last assigned
 
     def __call__(self) -> list[keras.Variable]:
         state, parameters = self.state, self.state.all_parameters
@@ -94,8 +98,11 @@ class VariableList:
 
     @functools.cached_property
     def _extra_state(self) -> keras.Variable:
-        read, write = (functools.partial(each, self.state) for each in (extra_state.read, extra_state.write))
-        return self._created(lambda: _View(EXTRA_STATE, read, write))
+        def write(value: Any) -> None:
+            extra_state.write(self.state, value, list(self._assigned))
+            self._assigned.clear()
+
+        return self._created(lambda: _View(EXTRA_STATE, functools.partial(extra_state.read, self.state), write))
 
     def _first_step(self, parameter: Parameter | DeferredParameter) -> keras.Variable:
         path = parameter.info.path if isinstance(parameter, Parameter) else parameter.identity.path
@@ -105,5 +112,6 @@ class VariableList:
             step = STEPS.check(f"{path}_first_step", value)
             if own := owner():
                 state.set_first_step(own, step)
+                self._assigned.add(own)
 
         return _View(valid_name(f"{path}_first_step"), lambda: getattr(owner(), "first_step", 0), write)

@@ -1,0 +1,88 @@
+"""A model that only holds weights, and every route by which its run can be saved and resumed."""
+
+import copy
+import functools
+import pickle
+
+import keras
+import numpy as np
+import tensorflow as tf
+from helpers import make_variables
+
+SHAPES = {"table": (6, 3), "dense": (6, 3), "shift": (3,)}
+NAMES = {"table": "embeddings", "dense": "kernel", "shift": "bias"}
+CHECKPOINT_OPTIONS = {
+    "checkpoint": {},
+    "async_checkpoint": {"enable_async": True},
+    "sharded_checkpoint": {"experimental_sharding_callback": tf.train.experimental.MaxShardSizePolicy(64)},
+}
+ROUTES = ("keras", "weights", "built_weights", *CHECKPOINT_OPTIONS, "pickle", "list", "plain_list", "state_tree")
+
+
+@keras.saving.register_keras_serializable("tests")
+class Holder(keras.Model):
+    def __init__(self, weight_type="float32", frozen=(), name="holder", **kwargs):
+        super().__init__(name=name, **kwargs)
+        self.weight_type, self.parts = weight_type, [keras.Layer(name=part) for part in SHAPES]
+        for i, layer in enumerate(self.parts):
+            with keras.name_scope(layer.name):
+                layer.add_weight(shape=SHAPES[layer.name], dtype=weight_type, name=NAMES[layer.name])
+            layer.built, layer.trainable = True, i not in frozen
+        self.built = True
+
+    def call(self, x):
+        return x
+
+    def get_config(self):
+        return {"weight_type": self.weight_type, "frozen": [i for i, x in enumerate(self.parts) if not x.trainable]}
+
+    @property
+    def held(self):
+        """In one order, frozen or not."""
+        return [layer.weights[0] for layer in self.parts]
+
+
+def holder(optimizer, **options):
+    model = Holder(**options)
+    for variable, value in zip(model.held, make_variables(SHAPES), strict=True):
+        variable.assign(tf.cast(value, variable.dtype))
+    model.compile(optimizer=optimizer, loss="mse")
+    return model
+
+
+def first_step_names(optimizer):
+    return [v.name.removesuffix("_first_step") for v in optimizer.variables if v.name.endswith("_first_step")]
+
+
+def resumed(model, new_optimizer, route, folder):
+    """A new model and optimizer that have what `model` has saved. `new_optimizer` creates one like its own."""
+    if route == "keras":
+        model.save(folder / "m.keras")
+        return keras.saving.load_model(folder / "m.keras")
+    source = model.optimizer
+    new = Holder(**model.get_config())
+    if route in ("built_weights", "state_tree"):  # a config knows that a group's pattern may match frozen layers only
+        new_optimizer = functools.partial(type(source).from_config, source.get_config())
+    new.compile(optimizer=pickle.loads(pickle.dumps(source)) if route == "pickle" else new_optimizer(), loss="mse")
+    if route in ("built_weights", "state_tree"):
+        new.optimizer.build(new.trainable_variables)
+    if route.endswith("weights"):
+        model.save_weights(folder / "m.weights.h5")
+        new.load_weights(folder / "m.weights.h5")
+    elif route in CHECKPOINT_OPTIONS:
+        checkpoint = tf.train.Checkpoint(weights=[v.value for v in model.held], optimizer=source)
+        path = checkpoint.write(str(folder / "c"), tf.train.CheckpointOptions(**CHECKPOINT_OPTIONS[route]))
+        checkpoint.sync()
+        tf.train.Checkpoint(weights=[v.value for v in new.held], optimizer=new.optimizer).read(path).expect_partial()
+    elif route == "state_tree":
+        new.set_state_tree(model.get_state_tree("numpy_array"))
+    else:
+        for variable, value in zip(new.held, model.held, strict=True):
+            variable.assign(value)
+    if route == "list":
+        new.optimizer.set_weights(copy.deepcopy(source.get_weights()))
+    if route == "plain_list":
+        by_name = {v.path.replace("/", "_"): v for v in new.held}
+        new.optimizer.build([by_name[name] for name in first_step_names(source)])
+        new.optimizer.set_weights([np.array(x) for x in source.get_weights()])
+    return new

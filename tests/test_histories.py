@@ -1,0 +1,196 @@
+"""Any algorithm, with any options, through any history: a resumed run equals an unbroken one, sparse gradients equal
+dense ones, and an accumulation equals its merged batch.
+
+`HISTORIES=2000 pytest tests/test_histories.py` runs that many cases. A new option goes in `OPTIONS`.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import routes
+import tensorflow as tf
+from helpers import assert_close, assert_same, densified, slices, values
+from hypothesis import Phase, given, reject, seed, settings
+from hypothesis import strategies as st
+
+import tf_optim
+
+EXPECTED = (
+    "Gradients do not exist",
+    ".*touches all its rows",
+    "Loading the optimizer's state replaced",
+    "The last steps",
+)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", *(f"ignore:{text}" for text in EXPECTED))
+CASES = int(os.environ.get("HISTORIES", 12))
+SEEDS = range(max(2, CASES // 20))
+OPTIONS = [  # one of each line, or none
+    [{"weight_decay": 0.1}, {"weight_decay": 0.1, "weight_decay_mode": "l2"}],
+    [{"clipnorm": 1.0}, {"global_clipnorm": 2.0}, {"clipvalue": 0.5}],
+    [{"use_ema": True, "ema_momentum": 0.7}, {"use_ema": True, "ema_overwrite_frequency": 3}, {"swa_start": 1}],
+    [{"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 4}],
+    [{"lookahead_steps": 2}],
+    [{"lazy": True}],
+    [{"cautious": True}, {"grad_centralization": True}, {"adaptive_clip": 0.5}],
+    [{"state_dtype": "bfloat16"}, {"weight_type": "bfloat16"}, {"weight_type": "float64"}],
+    [{"loss_scale_factor": 4.0}, {"wrapper": True}],
+    [{"constraint": True}],
+    [
+        {"groups": [{"params": "table", "lr_scale": 2.0, "weight_decay": 0.0}]},
+        {"groups": [{"params": "table", "optimizer": "RowWiseAdagrad", "lr": 0.1}]},
+        {"groups": [{"params": "dense", "optimizer": "Prodigy", "lr": 1.0, "d0": 0.01}]},
+    ],
+]
+OWN_OPTIONS = {
+    "SGD": {"momentum": 0.5},
+    "Prodigy": {"d0": 0.1, "safeguard_warmup": True},
+    "Soap": {"precondition_frequency": 2, "epsilon": 1e-3},
+}
+ROWS = st.lists(st.integers(0, 5), min_size=1, max_size=4)
+STEP = st.tuples(
+    st.just("step"),
+    st.tuples(st.one_of(ROWS, st.sampled_from(["dense", None])), *[st.sampled_from(["dense", "dense", None])] * 2),
+    st.sampled_from([None] * 8 + [np.nan, np.inf, 1e21]),
+)
+CHANGE = st.one_of(
+    st.tuples(st.just("toggle"), st.integers(0, 2)),
+    st.tuples(st.just("rate"), st.sampled_from([0.0, 0.02, 0.1])),
+    st.tuples(st.just("reload"), st.sampled_from(routes.ROUTES)),
+    st.tuples(st.just("reload_averaged"), st.sampled_from(routes.ROUTES)),
+)
+HISTORY = st.lists(st.tuples(STEP, st.lists(CHANGE, max_size=3)), min_size=5, max_size=10)
+
+
+def new_optimizer(name, options):
+    options = {key: value for key, value in options.items() if key not in ("weight_type", "constraint")}
+    wrap = (lambda x: tf_optim.LossScaleOptimizer(x, 4.0, 3, "outer")) if options.pop("wrapper", 0) else lambda x: x
+    return wrap(getattr(tf_optim, name)(0.05, **OWN_OPTIONS.get(name, {}), **options, skip_nonfinite=True, name="own"))
+
+
+def with_gradients(history, frozen, options):
+    """The events in a row. Gradients are multiples of 2⁻⁸, so that their sums are exact."""
+    rng, frozen, events = np.random.default_rng(0), set(frozen), []
+    for (_, kinds, bad), changes in history:
+        grads = {}
+        for i in sorted({0, 1, 2} - frozen):
+            kind, shape = kinds[i], list(routes.SHAPES.values())[i]
+            if kind is not None or (i == max({0, 1, 2} - frozen) and not any(g is not None for g in grads.values())):
+                g = np.round(rng.normal(size=(len(kind), 3) if isinstance(kind, list) else shape) * 256) / 256
+                clipped = {"clipnorm", "global_clipnorm", "clipvalue", "adaptive_clip"} & options.keys()
+                g.flat[0] = g.flat[0] if bad is None else 1e21 if bad == 1e21 and not clipped else np.inf * bad
+                g.flat[0] *= 1e200 if bad and options.get("weight_type") == "float64" else 1
+                grads[i] = slices(kind, g, "float64") if isinstance(kind, list) else g
+            else:
+                grads[i] = None
+        events.append(("skipped" if bad else "step", grads))
+        for kind, argument in changes:
+            if kind != "toggle" or len(frozen ^ {argument}) < 3:
+                events.append((kind, argument))
+                frozen ^= {argument} if kind == "toggle" else set()
+    return events
+
+
+def as_dense(g):
+    return densified(g) if isinstance(g, tf.IndexedSlices) else g
+
+
+def all_dense(events):
+    return [(kind, {i: as_dense(g) for i, g in x.items()} if isinstance(x, dict) else x) for kind, x in events]
+
+
+def merged(events, count):
+    """Each accumulation as one step, of the mean gradient of the variables that are not frozen when it ends."""
+
+    def mean(parts):
+        parts = [g for g in parts if g is not None]
+        if parts and all(isinstance(g, tf.IndexedSlices) for g in parts):
+            ids, rows = (np.concatenate([getattr(g, name) for g in parts]) for name in ("indices", "values"))
+            return slices(ids, rows / count, "float64")
+        return sum(map(as_dense, parts)) / count if parts else None
+
+    pending = []
+    for kind, argument in events:
+        pending += [argument] * (kind == "step")
+        if len(pending) == count:
+            yield kind, {i: mean([grads.get(i) for grads in pending]) for i in argument}
+            pending = []
+        else:
+            yield ("build", None) if kind == "step" else (kind, argument)
+
+
+def run(name, options, frozen, events, folder=None):
+    """The weights at the end, and after finalizing. Without a `folder`, the run is never saved."""
+    model = routes.holder(
+        new_optimizer(name, options), weight_type=options.get("weight_type", "float32"), frozen=frozen
+    )
+    unmet = False
+    for kind, argument in events:
+        optimizer = model.optimizer
+        model.held[1].constraint = (lambda w: tf.maximum(w, -0.5)) if options.get("constraint") else None
+        if kind in ("step", "skipped"):
+            unmet = False
+            scale = float(optimizer.scale_loss(tf.constant(1.0)))
+            grads = [
+                g if g is None else tf.math.scalar_mul(tf.constant(scale, "float64"), g) for g in argument.values()
+            ]
+            optimizer.apply(grads, [model.held[i] for i in argument])
+        elif kind == "rate":
+            optimizer.learning_rate = argument
+        elif kind in ("toggle", "build"):
+            # Loaded state is refused if one layer is newly frozen and another is new to it: see docs/saving.md.
+            if kind == "build" or not model.parts[argument].trainable or unmet:
+                optimizer.build(model.trainable_variables)
+            if kind == "toggle":
+                model.parts[argument].trainable = unmet = not model.parts[argument].trainable
+        else:
+            swap = kind == "reload_averaged" and optimizer.has_averaged_weights
+            if swap or argument == "state_tree":
+                optimizer.build(model.trainable_variables)
+            if argument in ("keras", "built_weights") and not folder:  # these routes build
+                optimizer.build(model.trainable_variables)
+            if folder:
+                if swap:
+                    optimizer.swap_in_averaged_weights()
+                model = routes.resumed(model, lambda: new_optimizer(name, options), argument, folder)
+                if swap:
+                    model.optimizer.use_training_weights(model.trainable_variables)
+    ending = [*values(model.held), model.optimizer.skipped_steps.numpy()]
+    model.optimizer.finalize_variable_values(model.held)
+    return [*ending, *values(model.held)]
+
+
+@pytest.mark.parametrize("number", SEEDS)
+def test_histories(number):
+    @seed(number)
+    @settings(max_examples=CASES // len(SEEDS), derandomize=False, phases=[Phase.generate])
+    @given(
+        st.randoms(use_true_random=True).map(lambda random: random.choice(tf_optim.list_optimizers())),
+        st.tuples(*(st.one_of(st.just({}), st.sampled_from(line)) for line in OPTIONS)),
+        st.sampled_from([False, False, True]),
+        st.sampled_from([(), (0,), (1,), (1, 2)]),
+        HISTORY,
+    )
+    def check(name, lines, jit_compile, frozen, history):
+        options = {key: value for line in lines for key, value in line.items()} | {"jit_compile": jit_compile}
+        try:
+            optimizer = new_optimizer(name, options)
+        except ValueError:  # a combination that the class refuses
+            reject()
+        frozen = frozen[1:] if "groups" in options else frozen  # a pattern must match at the first build
+        events = with_gradients(history, frozen, options)
+        unbroken = run(name, options, frozen, events)
+        assert np.isfinite(np.concatenate([np.ravel(x).astype(float) for x in unbroken])).all()
+        assert unbroken[3] == [kind for kind, _ in events].count("skipped")
+        with tempfile.TemporaryDirectory() as folder:
+            assert_same(run(name, options, frozen, events, Path(folder)), unbroken)
+        if "bfloat16" in options.values():  # one rounding that falls otherwise would be a visible difference
+            return
+        if not optimizer.lazy and "RowWiseAdagrad" not in str(options):
+            assert_close(run(name, options, frozen, all_dense(events)), unbroken, 1e-4)
+        if count := options.pop("gradient_accumulation_steps", None):
+            assert_close(run(name, options, frozen, list(merged(events, count))), unbroken, 1e-4)
+
+    check()

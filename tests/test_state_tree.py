@@ -1,0 +1,140 @@
+"""`optimizer.variables` holds all that a resumed run needs, and the lists of the first release still load."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import (
+    TESTS,
+    assert_close,
+    assert_same,
+    compiled,
+    fit,
+    make_gradients,
+    make_variables,
+    small_model,
+    train,
+    values,
+)
+
+import tf_optim
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def new_model(frozen=()):
+    model = small_model(("a", "b", "head"), "net")
+    for name in frozen:
+        model.get_layer(name).trainable = False
+    return compiled(model, tf_optim.Adam(0.05, use_ema=True, ema_momentum=0.5, name="adam"))
+
+
+def freeze(model, *names):
+    for layer in model.layers:
+        layer.trainable = layer.name not in names
+    return compiled(model, model.optimizer)
+
+
+def test_the_step_at_which_a_layer_joined_reaches_a_traced_step():
+    unbroken, resumed = new_model(frozen=["a"]), new_model()
+    fit(unbroken)
+    fit(freeze(unbroken))
+    fit(resumed)
+    resumed.set_state_tree(unbroken.get_state_tree())
+    for model in (unbroken, resumed):
+        fit(model)
+    assert_same(resumed.get_weights(), unbroken.get_weights())
+
+
+def test_an_unbuilt_optimizer_warns_that_it_has_not_taken_the_slots():
+    fit(source := new_model())
+    with pytest.warns(UserWarning, match=r"state for 6 variables, and only 0 .*optimizer\.build"):
+        new_model().set_state_tree(source.get_state_tree())
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not hasattr(keras.callbacks, "OrbaxCheckpoint"), reason="this Keras lacks it")
+@pytest.mark.parametrize("how", ["load_model", "load_weights"])
+def test_orbax_with_a_late_layer_a_frozen_one_and_the_average_in_the_model(how, tmp_path):
+    def callbacks():
+        return [tf_optim.callbacks.AveragedWeights()]
+
+    def ending(model):
+        fit(model, callbacks=callbacks())
+        fit(freeze(model))
+        return model.get_weights()
+
+    def start():
+        fit(model := new_model(frozen=["a"]))
+        return freeze(model, "b")
+
+    saving = keras.callbacks.OrbaxCheckpoint(str(tmp_path), save_on_background=False)
+    fit(start(), callbacks=[*callbacks(), saving])
+    if how == "load_model":
+        resumed = keras.saving.load_model(str(tmp_path))
+    else:
+        resumed = new_model(frozen=["b"])
+        resumed.optimizer.build(resumed.trainable_variables)
+        resumed.load_weights(str(tmp_path))
+    unbroken = start()
+    fit(unbroken, 2, callbacks=callbacks())
+    fit(freeze(unbroken))
+    assert_same(ending(resumed), unbroken.get_weights())
+
+
+def late_run(name):
+    """The bias joins at the second of three steps."""
+    optimizer, variables, steps = getattr(tf_optim, name)(0.1, name="own"), make_variables(), make_gradients(3)
+    train(optimizer, variables[:1], [steps[0][:1]])
+    train(optimizer, variables, steps[1:])
+    return optimizer, variables
+
+
+@pytest.mark.parametrize("name", ["Adam", "Prodigy"])
+def test_a_positional_list_of_the_first_release(name):
+    saved = np.load(TESTS / "data" / "lists_format_1" / f"{name}.npz")
+    optimizer = tf_optim.Prodigy(0.1, d0=0.1) if name == "Prodigy" else tf_optim.Adam(0.1)
+    variables = make_variables()
+    for variable, value in zip(variables, (saved["kernel"], saved["bias"]), strict=True):
+        variable.assign(value)
+    optimizer.build(variables)
+    optimizer.set_weights([saved[key] for key in saved if key.startswith("arr_")])
+    assert_close(
+        train(optimizer, variables, make_gradients(2, seed=5)), [saved["last_kernel"], saved["last_bias"]], 1e-6
+    )
+
+
+@pytest.mark.parametrize("how", ["assign", "assign_in_a_function", "set_weights"])
+def test_tools_that_copy_the_variables_by_position(how):
+    (source, trained), (optimizer, variables) = late_run("Prodigy"), (tf_optim.Prodigy(0.1), make_variables())
+    optimizer.build(variables)
+    assert_same(source.get_weights(), values(source.variables))
+
+    def assign():
+        for own, other in zip([*variables, *optimizer.variables], [*trained, *source.variables], strict=True):
+            own.assign(tf.identity(other))
+
+    (tf.function(assign) if how == "assign_in_a_function" else assign)()
+    if how == "set_weights":
+        optimizer.reset_state()
+        optimizer.set_weights(values(source.variables))
+    steps = make_gradients(2, seed=5)
+    assert_same(train(optimizer, variables, steps), train(source, trained, steps))
+    assert_same(values(optimizer.variables), values(source.variables))
+
+
+def test_zeros_in_the_shapes_of_the_variables_start_afresh():
+    (optimizer, variables), fresh = late_run("Adam"), tf_optim.Adam(0.1)
+    optimizer.set_weights([np.zeros(v.shape) for v in optimizer.variables])
+    optimizer.learning_rate = 0.1
+    steps, others = make_gradients(2), make_variables()
+    for variable, value in zip(variables, others, strict=True):
+        variable.assign(value)
+    assert_same(train(optimizer, variables, steps), train(fresh, others, steps))
+
+
+def test_a_run_whose_step_count_was_set_back_still_loads():
+    optimizer = late_run("Adam")[0]
+    optimizer.iterations.assign(0)
+    (other := tf_optim.Adam(0.1)).set_weights(optimizer.get_weights())
+    assert_same(other.get_weights()[:6], optimizer.get_weights()[:6])
