@@ -17,7 +17,7 @@ import tf_optim
 
 STATE_BYTES = 1 << 30
 OPTIMIZERS = {"keras": keras.optimizers.Adam, "ours": tf_optim.Adam}
-ROUTES = ("load_weights", "checkpoint", "load_weights, then build")
+ROUTES = ("load_weights", "checkpoint", "load_weights, then build", "load_weights, the optimizer alone")
 
 
 def new_model(contender: str, tensors: int, built: bool) -> keras.Model:
@@ -42,6 +42,9 @@ def child(action: str, contender: str, tensors: int, folder: Path) -> Any:
         model.save_weights(folder / "model.weights.h5")
         return checkpoint.write(str(folder / "checkpoint"))
 
+    if action == ROUTES[3]:
+        model.layer.load_own_variables = lambda store: None
+
     def load() -> None:
         if action == "checkpoint":
             checkpoint.read(str(folder / "checkpoint")).assert_consumed()
@@ -65,7 +68,7 @@ def main(counts: list[int]) -> None:
         for contender in OPTIMIZERS:
             with tempfile.TemporaryDirectory() as folder:
                 timing.in_new_process(__file__, "save", contender, tensors, folder)
-                for route in ROUTES if contender == "ours" else ROUTES[:2]:  # Keras skips an unbuilt optimizer
+                for route in (x for x in ROUTES if contender == "ours" or x != ROUTES[2]):  # Keras would skip it
                     found[contender, route] = timing.in_new_process(__file__, route, contender, tensors, folder)
         largest = STATE_BYTES / 2 / tensors / 2**20
         for route in ROUTES:

@@ -185,8 +185,10 @@ def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
 def write_record(target: ParameterState, record: Record, steps: int) -> None:
     """One array at a time. Call it detached."""
     for name in target.specs:
-        # Rows that were accumulated without a mask all count as listed.
-        target.write(name, record.slots.get(name, 1.0) if name == LISTED else record.slots[name])
+        if name == LISTED and name not in record.slots:  # rows that were accumulated without a mask all count
+            target.write(name, 1.0)
+        else:  # TensorFlow copies a NumPy array before it makes a tensor of it, but not what `__array__` gives
+            target.write(name, tf.convert_to_tensor(record.slots[name]))
     target.first_step, target.last_step = record.first_step, None if record.last_step == steps else record.last_step
     target.backup = _backup(record, steps)
 

@@ -86,7 +86,7 @@ class StoredArray:
     def __init__(self, store: Any, name: str) -> None:
         self.store, self.name = store, name
         try:
-            value = np.asarray(self)
+            value = np.asarray(store[name])
         except (OSError, TypeError, ValueError) as error:
             raise ValueError(f"The saved optimizer state's array {name!r} cannot be read: {error}") from None
         self.shape, self.dtype = value.shape, value.dtype.name
@@ -94,8 +94,9 @@ class StoredArray:
             raise ValueError(f"The saved optimizer state's array {name!r} must hold real numbers; got {value.dtype}.")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        value = np.asarray(self.store[self.name], dtype)
-        return value.copy() if copy else value
+        """An array of the caller's own. A file gives a new one anyway."""
+        value = np.asarray(self.store[self.name])
+        return value.astype(dtype or value.dtype.newbyteorder("="), order="C", copy=isinstance(self.store, Mapping))
 
 
 class SavedState(NamedTuple):
