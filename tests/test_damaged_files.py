@@ -11,7 +11,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_same, make_gradients, make_variables, train, values
+from helpers import assert_same, compiled, fit, make_gradients, make_variables, small_model, train, values
 
 import tf_optim
 
@@ -208,3 +208,13 @@ def test_a_damaged_loss_scale(name, value):
     with pytest.raises(ValueError, match=name):
         optimizer.load_own_variables({**store, name: np.array(value)})
     assert float(optimizer.dynamic_scale) == 8
+
+
+def test_a_refused_load_leaves_the_loss_scale(tmp_path):
+    fit(source := compiled(small_model(), tf_optim.LossScaleOptimizer(tf_optim.Adam(), 2.0)))
+    source.save_weights(tmp_path / "m.weights.h5")
+    model = compiled(small_model(), tf_optim.LossScaleOptimizer(tf_optim.Adam(amsgrad=True), 8.0))
+    model.optimizer.build(model.trainable_variables)
+    with pytest.raises(ValueError, match="does not fit"):
+        model.load_weights(tmp_path / "m.weights.h5")
+    assert values(model.optimizer.variables[:2]) == [0, 8]

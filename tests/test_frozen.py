@@ -102,6 +102,16 @@ def test_a_plain_list_keeps_the_missed_steps():
     assert b.numpy() == -15
 
 
+def test_so_does_one_that_is_taken_after_the_variable_has_returned():
+    source, a, b = behind()
+    b.trainable, optimizer = True, tf_optim.SGD(1, use_ema=True, ema_momentum=0.5)
+    for each in (source, optimizer):
+        each.build([a, b])
+    optimizer.set_weights(list(source.get_weights()))
+    optimizer.finalize_variable_values([b])
+    assert b.numpy() == -15
+
+
 @pytest.mark.parametrize("line", range(12, 20))
 def test_an_interrupt_while_they_are_made_up_for_repeats_none(line):
     optimizer, _, b = behind()

@@ -135,6 +135,7 @@ def test_a_gradient_whose_square_overflows_is_skipped(name):
     [
         ({"global_clipnorm": 1}, "float32", 1e21, 0),
         ({"clipvalue": 1}, "float32", 1e21, 0),
+        ({"clipvalue": 1e30}, "float32", 1e21, 2),
         ({"loss_scale_factor": 1e6}, "float32", 1e21, 0),
         ({}, "float64", 1e21, 0),
         ({}, "float64", 1e160, 2),
@@ -162,15 +163,22 @@ def test_row_ids_beyond_32_bits_stay_apart():
 @pytest.mark.parametrize("traced", [False, True])
 def test_the_learning_rate_multiplies_tensors_of_either_type(rate, dtype, traced):
     optimizer, v, g = tf_optim.SGD(rate), tf.Variable(tf.zeros(2, dtype)), tf.ones(2, dtype)
+    ones = tf.Variable(g)
 
     def step():
         lr = optimizer.learning_rate
-        for change in (lr * g, g * lr, -lr * -g, 0.5 * lr * 2 * g, tf.multiply(g, lr), lr * keras.ops.ones(2, dtype)):
+        for change in (lr * g, g * lr, -lr * -g, lr * ones, tf.multiply(g, lr), lr * keras.ops.ones(2, dtype)):
             v.assign_sub(change)
-        return tf.function(lambda x: 2 * x)(lr * 0.5)
+        return tf.function(lambda x: 0 - x)(-lr)
 
     assert float((tf.function(step) if traced else step)()) == 0.1
     assert_close([v], [[-0.6, -0.6]], 1e-7 if dtype == "float32" else 1e-15)
+
+
+def test_a_small_rate_times_float16_and_a_rate_times_rows():
+    assert float(tf_optim.SGD(1e-8).learning_rate * tf.constant(1e4, "float16")) == pytest.approx(1e-4, rel=1e-3)
+    rows = tf_optim.SGD(0.5).learning_rate * tf.IndexedSlices(tf.ones((1, 2)), tf.constant([3]), tf.constant([9, 2]))
+    assert_same([rows.indices, rows.values], [[3], [[0.5, 0.5]]])
 
 
 def test_a_scheduled_rate_still_serves_as_a_number():

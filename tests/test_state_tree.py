@@ -1,5 +1,7 @@
 """`optimizer.variables` holds all that a resumed run needs, and the lists of the first release still load."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -53,9 +55,10 @@ def test_an_unbuilt_optimizer_warns_that_it_has_not_taken_the_slots():
 
 
 @pytest.mark.full
-@pytest.mark.skipif(not hasattr(keras.callbacks, "OrbaxCheckpoint"), reason="this Keras lacks it")
 @pytest.mark.parametrize("how", ["load_model", "load_weights"])
 def test_orbax_with_a_late_layer_a_frozen_one_and_the_average_in_the_model(how, tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+
     def callbacks():
         return [tf_optim.callbacks.AveragedWeights()]
 
@@ -136,5 +139,57 @@ def test_zeros_in_the_shapes_of_the_variables_start_afresh():
 def test_a_run_whose_step_count_was_set_back_still_loads():
     optimizer = late_run("Adam")[0]
     optimizer.iterations.assign(0)
-    (other := tf_optim.Adam(0.1)).set_weights(optimizer.get_weights())
-    assert_same(other.get_weights()[:6], optimizer.get_weights()[:6])
+    with pytest.warns(UserWarning, match="set back"):
+        weights = optimizer.get_weights()
+    (other := tf_optim.Adam(0.1)).set_weights(weights)
+    assert_same(other.get_weights()[:6], weights[:6])
+    weights.manifest["format_version"], weights.manifest["variables"][1]["first_step"] = 1, 1  # as that format had it
+    with pytest.warns(UserWarning, match="set back"):
+        other.set_weights(weights)
+
+
+def test_keras_s_wrapper_keeps_the_scale_that_it_saved_with_the_first_release():
+    model = compiled(small_model(), keras.optimizers.LossScaleOptimizer(tf_optim.Adam(0.05)))
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights(TESTS / "data" / "lists_format_1" / "keras_wrapper.weights.h5")
+    assert values([model.optimizer.dynamic_scale, model.optimizer.step_counter, model.optimizer.iterations]) == [
+        8,
+        1,
+        4,
+    ]
+    assert model.optimizer.variables[-1].name == "~extra_state"
+
+
+def test_rolling_back_to_before_a_layer_joined():
+    fit(model := new_model(frozen=["a"]))
+    tree = model.get_state_tree("numpy_array")
+    fit(freeze(model))
+    expected = model.get_weights()
+    freeze(model, "a").set_state_tree(tree)
+    fit(freeze(model))
+    assert_same(model.get_weights(), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("iteration", -7), ("learning_rate", np.nan), ("net_a_bias_first_step", 99), ("~extra_state", [6, 1])],
+)
+def test_a_damaged_tree_raises_and_nothing_trains_until_a_good_one_is_loaded(name, value):
+    (model := new_model()).optimizer.build(model.trainable_variables)
+    good, damaged = (model.get_state_tree("numpy_array") for _ in range(2))
+    damaged["optimizer_variables"]["adam"][name] = value
+    with pytest.raises(ValueError, match="damaged"):
+        model.set_state_tree(damaged)
+    zeros = [tf.zeros_like(v) for v in model.trainable_variables]
+    with pytest.raises(RuntimeError, match="Load again"):
+        model.optimizer.apply(zeros)
+    model.set_state_tree(good)
+    model.optimizer.apply(zeros)
+    assert int(model.optimizer.iterations) == 1
+
+
+def test_the_variables_can_be_pickled_and_know_their_shapes_with_a_frozen_layer():
+    optimizer, variables = late_run("Adam")
+    variables[0].trainable = False
+    assert_same(values(pickle.loads(pickle.dumps(optimizer.variables))), values(optimizer.variables))
+    assert [tuple(v.shape) for v in optimizer.variables] == [v.value.numpy().shape for v in optimizer.variables]

@@ -103,3 +103,25 @@ def test_saved_variables_that_do_not_fit_or_find_no_place():
     (other := Tracking()).set_weights(optimizer.get_weights())
     with pytest.warns(UserWarning, match=r"\['other'\], which `build` has not added"):
         other.build(make_variables())
+
+
+def test_a_second_build_never_hands_one_variable_to_two_weights():
+    class Unreferenced(tf_optim.SGD):
+        def build(self, variables):
+            super().build(variables)
+            self.latest = [self.add_variable(v.shape) for v in variables]
+
+    a, b = make_variables({"a": (3,), "b": (3,)})
+    (optimizer := Unreferenced()).build([a])
+    (first,) = optimizer.latest
+    optimizer.build([b])
+    assert optimizer.latest[0] is not first
+    (optimizer := Unreferenced()).build([b])
+    for _ in range(2):
+        with pytest.raises(ValueError, match="add_variable_from_reference"):
+            optimizer.build([a, b])
+
+
+def test_our_wrapper_warns_that_it_passes_over_apply():
+    with pytest.warns(UserWarning, match=r"Tracking\.apply will not run"):
+        tf_optim.LossScaleOptimizer(Tracking())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -79,6 +80,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             )
         if inner_optimizer.loss_scale_factor is not None:
             raise ValueError("The inner optimizer has a fixed `loss_scale_factor`; a dynamic scale replaces it.")
+        if type(inner_optimizer).apply is not Optimizer.apply:
+            warnings.warn(
+                f"{type(inner_optimizer).__name__}.apply will not run: tf_optim.LossScaleOptimizer unscales inside the "
+                "step. keras.optimizers.LossScaleOptimizer calls it with unscaled gradients.",
+                stacklevel=2,
+            )
         initial_scale = POSITIVE.check("initial_scale", initial_scale)
         dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
         with common_name():
@@ -202,7 +209,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         keys = set(store.keys())
         if keys >= {"format_version", *_STATE}:
             check_version(np.asarray(store["format_version"]).tolist(), "state")
+            before = self._scalars.values()
             self._scalars.assign(_checked({name: store[name] for name in _STATE}))
+            self.inner_optimizer._opt_state.undo_wrapper_load = functools.partial(self._scalars.assign, before)
         elif keys:
             warnings.warn(_NO_SCALE, stacklevel=2)
 

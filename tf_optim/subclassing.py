@@ -19,7 +19,8 @@ from .structure.variables import key, path_of, storage
 def atomic_build(build: Callable[..., Any]) -> Callable[..., Any]:
     """`build`, run outside any trace, and made to leave the optimizer unbuilt unless it ends.
 
-    A later call gets the variables that an earlier one has added, with their values, instead of new ones.
+    A later call gets back the variables that an earlier one has added from a reference. It gets the others too, unless
+    it is for other variables than before, to which they may belong.
     """
 
     @functools.wraps(build)
@@ -28,9 +29,21 @@ def atomic_build(build: Callable[..., Any]) -> Callable[..., Any]:
         if added.reusable is not None:  # a subclass calls its parent's
             return build(self, *args, **kwargs)
         try:
-            added.reusable = list(added.live)
+            given = next(iter([*args, *kwargs.values()]), None)
+            keys = set(map(key, given)) if isinstance(given, Sequence) else set()
+            again = keys >= added.built_for
+            added.reusable = [each for each in added.live if again or each.reference is not None]
+            offered, count = sum(each.reference is None for each in added.reusable), len(added.live)
             with tf.init_scope():
                 result = build(self, *args, **kwargs)
+            reused = offered > sum(each.reference is None for each in added.reusable)
+            if was_built and reused and any(each.reference is None for each in added.live[count:]):
+                del added.live[count:]
+                raise ValueError(
+                    f"{type(self).__name__}.build adds more variables than it did before, and nothing tells which were "
+                    "the earlier ones. Create those that belong to a variable with `add_variable_from_reference`."
+                )
+            added.built_for = keys
             added.claim_deferred()
             added.warn_if_unclaimed()
             added.reusable = None

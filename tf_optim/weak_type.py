@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -18,14 +19,16 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 def _binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
-        own = tf.convert_to_tensor(self)
-        weak = isinstance(other, WeaklyTyped) or not tf.is_tensor(other)
-        if tf.is_tensor(other):
-            other = tf.convert_to_tensor(other)
-            own, other = (tf.cast(x, other.dtype if other.dtype.is_floating else own.dtype) for x in (own, other))
+        own, other = tf.convert_to_tensor(self), plain(other)
+        if isinstance(other, tf.IndexedSlices | tf.SparseTensor) and function is operator.mul:
+            return keras.ops.multiply(tf.cast(own, other.dtype), other)
+        if not isinstance(other, tf.Tensor | tf.Variable | keras.Variable):
+            return function(other, own) if reflected else function(own, other)
+        other = tf.convert_to_tensor(other)
+        dtype = other.dtype if other.dtype.is_floating else own.dtype
+        own, other = (tf.cast(x, dtype if dtype == tf.float64 else tf.float32) for x in (own, other))
         result = function(other, own) if reflected else function(own, other)
-        scalar = isinstance(result, tf.Tensor) and result.dtype == tf.float64 and result.shape.rank == 0
-        return WeakScalar(result) if weak and scalar else result
+        return tf.cast(result, dtype) if result.dtype.is_floating else result  # a small rate is 0 in float16
 
     return method
 
@@ -52,7 +55,7 @@ for _name in _COMPARISONS:
 
 
 class WeakScalar(WeaklyTyped):
-    """A tensor in all other respects."""
+    """A scheduled or negated rate. Arithmetic on it gives ordinary tensors."""
 
     __array_priority__ = 100  # NumPy leaves `array * scalar` to us, as it does to a tensor
 
@@ -79,8 +82,11 @@ class WeakScalar(WeaklyTyped):
     def __bool__(self) -> bool:
         return bool(self.value)
 
-    def __abs__(self) -> WeakScalar:
-        return WeakScalar(tf.abs(self.value))
+    def __abs__(self) -> tf.Tensor:
+        return tf.abs(self.value)
+
+    def __getitem__(self, key: Any) -> tf.Tensor:
+        return self.value[key]
 
     def __round__(self, digits: int = 0) -> Any:
         return round(self.value, digits)

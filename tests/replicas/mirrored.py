@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import routes
 import tensorflow as tf
 from devices import (
     COUNT,
@@ -245,6 +246,35 @@ def test_saved_state_does_not_depend_on_the_replicas():
     for model in models:
         fit(model, data=data)
         assert_close(model.get_weights(), unbroken.get_weights())
+
+
+@pytest.mark.parametrize("route", ["state_tree", "async_checkpoint", "sharded_checkpoint"])
+def test_a_subclass_with_sharded_state_and_a_frozen_layer_resumes(route, tmp_path):
+    class Counting(tf_optim.Adam):
+        def build(self, variables):
+            super().build(variables)
+            self.count = self.add_variable((), aggregation="only_first_replica", name="count")
+
+    def new():
+        return Counting(0.1, shard_state=True, gradient_accumulation_steps=2, use_ema=True, name="own")
+
+    def advance(model, steps):
+        variables = model.trainable_variables
+        run_shares(model.optimizer, variables, dense_steps(steps, dict(enumerate(v.shape for v in variables)))[0])
+        return values([*model.held, model.optimizer.count])
+
+    with strategy.scope():
+        model = routes.holder(new())
+    advance(model, 3)
+    model.optimizer.count.assign(7)
+    model.parts[1].trainable = False
+    with strategy.scope():
+        resumed = routes.resumed(model, new, route, tmp_path)
+    for each in (model, resumed):
+        advance(each, 2)
+        each.parts[1].trainable = True
+    assert_close(advance(resumed, 3), advance(model, 3), 1e-6)
+    assert_copies_identical([resumed.optimizer.count])
 
 
 def test_the_range_test_leaves_each_replica_its_statistics():

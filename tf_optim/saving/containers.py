@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +17,18 @@ from .checkpoint import CheckpointState
 from .loader import warn_of_other_state
 from .snapshot import MANIFEST, SavedState
 from .variables import VariableList
+
+
+def _in_a_wrapper_s_file() -> bool:
+    """Whether one of Keras's wrappers is asking for our `variables` in order to save or load its own.
+
+    Keras's LossScaleOptimizer saves them beside its scale, and loads nothing unless their number is the file's. It
+    must therefore see the first release's list, and only the call stack tells this use from a state tree's.
+    """
+    callers = [frame for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 2, 4)]
+    return [frame.f_code.co_name for frame in callers] in (
+        ["variables", f"{x}_own_variables"] for x in ("save", "load")
+    )
 
 
 class SavesState:
@@ -33,7 +48,7 @@ class SavesState:
     @property
     def variables(self) -> list[keras.Variable]:
         """All that a resumed run needs: the step count, a numeric learning rate, the slots, and then the rest."""
-        return self._variable_list()
+        return self._variable_list.released() if _in_a_wrapper_s_file() else self._variable_list()
 
     def get_weights(self) -> list[Any]:
         """The state as arrays, in the order of `variables`, and the same for any number of replicas."""
@@ -48,8 +63,14 @@ class SavesState:
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
+        undo, self._opt_state.undo_wrapper_load = self._opt_state.undo_wrapper_load, None
         if MANIFEST in keys:
-            loader.restore(self._opt_state, SavedState.read(store))
+            try:
+                loader.restore(self._opt_state, SavedState.read(store))
+            except ValueError:
+                if undo:
+                    undo()
+                raise
         elif keys:
             warn_of_other_state(f"one with {len(keys)} variables", type(self).__name__)
 

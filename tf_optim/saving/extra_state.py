@@ -6,6 +6,7 @@ bytes, to hold the state of frozen variables, and the training weights while the
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Collection
 from dataclasses import replace
@@ -14,28 +15,56 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ..rule import Shape
+from ..schema import validated
+from ..scopes import detached
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter_state import ParameterState
 from . import loader, packing
+from .manifest import Counters
 from .snapshot import Snapshot
 
-NOT_ALL_LOADED = "The saved optimizer had state for"
 _WORD = np.dtype("<i8")
 
 
 def read(state: OptimizerState) -> Any:
     with tf.init_scope():
-        return encode(loader.take_snapshot(state))
+        return encode(state, loader.take_snapshot(state))
 
 
-def encode(snapshot: Snapshot) -> Any:
-    # The other variables stay in the manifest, since matching needs them all.
-    records = [each if each.is_frozen else replace(each, slots={}) for each in snapshot.records]
-    added = [] if all(each.identity.trainable for each in snapshot.added) else snapshot.added
-    if not added and not any(each.is_frozen or each.backup for each in records):
-        return np.array(len(records), np.int64)
-    data = packing.to_bytes(replace(snapshot, records=records, added=added))
-    return np.concatenate([[len(records)], np.frombuffer(data + bytes(-len(data) % _WORD.itemsize), _WORD)])
+def shape(state: OptimizerState) -> Shape:
+    """That of `read`, without the copy: `model.summary()` asks for it."""
+    with tf.init_scope():
+        extra = _extra(state, loader.take_snapshot(state))
+        return (_length(extra),) if extra else ()
+
+
+def _extra(state: OptimizerState, snapshot: Snapshot) -> Snapshot | None:
+    """The part of `snapshot` to carry, if any. All variables stay in its manifest, since matching needs them."""
+    # Shards depend on the variables that were built together, so the receiver's may differ if some came or went.
+    sharded = any(parameter.sharded for parameter in state.parameters.values())
+    resharded = sharded and any(each.is_frozen or each.first_step for each in snapshot.records)
+    current = (None, state.steps)
+    records = [
+        each if resharded or each.is_frozen or each.last_step not in current else replace(each, slots={})
+        for each in snapshot.records
+    ]
+    added = snapshot.added if state.added.deferred or not all(x.identity.trainable for x in snapshot.added) else []
+    needed = added or any(each.is_frozen or each.slots or each.backup for each in records)
+    return replace(snapshot, records=records, added=added) if needed else None
+
+
+def _length(extra: Snapshot) -> int:
+    return 1 + math.ceil(packing.byte_count(extra) / _WORD.itemsize)
+
+
+def encode(state: OptimizerState, snapshot: Snapshot) -> Any:
+    extra = _extra(state, snapshot)
+    words = np.zeros(_length(extra) if extra else (), _WORD)
+    words.flat[0] = len(snapshot.records)
+    if extra:
+        packing.write_bytes(extra, words[1:].view(np.uint8))
+    return words
 
 
 def decode(state: OptimizerState, value: Any) -> tuple[int, Snapshot | None]:
@@ -50,18 +79,28 @@ def decode(state: OptimizerState, value: Any) -> tuple[int, Snapshot | None]:
     return int(words[0]), loader.read_snapshot(state, packing.from_bytes(words[1:].astype(_WORD).tobytes()))
 
 
-def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState]) -> None:
-    """It is assigned last. `assigned` are the states whose variables have been assigned before it."""
+def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState] | None) -> None:
+    """`assigned` are the states whose variables have been assigned before it; None if it may not come last."""
+    if assigned is None:
+        loader.restore_extra(state, decode(state, value)[1])
+        return
+    state.partly_restored = True  # nothing could check the other variables before they were assigned
+    validated(Counters, state.scalars.values(), "The optimizer's state")
+    if (latest := max((own.first_step for own in assigned), default=0)) > state.steps:
+        raise ValueError(f"The optimizer's state is damaged: a `first_step` is {latest}, after {state.steps} steps.")
     count, snapshot = decode(state, value)
     loaded = {*loader.restore_extra(state, snapshot), *assigned}
+    state.partly_restored = False
     others = [each.state for each in state.all_parameters if each.state not in loaded]
     found = len(state.all_parameters) - len(others)
     if count > found:
         warnings.warn(
-            f"{NOT_ALL_LOADED} {count} variables, and only {found} have been loaded. To resume training, give the "
-            "layers their saved names, call `optimizer.build(model.trainable_variables)`, and load again.",
+            f"The saved optimizer had state for {count} variables, and only {found} have been loaded. To resume "
+            "training, give the layers their saved names, call `optimizer.build(model.trainable_variables)`, and load "
+            "again. Sharded state also needs the same number of replicas.",
             stacklevel=3,
         )
-    elif count:
+    elif count and others:
         for own in others:  # the saved optimizer had yet to meet these
-            state.set_first_step(own, state.steps)
+            detached(own.reset, state.steps)
+        state.write_tables()

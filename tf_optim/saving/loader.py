@@ -23,11 +23,14 @@ from .snapshot import Record, SavedState, Snapshot
 from .validation import AFRESH, check_backup, check_record, check_snapshot, match_added, match_variables
 
 PARTLY_RESTORED = "The last load failed after it had written a part of the optimizer's state. Load again."
+SET_BACK = "`iterations` was set back to before some variables joined. In a resumed run they count as joining now."
 
 
 def save(state: OptimizerState) -> Snapshot:
     if state.partly_restored:
         warnings.warn(PARTLY_RESTORED, stacklevel=3)
+    if max((each.state.first_step for each in state.all_parameters), default=0) > state.steps:
+        warnings.warn(SET_BACK, stacklevel=3)
     warn_if_stuck(state)
     return take_snapshot(state)
 
@@ -74,8 +77,17 @@ def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
         warn_of_other_state(f"tf_optim.{manifest.optimizer}", state.algorithm.name)
         return None
     snapshot = saved._replace(manifest=manifest).to_snapshot()
+    if saved.manifest.format_version == 1:
+        _limit_first_steps(snapshot)
     check_snapshot(state, snapshot)
     return snapshot
+
+
+def _limit_first_steps(snapshot: Snapshot) -> None:
+    steps = snapshot.scalars["iteration"] // snapshot.accumulation
+    for record in (each for each in snapshot.records if each.first_step > steps):
+        warnings.warn(SET_BACK, stacklevel=3)
+        record.first_step = steps
 
 
 def _match(state: OptimizerState, snapshot: Snapshot, strict: bool) -> tuple[dict[Parameter, Record], list[Record]]:
@@ -139,14 +151,15 @@ def restore_extra(state: OptimizerState, extra: Snapshot | None) -> list[Paramet
 def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[ParameterState]]:
     """The function that writes `extra`, which has been found to fit."""
     (matched, unmatched), added = _match(state, extra, strict=False), match_added(state, extra)
+    whole = {parameter: record for parameter, record in matched.items() if record.is_frozen or record.slots}
     for parameter, record in matched.items():
-        (check_record if record.is_frozen else check_backup)(parameter, record)
+        (check_record if parameter in whole else check_backup)(parameter, record)
     steps = extra.scalars["iteration"] // state.accumulation_steps
 
     def write() -> list[ParameterState]:
         for parameter in state.parameters.values():
             record = matched.get(parameter)
-            if record and record.is_frozen:
+            if record and parameter in whole:
                 write_record(parameter.state, record, steps)
             else:
                 parameter.state.last_step, parameter.state.backup = None, _backup(record, steps) if record else None
@@ -156,8 +169,7 @@ def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[
         if extra.added:
             state.added.restore(extra.added, added)
         state.write_tables()
-        live = [parameter.state for parameter, record in matched.items() if record.is_frozen]
-        return live + [each.state for each in frozen]
+        return [*(each.state for each in whole), *(each.state for each in frozen)]
 
     return write
 

@@ -13,6 +13,7 @@ from ..structure.identity import SavedIdentity
 from ..versions import check_version
 
 LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 350
+ROUNDING = 1e-6  # by which a rate that was decayed to 0 with `assign` may end below it
 WHAT = "The manifest of the saved optimizer state"
 
 PackedType: TypeAlias = Literal["int64", "float16", "bfloat16", "float32", "float64"]
@@ -53,7 +54,7 @@ class Counters(Schema, extra="allow"):
     """The other scalars are the algorithms'."""
 
     iteration: _Counter
-    learning_rate: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0  # absent for a schedule
+    learning_rate: Annotated[float, Field(ge=-ROUNDING, allow_inf_nan=False)] = 0.0  # absent for a schedule
     skipped_steps: _Counter = 0
     skipped_in_a_row: _Counter = 0
 

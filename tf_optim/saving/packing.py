@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Mapping
@@ -14,13 +15,19 @@ from .manifest import PACKED_TYPES, WHAT, Manifest, parse
 from .snapshot import SavedState, Snapshot
 
 
+def _laid_out(snapshot: Snapshot) -> tuple[bytes, dict[str, tf.Tensor]]:
+    """The manifest with its `layout`, and the arrays in the types in which they are packed."""
+    tensors = {name: tf.convert_to_tensor(value) for name, value in snapshot.arrays().items()}
+    tensors = {name: x if x.dtype.is_floating else tf.cast(x, tf.int64) for name, x in tensors.items()}
+    layout = [[name, x.dtype.name, list(x.shape)] for name, x in tensors.items()]
+    return json.dumps({**snapshot.manifest(), "layout": layout}).encode(), tensors
+
+
 def to_tensors(snapshot: Snapshot) -> dict[str, tf.Tensor]:
     """The manifest, and one flat tensor for each type."""
     with tf.device("CPU:0"):
-        tensors = {name: tf.convert_to_tensor(value) for name, value in snapshot.arrays().items()}
-        tensors = {name: x if x.dtype.is_floating else tf.cast(x, tf.int64) for name, x in tensors.items()}
-        layout = [[name, x.dtype.name, list(x.shape)] for name, x in tensors.items()]
-        packed = {"manifest": tf.constant(json.dumps({**snapshot.manifest(), "layout": layout}))}
+        manifest, tensors = _laid_out(snapshot)
+        packed = {"manifest": tf.constant(manifest)}
         for dtype in PACKED_TYPES:
             parts = [tf.reshape(x, [-1]) for x in tensors.values() if x.dtype.name == dtype]
             # MaxShardSizePolicy leaves out an empty tensor, and the checkpoint cannot then be read.
@@ -42,17 +49,27 @@ def from_tensors(tensors: Mapping[str, tf.Tensor]) -> SavedState:
     return _unpacked(parse(text if isinstance(text, bytes) else b""), flat)
 
 
-def to_bytes(snapshot: Snapshot) -> bytes:
-    """The manifest on a line of its own, then the flat tensors of `to_tensors`."""
-    tensors = to_tensors(snapshot)
-    return b"".join([tensors["manifest"].numpy(), b"\n", *(tensors[x].numpy().tobytes() for x in PACKED_TYPES)])
+def byte_count(snapshot: Snapshot) -> int:
+    """What `write_bytes` needs."""
+    manifest, tensors = _laid_out(snapshot)
+    return len(manifest) + 1 + sum(int(x.shape.num_elements() * x.dtype.size) for x in tensors.values())
+
+
+def write_bytes(snapshot: Snapshot, buffer: Any) -> None:
+    """Into an array of uint8: the manifest on a line of its own, then the arrays, type by type."""
+    manifest, tensors = _laid_out(snapshot)
+    arrays = (x.numpy() for dtype in PACKED_TYPES for x in tensors.values() if x.dtype.name == dtype)
+    start = 0
+    for array in itertools.chain([np.frombuffer(manifest + b"\n", np.uint8)], arrays):
+        buffer[start : start + array.nbytes] = np.ravel(array).view(np.uint8)
+        start += array.nbytes
 
 
 def from_bytes(data: bytes) -> SavedState:
     text, _, rest = data.partition(b"\n")
     manifest, flat, start = parse(text), {}, 0
     for dtype in map(tf.as_dtype, PACKED_TYPES):
-        count = 1 + sum(math.prod(shape) for _, own, shape in manifest.layout if own == dtype.name)
+        count = sum(math.prod(shape) for _, own, shape in manifest.layout if own == dtype.name)
         if start + count * dtype.size > len(rest):
             raise ValueError(f"{WHAT} lists more {dtype.name} values than were saved.")
         flat[dtype.name] = np.frombuffer(rest, dtype.as_numpy_dtype, count, start)

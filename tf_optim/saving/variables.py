@@ -7,7 +7,6 @@ variables that pass on what is assigned to them.
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..arguments import STEPS
+from ..rule import Shape
 from ..scopes import detached, scope, spans_workers
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
@@ -31,18 +31,20 @@ EXTRA_STATE = "~extra_state"
 class _View(keras.Variable):
     """Integers that come from `read`, in any shape. `assign` calls `write`."""
 
-    def __init__(self, name: str, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+    def __init__(
+        self, name: str, read: Callable[[], Any], write: Callable[..., None], shape: Callable[[], Shape] = tuple
+    ) -> None:
         with common_name():
             super().__init__("zeros", (), "int64", trainable=False, aggregation="only_first_replica", name=name)
-        self._read, self._write, self._vector = read, write, None
+        self._read, self._write, self._read_shape, self._captured = read, write, shape, None
 
     @property
     def value(self) -> tf.Variable:
         now, scalar = np.asarray(self._read(), np.int64), super().value
         if now.shape:
-            self._vector = detached(lambda: tf.Variable(now, trainable=False, name="optimizer_state"))
-            return self._vector
-        self._vector = None
+            vector = detached(lambda: tf.Variable(now, trainable=False, name="optimizer_state"))
+            self._captured = self._captured if tf.executing_eagerly() else vector  # a trace does not keep it alive
+            return vector
         with tf.init_scope():
             if scalar.numpy() != now:
                 detached(scalar.assign, now)
@@ -50,7 +52,15 @@ class _View(keras.Variable):
 
     @property
     def shape(self) -> tf.TensorShape:
-        return tf.TensorShape(np.shape(self._read()))
+        return tf.TensorShape(self._read_shape())
+
+    def numpy(self) -> Any:
+        return np.asarray(self._read(), np.int64)[()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(keras.Variable, dtype="int64", trainable=False, name=self.name.lstrip("~")), (
+            self.numpy(),
+        )
 
     def assign(self, value: Any) -> Any:
         if tf.is_symbolic_tensor(value) or (tf.is_tensor(value) and not tf.executing_eagerly()):
@@ -60,9 +70,8 @@ class _View(keras.Variable):
         return value
 
     def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> None:
-        with warnings.catch_warnings():  # a checkpoint restores variables in an order of its own
-            warnings.filterwarnings("ignore", extra_state.NOT_ALL_LOADED)
-            self.assign(*restored.values())
+        (value,) = restored.values()
+        self._write(np.asarray(value), in_order=False)  # a checkpoint has an order of its own
 
 
 class VariableList:
@@ -77,15 +86,18 @@ class VariableList:
         state, parameters = self.state, self.state.all_parameters
         if new := [each for each in parameters if each.state not in self._first_steps]:
             self._first_steps.update(self._created(lambda: {each.state: self._first_step(each) for each in new}))
-        leading, trailing = state.scalar_names
         return [
-            *(state.scalars[name] for name in leading),
-            *(variable for each in parameters for variable in each.state.variables),
-            *(state.scalars[name] for name in trailing),
+            *self.released(),
+            *(state.scalars[name] for name in state.scalar_names[1]),
             *(self._first_steps[each.state] for each in parameters),
             *(each.variable for each in state.added.live),
             self._extra_state,
         ]
+
+    def released(self) -> list[keras.Variable]:
+        """The part that the first release listed."""
+        scalars = [self.state.scalars[name] for name in self.state.scalar_names[0]]
+        return scalars + [variable for each in self.state.all_parameters for variable in each.state.variables]
 
     def _created(self, create: Callable[[], Any]) -> Any:
         def in_scope() -> Any:
@@ -98,20 +110,29 @@ class VariableList:
 
     @functools.cached_property
     def _extra_state(self) -> keras.Variable:
-        def write(value: Any) -> None:
-            extra_state.write(self.state, value, list(self._assigned))
+        def write(value: Any, in_order: bool = True) -> None:
+            assigned = list(self._assigned) if in_order else None
             self._assigned.clear()
+            extra_state.write(self.state, value, assigned)
 
-        return self._created(lambda: _View(EXTRA_STATE, functools.partial(extra_state.read, self.state), write))
+        read, shape = (functools.partial(each, self.state) for each in (extra_state.read, extra_state.shape))
+        return self._created(lambda: _View(EXTRA_STATE, read, write, shape))
 
     def _first_step(self, parameter: Parameter | DeferredParameter) -> keras.Variable:
         path = parameter.info.path if isinstance(parameter, Parameter) else parameter.identity.path
         state, owner = self.state, weakref.ref(parameter.state)  # deferred state is dropped when it goes live
 
-        def write(value: Any) -> None:
-            step = STEPS.check(f"{path}_first_step", value)
+        def write(value: Any, in_order: bool = True) -> None:
+            try:
+                step = STEPS.check(f"{path}_first_step", value)
+            except (TypeError, ValueError) as error:
+                state.partly_restored = True
+                raise ValueError(error) from None
             if own := owner():
                 state.set_first_step(own, step)
                 self._assigned.add(own)
 
-        return _View(valid_name(f"{path}_first_step"), lambda: getattr(owner(), "first_step", 0), write)
+        # Slots that are split otherwise have other paths. This one then differs too, so that the loss is noticed.
+        shards = len(parameter.state.shards)
+        name = valid_name(f"{path}_first_step" if shards == 1 else f"{path}_in_{shards}_shards_first_step")
+        return _View(name, lambda: min(getattr(owner(), "first_step", 0), state.steps), write)

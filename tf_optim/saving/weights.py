@@ -39,7 +39,7 @@ def get_weights(state: OptimizerState) -> Weights:
     snapshot = loader.save(state)
     arrays = {name: np.asarray(value).copy() for name, value in snapshot.arrays().items()}
     arrays.update({f"first_step.{i}": np.array(each.first_step, np.int64) for i, each in enumerate(snapshot.records)})
-    arrays[_EXTRA] = extra_state.encode(snapshot)
+    arrays[_EXTRA] = extra_state.encode(state, snapshot)
     names = [name for part in _names(state, snapshot) for name in part]
     weights = Weights(arrays.pop(name) for name in names)
     weights.manifest, weights.names, weights.others = snapshot.manifest(), names, arrays

@@ -40,6 +40,7 @@ class AddedVariables:
         self.live: list[AddedVariable] = []
         self.deferred: tuple[AddedRecord, ...] = ()  # restored, and not yet created
         self.restored = 0  # how many of `live` have had their turn at the restored values
+        self.built_for: set[int] = set()  # the keys of the variables that the last `build` was given
         self.reusable: list[AddedVariable] | None = None  # during a `build`: those that earlier ones have created
 
     def records(self, fingerprints: bool) -> list[AddedRecord]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,7 @@ class OptimizerState:
         self.added = AddedVariables()
         self.monitor: Monitor | None = None
         self.partly_restored = False  # a load has failed after it began to write
+        self.undo_wrapper_load: Callable[[], None] | None = None  # Keras loads a wrapper before its inner optimizer
 
         self.shared_scalars = shared_scalars(algorithm, settings, groups)
         initial = {"iteration": 0, "learning_rate": 0.0 if callable(rate) else rate}
@@ -88,7 +89,8 @@ class OptimizerState:
     @property
     def steps(self) -> int:
         """The update steps taken so far."""
-        return int(self.scalars.values()["iteration"]) // self.accumulation_steps
+        with tf.init_scope():
+            return int(self.scalars["iteration"]) // self.accumulation_steps
 
     @property
     def all_parameters(self) -> list[Parameter | DeferredParameter]:
