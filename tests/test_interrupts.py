@@ -16,7 +16,7 @@ GROUPS = [{"params": "*/bias", "optimizer": "Adagrad", "lr": 0.3}]
 STEPS = make_gradients(4)
 # The files that change an optimizer. The others compute values, so an interrupt there is one at their caller's line.
 CHANGING = (
-    *("optimizer.py", "building.py", "subclassing.py", "scopes.py", "evaluation.py", "saving/loader.py"),
+    *("optimizer.py", "building.py", "subclassing.py", "scopes.py", "evaluation.py", "loader.py", "saver.py"),
     *("optimizer_state.py", "parameter_state.py", "state/added.py", "state/settings.py", "state/variables.py"),
 )
 
@@ -44,6 +44,14 @@ def halfway(cls=Counting):
     train(optimizer, variables[:1], [STEPS[0][:1]])
     train(optimizer, variables, STEPS[1:3])
     return optimizer, variables
+
+
+def with_averages(cls):
+    optimizer, variables = halfway(cls)
+    before = values([*variables, *optimizer.variables])
+    with optimizer.averaged_weights():
+        averages = values(variables)
+    return optimizer, variables, before, averages
 
 
 def ending(optimizer, variables):
@@ -106,10 +114,7 @@ def test_a_load(built, stride):
 @every_line
 @pytest.mark.parametrize("cls", [Counting, tf_optim.ScheduleFreeAdamW])
 def test_a_block_with_averaged_weights(cls, stride):
-    optimizer, variables = halfway(cls)
-    before = values([*variables, *optimizer.variables])
-    with optimizer.averaged_weights():
-        averages = values(variables)
+    optimizer, variables, before, averages = with_averages(cls)
 
     def act():
         with optimizer.averaged_weights():
@@ -121,10 +126,7 @@ def test_a_block_with_averaged_weights(cls, stride):
 @every_line
 @pytest.mark.parametrize("cls", [Counting, tf_optim.ScheduleFreeAdamW])
 def test_swapping_in_and_out_by_separate_calls(cls, stride):
-    optimizer, variables = halfway(cls)
-    before = values([*variables, *optimizer.variables])
-    with optimizer.averaged_weights():
-        averages = values(variables)
+    optimizer, variables, before, averages = with_averages(cls)
     done = []
 
     def act():

@@ -16,7 +16,7 @@ from .groups import Assignments
 from .rule import ParameterInfo
 from .runtime.checks import check_distinct, check_trainable
 from .runtime.sharding import assign_shards
-from .saving import loader
+from .saving import loader, saver
 from .saving.snapshot import Record
 from .saving.validation import check_record, match_variables
 from .scopes import detached
@@ -38,7 +38,7 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
         frozen = [each.identity.path for each in state.deferred if id(each) not in taken]
         assignments = state.groups.with_saved_exclusions(state.groups.assign(new, frozen=frozen), excluded)
         parameters = describe(state, new, assignments)
-        records = detached(lambda: {parameters[i]: loader.deferred_record(x, steps) for i, x in restored.items()})
+        records = detached(lambda: {parameters[i]: saver.deferred_record(x, steps) for i, x in restored.items()})
         for parameter, record in records.items():
             check_record(parameter, record)
         _warn_of_older_traces(state, records)

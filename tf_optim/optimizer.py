@@ -23,7 +23,7 @@ from .runtime.replicas import run_on_replicas
 from .runtime.skipping import DynamicLossScale, warn_if_stuck
 from .runtime.step import apply_step
 from .saving.containers import SavesState
-from .saving.loader import PARTLY_RESTORED
+from .saving.saver import PARTLY_RESTORED
 from .schema import InvalidConfigError
 from .scopes import detached
 from .state.monitor import Monitor

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from ..state.optimizer_state import OptimizerState
-from . import loader, packing
+from . import loader, packing, saver
 from . import weights as weight_lists
 from .checkpoint import CheckpointState
 from .loader import warn_of_other_state
@@ -41,7 +41,7 @@ class SavesState:
     def _adopt_state(self, state: OptimizerState) -> None:
         """Past `__setattr__`, through which Keras and TensorFlow would track these."""
         checkpoint = CheckpointState(
-            lambda: packing.to_tensors(loader.save(state)), lambda x: loader.restore(state, packing.from_tensors(x))
+            lambda: packing.to_tensors(saver.save(state)), lambda x: loader.restore(state, packing.from_tensors(x))
         )
         vars(self).update(_opt_state=state, _checkpoint_state=checkpoint, _variable_list=VariableList(state))
 
@@ -59,7 +59,7 @@ class SavesState:
         weight_lists.set_weights(self._opt_state, weights)
 
     def save_own_variables(self, store: Any) -> None:
-        loader.save(self._opt_state).write(store)
+        saver.save(self._opt_state).write(store)
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())

@@ -20,7 +20,7 @@ from ..schema import validated
 from ..scopes import detached
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter_state import ParameterState
-from . import loader, packing
+from . import loader, packing, saver
 from .manifest import Counters
 from .snapshot import Snapshot
 
@@ -29,13 +29,13 @@ _WORD = np.dtype("<i8")
 
 def read(state: OptimizerState) -> Any:
     with tf.init_scope():
-        return encode(state, loader.take_snapshot(state))
+        return encode(state, saver.take_snapshot(state))
 
 
 def shape(state: OptimizerState) -> Shape:
     """That of `read`, without the copy: `model.summary()` asks for it."""
     with tf.init_scope():
-        extra = _extra(state, loader.take_snapshot(state))
+        extra = _extra(state, saver.take_snapshot(state))
         return (_length(extra),) if extra else ()
 
 

@@ -1,4 +1,4 @@
-"""Takes snapshots of an optimizer's state and restores them. Every container goes through here."""
+"""Restores an optimizer's state from a snapshot. Every container loads through here."""
 
 from __future__ import annotations
 
@@ -10,64 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from ..runtime.frozen import replay_missed_steps
-from ..runtime.skipping import warn_if_stuck
 from ..scopes import detached
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
 from ..state.parameter_state import LISTED, ParameterState, WeightBackup
 from ..state.settings import change_settings
-from ..structure.identity import Identity, fingerprint, identify
+from ..structure.identity import fingerprint
 from ..update.config import SlotSpec
-from .migration import migrate
+from .migration import limit_first_steps, migrate
+from .saver import deferred_record
 from .snapshot import Record, SavedState, Snapshot
 from .validation import AFRESH, check_backup, check_record, check_snapshot, match_added, match_variables
-
-PARTLY_RESTORED = "The last load failed after it had written a part of the optimizer's state. Load again."
-SET_BACK = "`iterations` was set back to before some variables joined. In a resumed run they count as joining now."
-
-
-def save(state: OptimizerState) -> Snapshot:
-    if state.partly_restored:
-        warnings.warn(PARTLY_RESTORED, stacklevel=3)
-    if max((each.state.first_step for each in state.all_parameters), default=0) > state.steps:
-        warnings.warn(SET_BACK, stacklevel=3)
-    warn_if_stuck(state)
-    return take_snapshot(state)
-
-
-def take_snapshot(state: OptimizerState) -> Snapshot:
-    """The values are tensors, read when the calling graph runs."""
-    parameters, steps = list(state.parameters.values()), state.steps
-    identities = identify([parameter.variable for parameter in parameters], fingerprints=tf.executing_eagerly())
-    records = [
-        _record(each, identity, each.config.algorithm.name, state.groups.assignments.of(each.variable).excluded, steps)
-        for each, identity in zip(parameters, identities, strict=True)
-    ]
-    records += [deferred_record(parameter, steps) for parameter in state.deferred]
-    scalars = {
-        name: tf.convert_to_tensor(variable.value)
-        for name, variable in state.scalars.variables.items()
-        if state.rate_is_number or name != "learning_rate"
-    }
-    added = state.added.records(fingerprints=tf.executing_eagerly())
-    return Snapshot(state.algorithm.name, state.accumulation_steps, scalars, records, state.groups.names[:-1], added)
-
-
-def _record(
-    parameter: Parameter | DeferredParameter, identity: Identity, algorithm: str, excluded: bool, steps: int
-) -> Record:
-    own, backup = parameter.state, parameter.valid_backup(steps)
-    slots = {name: own.read(name) for name in own.specs}
-    # A user may have set `iterations` back, and the file must load all the same.
-    first_step, last_step = min(own.first_step, steps), own.last_step and min(own.last_step, steps)
-    return Record(identity, algorithm, slots, first_step, last_step, excluded, backup.values if backup else {})
-
-
-def deferred_record(parameter: DeferredParameter, steps: int) -> Record:
-    """A variable that has stayed away from a build or a step counts as frozen, whatever it was when first saved."""
-    trainable = parameter.identity.trainable and parameter.unverified and parameter.state.last_step == steps
-    identity = parameter.identity._replace(trainable=trainable)
-    return _record(parameter, identity, parameter.algorithm, parameter.excluded, steps)
 
 
 def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
@@ -78,16 +31,9 @@ def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
         return None
     snapshot = saved._replace(manifest=manifest).to_snapshot()
     if saved.manifest.format_version == 1:
-        _limit_first_steps(snapshot)
+        limit_first_steps(snapshot)
     check_snapshot(state, snapshot)
     return snapshot
-
-
-def _limit_first_steps(snapshot: Snapshot) -> None:
-    steps = snapshot.scalars["iteration"] // snapshot.accumulation
-    for record in (each for each in snapshot.records if each.first_step > steps):
-        warnings.warn(SET_BACK, stacklevel=3)
-        record.first_step = steps
 
 
 def _match(state: OptimizerState, snapshot: Snapshot, strict: bool) -> tuple[dict[Parameter, Record], list[Record]]:

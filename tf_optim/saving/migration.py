@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
+
 from ..update.algorithm import Algorithm
 from .manifest import Manifest
+from .snapshot import Snapshot
+
+SET_BACK = "`iterations` was set back to before some variables joined. In a resumed run they count as joining now."
 
 
 def migrate(manifest: Manifest, reader: Algorithm) -> Manifest:
@@ -16,3 +21,11 @@ def _from_format_1(manifest: Manifest, reader: Algorithm) -> Manifest:
     name = reader.name if manifest.optimizer == reader.format_1_name else manifest.optimizer
     variables = [line.model_copy(update={"algorithm": name}) for line in manifest.variables]
     return manifest.model_copy(update={"format_version": 2, "optimizer": name, "variables": variables})
+
+
+def limit_first_steps(snapshot: Snapshot) -> None:
+    """Format 1 saved a `first_step` beyond the step count, which later formats refuse."""
+    steps = snapshot.scalars["iteration"] // snapshot.accumulation
+    for record in (each for each in snapshot.records if each.first_step > steps):
+        warnings.warn(SET_BACK, stacklevel=3)
+        record.first_step = steps

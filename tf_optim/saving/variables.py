@@ -58,9 +58,9 @@ class _View(keras.Variable):
         return np.asarray(self._read(), np.int64)[()]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(keras.Variable, dtype="int64", trainable=False, name=self.name.lstrip("~")), (
-            self.numpy(),
-        )
+        """A copy is a plain variable."""
+        create = functools.partial(keras.Variable, dtype="int64", trainable=False, name=self.name.lstrip("~"))
+        return create, (self.numpy(),)
 
     def assign(self, value: Any) -> Any:
         if tf.is_symbolic_tensor(value) or (tf.is_tensor(value) and not tf.executing_eagerly()):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arguments import STEPS
 from ..state.optimizer_state import OptimizerState
-from . import extra_state, loader
+from . import extra_state, loader, saver
 from .manifest import parse
 from .snapshot import SavedState, Snapshot
 
@@ -36,7 +36,7 @@ def _names(state: OptimizerState, snapshot: Snapshot) -> tuple[list[str], list[s
 
 
 def get_weights(state: OptimizerState) -> Weights:
-    snapshot = loader.save(state)
+    snapshot = saver.save(state)
     arrays = {name: np.asarray(value).copy() for name, value in snapshot.arrays().items()}
     arrays.update({f"first_step.{i}": np.array(each.first_step, np.int64) for i, each in enumerate(snapshot.records)})
     arrays[_EXTRA] = extra_state.encode(state, snapshot)
@@ -61,7 +61,7 @@ def set_weights(state: OptimizerState, weights: Sequence[Any]) -> None:
 
 def _by_position(state: OptimizerState, values: list[Any]) -> tuple[SavedState, Snapshot | None]:
     """Takes a plain list in the layout of the present state."""
-    present = loader.take_snapshot(state)
+    present = saver.take_snapshot(state)
     if not present.records:
         raise ValueError("Build the optimizer before `set_weights`, or pass the very list from `get_weights`.")
     (names, later), arrays, count = _names(state, present), present.arrays(), len(present.records)

@@ -1,0 +1,60 @@
+"""Takes snapshots of an optimizer's state. Every container saves through here."""
+
+from __future__ import annotations
+
+import warnings
+
+import tensorflow as tf
+
+from ..runtime.skipping import warn_if_stuck
+from ..state.optimizer_state import OptimizerState
+from ..state.parameter import DeferredParameter, Parameter
+from ..structure.identity import Identity, identify
+from .migration import SET_BACK
+from .snapshot import Record, Snapshot
+
+PARTLY_RESTORED = "The last load failed after it had written a part of the optimizer's state. Load again."
+
+
+def save(state: OptimizerState) -> Snapshot:
+    if state.partly_restored:
+        warnings.warn(PARTLY_RESTORED, stacklevel=3)
+    if max((each.state.first_step for each in state.all_parameters), default=0) > state.steps:
+        warnings.warn(SET_BACK, stacklevel=3)
+    warn_if_stuck(state)
+    return take_snapshot(state)
+
+
+def take_snapshot(state: OptimizerState) -> Snapshot:
+    """The values are tensors, read when the calling graph runs."""
+    parameters, steps = list(state.parameters.values()), state.steps
+    identities = identify([parameter.variable for parameter in parameters], fingerprints=tf.executing_eagerly())
+    records = [
+        _record(each, identity, each.config.algorithm.name, state.groups.assignments.of(each.variable).excluded, steps)
+        for each, identity in zip(parameters, identities, strict=True)
+    ]
+    records += [deferred_record(parameter, steps) for parameter in state.deferred]
+    scalars = {
+        name: tf.convert_to_tensor(variable.value)
+        for name, variable in state.scalars.variables.items()
+        if state.rate_is_number or name != "learning_rate"
+    }
+    added = state.added.records(fingerprints=tf.executing_eagerly())
+    return Snapshot(state.algorithm.name, state.accumulation_steps, scalars, records, state.groups.names[:-1], added)
+
+
+def _record(
+    parameter: Parameter | DeferredParameter, identity: Identity, algorithm: str, excluded: bool, steps: int
+) -> Record:
+    own, backup = parameter.state, parameter.valid_backup(steps)
+    slots = {name: own.read(name) for name in own.specs}
+    # A user may have set `iterations` back, and the file must load all the same.
+    first_step, last_step = min(own.first_step, steps), own.last_step and min(own.last_step, steps)
+    return Record(identity, algorithm, slots, first_step, last_step, excluded, backup.values if backup else {})
+
+
+def deferred_record(parameter: DeferredParameter, steps: int) -> Record:
+    """A variable that has stayed away from a build or a step counts as frozen, whatever it was when first saved."""
+    trainable = parameter.identity.trainable and parameter.unverified and parameter.state.last_step == steps
+    identity = parameter.identity._replace(trainable=trainable)
+    return _record(parameter, identity, parameter.algorithm, parameter.excluded, steps)
