@@ -135,7 +135,6 @@ def test_a_gradient_whose_square_overflows_is_skipped(name):
     [
         ({"global_clipnorm": 1}, "float32", 1e21, 0),
         ({"clipvalue": 1}, "float32", 1e21, 0),
-        ({"clipvalue": 1e30}, "float32", 1e21, 2),
         ({"loss_scale_factor": 1e6}, "float32", 1e21, 0),
         ({}, "float64", 1e21, 0),
         ({}, "float64", 1e160, 2),

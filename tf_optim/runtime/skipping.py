@@ -32,10 +32,8 @@ def _norm_limit(state: OptimizerState, parameter: Parameter) -> float:
     """Of an unscaled gradient: from here on, a rule's squares or an accumulated sum could overflow."""
     settings, config = state.settings, parameter.config
     largest = float(config.compute_dtype.max)
-    limit = math.sqrt(largest) / SQUARE_HEADROOM
-    clipped_to = settings["clipnorm"] or settings["global_clipnorm"] or settings["clipvalue"] or math.inf
-    if clipped_to >= limit and not config.adaptive_clip:
-        return float(limit * (settings["loss_scale_factor"] or 1))
+    if not (settings["clipnorm"] or settings["global_clipnorm"] or config.clip_value or config.adaptive_clip):
+        return float(math.sqrt(largest) / SQUARE_HEADROOM * (settings["loss_scale_factor"] or 1))
     return largest / state.accumulation_steps if state.accumulation_steps > 1 else math.inf
 
 
