@@ -92,7 +92,7 @@ def test_a_build_from_loaded_state(stride):
 def test_a_load(built, stride):
     (source, trained), store = halfway(), {}
     source.save_own_variables(store)
-    saved, loaded, expected = values(trained), source.get_weights(), ending(source, trained)
+    saved, expected = values(trained), ending(source, trained)
 
     def prepare():
         optimizer, variables = new_optimizer(), [named(v.path, x) for v, x in zip(trained, saved, strict=True)]
@@ -100,9 +100,12 @@ def test_a_load(built, stride):
             optimizer.build(variables)
         return optimizer, variables, optimizer.get_weights()
 
+    (whole := prepare()[0]).load_own_variables(store)
+    loaded = whole.get_weights()
+
     def check(optimizer, variables, before):
         now = [np.asarray(v).tolist() for v in optimizer.variables]
-        if now not in ([x.tolist() for x in each] for each in (before, loaded, [*loaded[:-2], loaded[-1]])):
+        if now not in ([x.tolist() for x in each] for each in (before, loaded)):
             with pytest.raises(RuntimeError, match="Load again"):
                 optimizer.apply(STEPS[3], variables)
         optimizer.load_own_variables(store)
