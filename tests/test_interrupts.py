@@ -147,7 +147,16 @@ def test_swapping_in_and_out_by_separate_calls(cls, stride):
     at_every_line(tuple, act, check, stride)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A background job ignores the signal."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 @pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals need the main thread")
+@pytest.mark.usefixtures("ctrl_c")
 def test_a_real_ctrl_c_lets_a_load_finish_writing():
     source, optimizer, reads = halfway()[0], new_optimizer(), []
     optimizer.build(make_variables())

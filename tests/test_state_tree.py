@@ -152,11 +152,8 @@ def test_keras_s_wrapper_keeps_the_scale_that_it_saved_with_the_first_release():
     model = compiled(small_model(), keras.optimizers.LossScaleOptimizer(tf_optim.Adam(0.05)))
     model.optimizer.build(model.trainable_variables)
     model.load_weights(TESTS / "data" / "lists_format_1" / "keras_wrapper.weights.h5")
-    assert values([model.optimizer.dynamic_scale, model.optimizer.step_counter, model.optimizer.iterations]) == [
-        8,
-        1,
-        4,
-    ]
+    wrapper = model.optimizer
+    assert values([wrapper.dynamic_scale, wrapper.step_counter, wrapper.inner_optimizer.iterations]) == [8, 1, 4]
     assert model.optimizer.variables[-1].name == "~extra_state"
 
 

@@ -89,7 +89,7 @@ class WeakScalar(WeaklyTyped):
         return self.value[key]
 
     def __round__(self, digits: int = 0) -> Any:
-        return round(self.value, digits)
+        return round(float(self), digits)
 
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)
