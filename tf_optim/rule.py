@@ -14,10 +14,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import tensorflow as tf
 
+from .parameter_info import MatrixView, ParameterInfo, Shape
+
 __all__ = [
     "REFRESH_IN",
     "Decay",
     "GlobalReduction",
+    "MatrixView",
     "ParameterInfo",
     "Result",
     "Rule",
@@ -35,7 +38,6 @@ __all__ = [
 ]
 
 Tensor: TypeAlias = tf.Tensor
-Shape: TypeAlias = tuple[int, ...]
 State: TypeAlias = Mapping[str, Tensor]
 Result: TypeAlias = tuple[Tensor, State]
 
@@ -85,23 +87,6 @@ class Slot:
 
 def scalar_slot(name: str, initial: float = 0.0) -> Slot:
     return Slot(name, initial, shape=(), per_row=False, exact=True)
-
-
-class ParameterInfo(NamedTuple):
-    """What is known of a variable's place in its model."""
-
-    path: str
-    shape: Shape
-    head: bool = False
-
-    @property
-    def is_bias_or_norm(self) -> bool:
-        words = self.path.rsplit("/", 1)[-1].replace(".", "_").split("_")
-        return len(self.shape) <= 1 or not {"bias", "gamma", "beta"}.isdisjoint(words)
-
-    @property
-    def is_embedding(self) -> bool:
-        return "embedding" in self.path.rsplit("/", 1)[-1].lower()
 
 
 @dataclass(frozen=True)
@@ -154,7 +139,8 @@ class Rule:
         slots: the state to keep for a variable of a given shape.
         derive: further scalars for `h`, computed in float64, for all variables at once.
         specialize: further Python values for `h`; each distinct result gets its own kernel. One named `rule`
-            is what `plan()` and `summary()` call the algorithm for that variable.
+            is what `plan()` and `summary()` call the algorithm for that variable, and they show a `MatrixView`
+            named `matrix`.
         rowwise: whether rows are independent, so that a sparse gradient can stay sparse and state can be split by
             rows. None assumes so only where the user sets `lazy`; False refuses `lazy`.
         zero_gradient_is_noop: given its slots' names, whether a zero gradient changes nothing.
@@ -195,18 +181,19 @@ def after(first: Tensor, value: Tensor, h: Settings) -> Tensor:
     return tf.where(h.t < 0, first, value)
 
 
-def norm64(x: Tensor) -> Tensor:
-    """The L2 norm in float64. It is finite exactly when all of `x` is."""
+def norm64(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """The L2 norm in float64. It is finite exactly when all of `x` is. `axes` stay in the result, with size 1."""
+    keep = axes is not None
     if x.dtype != tf.float64:
-        return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64))))
-    largest = tf.maximum(tf.reduce_max(tf.abs(x)), 1.0)
+        return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), axes, keep))
+    largest = tf.maximum(tf.reduce_max(tf.abs(x), axes, keep), 1.0)
     unit = tf.minimum(largest, 1e300)  # its reciprocal stays a normal number
-    return unit * tf.sqrt(tf.reduce_sum(tf.square(x / unit)))
+    return unit * tf.sqrt(tf.reduce_sum(tf.square(x / unit), axes, keep))
 
 
-def norm(x: Tensor) -> Tensor:
+def norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """The L2 norm in the type of `x`, without overflow in the squares."""
-    return tf.cast(norm64(x), x.dtype)
+    return tf.cast(norm64(x, axes), x.dtype)
 
 
 def rms(x: Tensor) -> Tensor:

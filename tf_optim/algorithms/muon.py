@@ -11,16 +11,18 @@ from ..optimizer import Optimizer
 from ..registry import register
 from ..rule import ParameterInfo, Result, Rule, Settings, Slot, State, Tensor, norm
 from .adam import MOMENT_RANGES, adam
-from .matrices import matrix_shape
 
 QUINTIC = (3.4445, -4.775, 2.0315)
 
 
 def orthogonalize(x: Tensor, steps: int) -> Tensor:
-    """Newton-Schulz iterations that bring all singular values near 1: x ← ax + (bA + cA²)x, with A = xxᵀ."""
+    """Newton-Schulz iterations that bring all singular values near 1: x ← ax + (bA + cA²)x, with A = xxᵀ.
+
+    `x` is a matrix or a stack of them.
+    """
     a, b, c = QUINTIC
-    tall = x.shape[0] > x.shape[1]
-    x = x / tf.maximum(norm(x), 1e-30)
+    tall = x.shape[-2] > x.shape[-1]
+    x = x / tf.maximum(norm(x, (-2, -1)), 1e-30)
     for _ in range(steps):
         gram = tf.matmul(x, x, transpose_a=tall, transpose_b=not tall)
         factor = b * gram + c * (gram @ gram)
@@ -36,16 +38,16 @@ def muon(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     if h.matrix is None:
         return adam(w, g, s, h.replace(nesterov=False, epsilon_after_correction=True))
     b = h.momentum.average(s["momentum"], g)
-    x = tf.reshape(h.momentum.average(b, g) if h.nesterov else b, h.matrix)
-    inputs, outputs = h.matrix
-    k = 0.2 * max(h.matrix) ** 0.5 if h.scaling == "match_adamw" else max(1, outputs / inputs) ** 0.5
-    return w - (h.lr * k) * tf.reshape(orthogonalize(x, h.ns_steps), w.shape), {"momentum": b}
+    x = h.matrix.apply(h.momentum.average(b, g) if h.nesterov else b)
+    inputs, outputs = h.matrix.sides
+    k = 0.2 * max(inputs, outputs) ** 0.5 if h.scaling == "match_adamw" else max(1, outputs / inputs) ** 0.5
+    return w - (h.lr * k) * h.matrix.undo(orthogonalize(x, h.ns_steps)), {"momentum": b}
 
 
 def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
-    hidden = not (info.is_bias_or_norm or info.is_embedding or info.head) if h.use_muon is None else h.use_muon
+    hidden = not (info.is_embedding or info.head) if h.use_muon is None else h.use_muon
     if hidden and not info.is_bias_or_norm and all(info.shape):
-        return {"matrix": matrix_shape(info, h.input_axes), "rule": "Muon"}
+        return {"matrix": info.matrix(h.input_axes), "rule": "Muon"}
     return {"matrix": None, "rule": "AdamW"}
 
 
@@ -54,8 +56,8 @@ class Muon(Optimizer):
     """Muon for a whole model. Embeddings, biases and norms fall to AdamW, with `beta_1`, `beta_2` and `epsilon`.
 
     So does the output head, where the optimizer comes from `create_optimizer(model, "muon")`; otherwise every
-    bare matrix counts as hidden. In a group, `use_muon` overrides the choice for its matrices, and `input_axes`
-    says how many leading axes of a kernel are inputs.
+    kernel counts as hidden. Each matrix of a stack is orthogonalized on its own. In a group, `use_muon` overrides
+    the choice for its matrices, and `axes` or `input_axes` (a number of leading axes) their view.
     """
 
     rule = Rule(

@@ -12,9 +12,8 @@ from ..optimizer import Optimizer
 from ..registry import register
 from ..rule import REFRESH_IN, ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 from .adam import MOMENT_RANGES, direction, moments
-from .matrices import matrix_shape
 
-SIDES = ("left", "right")
+SIDES, MATRIX_AXES = ("left", "right"), (-2, -1)  # an axis in front of these is a stack
 # Where a factor is singular its eigenvectors are arbitrary, and rounding would pick them. These small terms,
 # relative to the factor's trace, make the choice continuous, so that runs agree across devices.
 NEGLIGIBLE, DAMPING = 1e-9, 0.1  # the second times `noise_floor`
@@ -40,72 +39,79 @@ def soap(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
         m, v = moments(g, s, h)
         return w - h.lr * direction(m, v, h), {"momentum": m, "velocity": v}
     m = h.beta_1.average(s["momentum"], g)
-    g = tf.reshape(g, h.matrix)
-    v = h.beta_2.average(tf.reshape(s["velocity"], h.matrix), tf.square(_rotate(g, s)))
-    floor = tf.square(h.noise_floor) * tf.reduce_mean(v)
-    step = _rotate(direction(_rotate(tf.reshape(m, h.matrix), s), tf.maximum(v, floor), h), s, back=True)
+    view, g = h.matrix, h.matrix.apply(g)
+    v = h.beta_2.average(view.apply(s["velocity"]), tf.square(_rotate(g, s)))
+    floor = tf.square(h.noise_floor) * tf.reduce_mean(v, MATRIX_AXES, keepdims=True)
+    step = _rotate(direction(_rotate(view.apply(m), s), tf.maximum(v, floor), h), s, back=True)
     factors = {side: h.beta_2.average(s[side], _gram(g, side)) for side in SIDES if side in s}
-    state = {"momentum": m, "velocity": tf.reshape(v, w.shape), **factors, REFRESH_IN: s[REFRESH_IN] - 1}
-    return w - h.lr * tf.reshape(step, w.shape), state
+    state = {"momentum": m, "velocity": view.undo(v), **factors, REFRESH_IN: s[REFRESH_IN] - 1}
+    return w - h.lr * view.undo(step), state
 
 
 def _unit_trace(x: Tensor) -> Tensor:
-    return tf.math.divide_no_nan(x, tf.linalg.trace(x))
+    return tf.math.divide_no_nan(x, tf.linalg.trace(x)[..., None, None])
+
+
+def _reordered(x: Tensor, order: Tensor, axis: int) -> Tensor:
+    """Each matrix's rows (-2) or columns (-1), in its own order."""
+    return tf.gather(x, order, axis=x.shape.rank + axis, batch_dims=x.shape.rank - 2)
 
 
 def _eigenvectors(factor: Tensor) -> Tensor:
     """By falling eigenvalue. The null space gets distinct negative eigenvalues, which fix its basis."""
-    size = factor.shape[0]
+    size = factor.shape[-1]
     # The solvers raise on NaN. It reaches the weights through the moments, as with any other rule.
-    factor = tf.where(tf.reduce_all(tf.math.is_finite(factor)), factor, tf.zeros_like(factor))
+    factor = tf.where(tf.reduce_all(tf.math.is_finite(factor), MATRIX_AXES, keepdims=True), factor, 0)
     null = NEGLIGIBLE * tf.linalg.inv(factor + NEGLIGIBLE * tf.eye(size, dtype=factor.dtype))
     ramp = tf.range(1, size + 1, dtype=factor.dtype) / size
-    return tf.linalg.eigh(factor - (null * ramp) @ null)[1][:, ::-1]
+    return tf.linalg.eigh(factor - (null * ramp) @ null)[1][..., ::-1]
 
 
 def _iterate(factor: Tensor, basis: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
     """One power iteration and a QR decomposition, of the columns sorted by falling eigenvalue; and their order."""
     product = _unit_trace(factor) @ basis
-    eigenvalues = tf.maximum(tf.reduce_sum(basis * product, 0), tf.square(h.noise_floor))  # rounding orders nothing
+    eigenvalues = tf.maximum(tf.reduce_sum(basis * product, -2), tf.square(h.noise_floor))  # rounding orders nothing
     order = tf.argsort(tf.where(eigenvalues > 0, eigenvalues, 0.0), direction="DESCENDING", stable=True)
-    return tf.linalg.qr(tf.gather(product + DAMPING * h.noise_floor * basis, order, axis=1))[0], order
+    return tf.linalg.qr(_reordered(product + DAMPING * h.noise_floor * basis, order, -1))[0], order
 
 
 def _refresh(g: Tensor, s: State, h: Settings) -> State:
     """The eigenvectors of the first gradient's factors; later, one iteration, in which v follows its columns."""
-    state, v = {REFRESH_IN: h.precondition_frequency}, tf.reshape(s["velocity"], h.matrix)
+    state, v = {REFRESH_IN: h.precondition_frequency}, h.matrix.apply(s["velocity"])
     for side in (side for side in SIDES if side in s):
         basis = s[f"{side}_basis"]
 
         def decompose(side: str = side) -> tuple[Tensor, Tensor]:
-            factor = _unit_trace(_gram(tf.cast(tf.reshape(g, h.matrix), tf.float64), side))
-            return tf.cast(_eigenvectors(factor), g.dtype), tf.range(factor.shape[0])
+            factor = _unit_trace(_gram(tf.cast(h.matrix.apply(g), tf.float64), side))
+            unchanged = tf.broadcast_to(tf.range(factor.shape[-1]), factor.shape[:-1])
+            return tf.cast(_eigenvectors(factor), g.dtype), unchanged
 
         iterate = functools.partial(_iterate, s[side], basis, h)
         state[f"{side}_basis"], order = tf.cond(tf.reduce_any(tf.not_equal(basis, 0)), iterate, decompose)
-        v = tf.gather(v, order, axis=SIDES.index(side))
-    return {**state, "velocity": tf.reshape(v, g.shape)}
+        v = _reordered(v, order, MATRIX_AXES[SIDES.index(side)])
+    return {**state, "velocity": h.matrix.undo(v)}
 
 
 def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
-    if info.is_bias_or_norm or not all(info.shape):
-        return {"matrix": None, "refreshes": False, "rule": "AdamW"}
-    matrix = matrix_shape(info, h.input_axes)
-    refreshes = min(matrix) <= h.max_precondition_dim
-    return {"matrix": matrix, "refreshes": refreshes, "rule": "Soap" if refreshes else "AdamW"}
+    if not (info.is_bias_or_norm or info.is_position) and all(info.shape):
+        matrix = info.matrix(h.input_axes)
+        if min(matrix.sides) <= h.max_precondition_dim:
+            return {"matrix": matrix, "refreshes": True, "rule": "Soap"}
+    return {"matrix": None, "refreshes": False, "rule": "AdamW"}
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:
     slots = [Slot("momentum"), Slot("velocity")]
-    for side, size in zip(SIDES, h.matrix or (), strict=False):
+    for side, size in zip(SIDES, h.matrix.sides if h.matrix else (), strict=False):
         if size <= h.max_precondition_dim:
-            slots += [Slot(name, shape=(size, size), per_row=False, exact=True) for name in (side, f"{side}_basis")]
+            square = (*h.matrix.stack_shape, size, size)
+            slots += [Slot(name, shape=square, per_row=False, exact=True) for name in (side, f"{side}_basis")]
     return slots + [scalar_slot(REFRESH_IN)] * h.refreshes
 
 
 @register("newer")
 class Soap(Optimizer):
-    """SOAP, with AdamW for biases and norms.
+    """SOAP, with AdamW for biases, norms and position tables. Each matrix of a stack has its own bases.
 
     Args:
         precondition_frequency: steps between refreshes of the bases.

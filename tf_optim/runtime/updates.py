@@ -113,7 +113,7 @@ class UpdateStep:
         if parameter.constraint:
             causes.append("of its constraint")
         if not isinstance(self.gradients[parameter][0], Rows | Masked):
-            if not parameter.info.is_embedding:
+            if not parameter.info.is_embedding or parameter.info.is_position:
                 return
             causes.append("its gradient is dense (from a regularizer, or from output weights tied to it)")
         for cause in causes:

@@ -19,16 +19,7 @@ def clip_factor(norm: Tensor, limit: Tensor) -> Tensor:
     return limit / tf.where(norm <= limit, limit, norm)
 
 
-def input_axes(x: Tensor) -> list[int]:
-    """Keras kernels are `[..., in, out]`: a unit's weights span all axes but the last."""
-    return list(range(x.shape.rank - 1))
-
-
-def _unit_norms(x: Tensor) -> Tensor:
-    return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), input_axes(x), keepdims=True))
-
-
-def clip_adaptively(g: Tensor, w: Tensor, ratio: Tensor) -> Tensor:
+def clip_adaptively(g: Tensor, w: Tensor, ratio: Tensor, unit_axes: tuple[int, ...]) -> Tensor:
     """Limits each unit's gradient norm to `ratio` times the norm of its weights (Brock et al., 2021)."""
-    limit = tf.cast(ratio, tf.float64) * tf.maximum(_unit_norms(w), ADAPTIVE_CLIP_FLOOR)
-    return g * tf.cast(limit / tf.maximum(_unit_norms(g), limit), g.dtype)
+    limit = tf.cast(ratio, tf.float64) * tf.maximum(norm64(w, unit_axes), ADAPTIVE_CLIP_FLOOR)
+    return g * tf.cast(limit / tf.maximum(norm64(g, unit_axes), limit), g.dtype)

@@ -45,6 +45,7 @@ class StaticConfig:
     adaptive_clip: bool = False
     l2: bool = False
     centralize: bool = False
+    unit_axes: tuple[int, ...] = ()  # for adaptive clipping and centralization
     cautious: bool = False
     lookahead: bool = False
     average: bool = False
@@ -92,6 +93,13 @@ class StaticConfig:
         return [name for name, used in options.items() if used]
 
 
+def _can_centralize(info: ParameterInfo) -> bool:
+    if info.kind is None:
+        return len(info.shape) > 1
+    # A unit of one weight would lose all of its gradient.
+    return not info.is_bias_or_norm and math.prod(info.shape[axis] for axis in info.unit_axes) > 1
+
+
 def make_config(
     algorithm: Algorithm, settings: Mapping[str, Any], info: ParameterInfo, dtype: tf.DType
 ) -> StaticConfig:
@@ -115,7 +123,7 @@ def make_config(
         *([Slot(COMPENSATION, exact=True)] if dtype in HALF else ()),
     ]
     adaptive_clip = h.adaptive_clip is not None and not info.is_bias_or_norm
-    centralize = h.grad_centralization and len(info.shape) > 1
+    centralize = h.grad_centralization and _can_centralize(info)
     rowwise = h.lazy if rule.rowwise is None else rule.rowwise
     return StaticConfig(
         algorithm=algorithm,
@@ -129,6 +137,7 @@ def make_config(
         adaptive_clip=adaptive_clip,
         l2=h.weight_decay_mode == "l2",
         centralize=centralize,
+        unit_axes=info.unit_axes if adaptive_clip or centralize else (),
         cautious=h.cautious,
         lookahead=bool(h.lookahead_steps),
         average=average,

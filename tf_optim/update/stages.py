@@ -55,12 +55,12 @@ def prepare_gradient(
     if config.clip_value:
         g = tf.clip_by_value(g, -c.clipvalue, c.clipvalue)
     if config.adaptive_clip:
-        g = clipping.clip_adaptively(g, w, c.adaptive_clip)
+        g = clipping.clip_adaptively(g, w, c.adaptive_clip, config.unit_axes)
     if config.l2:
         g = g + h.weight_decay * w
         h = Settings.replace(h, weight_decay=tf.zeros_like(h.weight_decay))  # a setting may be named `replace`
     if config.centralize:
-        g = g - tf.reduce_mean(g, clipping.input_axes(g), keepdims=True)
+        g = g - tf.reduce_mean(g, config.unit_axes, keepdims=True)
     return g, h
 
 
