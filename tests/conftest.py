@@ -25,6 +25,9 @@ CORE = (
         "state_tree",
         "subclasses",
         "damaged_files",
+        "layer_decay",
+        "kinds",
+        "saved_views",
     ),
 )
 

@@ -165,7 +165,7 @@ def test_plan_and_summary_show_what_the_patterns_caught():
     ]
     optimizer.summary(lines.append)
     (row,) = [line for line in lines[0].splitlines() if "head/kernel" in line]
-    assert [cell.strip() for cell in row.split("|")][2:] == ["3", "AdamW", "0.1", "0.05 decoupled", "24 B"]
+    assert [cell.strip() for cell in row.split("│")][3:-1] == ["3", "AdamW", "10", "0.1", "0.05 decoupled", "24 B"]
     assert "224 B" in lines[0].splitlines()[-1]
 
 

@@ -171,7 +171,7 @@ def test_muon_s_choice_can_be_overridden_is_shown_and_is_saved(tmp_path):
     optimizer = keras.saving.load_model(tmp_path / "m.keras").optimizer
     assert muon_paths(optimizer) == ["tokens/embeddings", "conv/kernel"]
     optimizer.summary(lines.append)
-    assert any("conv/kernel" in line and "| Muon" in line for line in lines[0].splitlines())
+    assert any("conv/kernel" in line and "│ Muon" in line for line in lines[0].splitlines())
 
 
 @pytest.mark.parametrize("make", [lambda: tf_optim.ScheduleFreeAdamW(0.1), lambda: tf_optim.Prodigy(d0=0.01)])

@@ -13,10 +13,9 @@ import keras
 import tensorflow as tf
 
 from .groups import Assignments
-from .rule import ParameterInfo
 from .runtime.checks import check_distinct, check_trainable
 from .runtime.sharding import assign_shards
-from .saving import loader, saver
+from .saving import loader, saver, views
 from .saving.snapshot import Record
 from .saving.validation import check_record, match_variables
 from .scopes import detached
@@ -37,8 +36,10 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
         taken = set(map(id, restored.values()))
         frozen = [each.identity.path for each in state.deferred if id(each) not in taken]
         assignments = state.groups.with_saved_exclusions(state.groups.assign(new, frozen=frozen), excluded)
+        saved = detached(lambda: {i: saver.deferred_record(each, steps) for i, each in restored.items()})
+        assignments = _with_saved_views(state, assignments, [(new[i], record) for i, record in saved.items()])
         parameters = describe(state, new, assignments)
-        records = detached(lambda: {parameters[i]: saver.deferred_record(x, steps) for i, x in restored.items()})
+        records = {parameters[i]: record for i, record in saved.items()}
         for parameter, record in records.items():
             check_record(parameter, record)
         _warn_of_older_traces(state, records)
@@ -62,11 +63,8 @@ def describe(state: OptimizerState, variables: Sequence[Any], assignments: Assig
     """Checked parameters, with their shards but without state, for variables that have none."""
     parameters = []
     for variable in variables:
-        value, assignment = storage(variable), assignments.of(variable)
-        check_trainable(value, path_of(variable))
-        info = ParameterInfo(path_of(variable), tuple(value.shape), assignment.head)
-        options = state.groups.options(assignment, info, state.algorithm, state.settings, state.rate_is_number)
-        parameters.append(Parameter(variable, info, options))
+        check_trainable(storage(variable), path_of(variable))
+        parameters.append(state.new_parameter(variable, assignments.of(variable)))
     first = next(iter(state.parameters.values()), parameters[0])
     for parameter in parameters:
         if parameter.strategy is not first.strategy:
@@ -92,6 +90,17 @@ def claim_deferred(state: OptimizerState, variables: Sequence[Any] | None) -> No
     new = [variable for variable in variables if key(variable) not in state.parameters]
     restored = _match_deferred(state, new)
     build(state, [each for i, each in enumerate(new) if i in restored or (each.trainable and not state.parameters)])
+
+
+def _with_saved_views(
+    state: OptimizerState, assignments: Assignments, records: Iterable[tuple[Any, Record]]
+) -> Assignments:
+    changed = []
+    for variable, record in records:
+        assignment = assignments.of(variable)
+        if view := views.saved_view(state, state.new_parameter(variable, assignment), assignment, record):
+            changed.append((variable, view[0]))
+    return assignments.replacing(changed)
 
 
 def _warn_of_older_traces(state: OptimizerState, restored: Iterable[Parameter]) -> None:

@@ -10,7 +10,7 @@ import keras
 
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
-from .structure.depth import all_layers
+from .structure.layers import all_layers
 
 __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
 

@@ -69,6 +69,8 @@ def create_optimizer(
     layer_decay: float | None = None,
     blocks: Any = None,
     eps: float | None = None,
+    layer_decay_min_scale: float | None = None,
+    no_weight_decay: Any = None,
     **kwargs: Any,
 ) -> Optimizer:
     """Creates an optimizer by name.
@@ -84,12 +86,14 @@ def create_optimizer(
         weight_decay: L2 or decoupled as is usual for `opt`; `weight_decay_mode` overrides that.
         momentum: for the optimizers that have one.
         nesterov: for the optimizers that have it.
-        filter_bias_and_bn: no decay for biases, gammas, betas and whatever has rank 0 or 1.
+        filter_bias_and_bn: no decay for biases, norms, position tables, class tokens and whatever has rank 0 or 1.
         loss_scale: a fixed factor by which `fit` multiplies the loss and `apply` divides the gradient.
         groups: dicts that give some variables their own settings.
         layer_decay: each depth's rate is this times that of the next one toward the head.
         blocks: the depths for `layer_decay`, from the input to the head, each given like a group's `params`.
         eps: the optimizer's ε.
+        layer_decay_min_scale: a floor for layer decay's factor. Without one, a factor below 1e-4 warns.
+        no_weight_decay: further variables without decay, given like a group's `params`.
         **kwargs: go to the class.
     """
     if not isinstance(opt, str):
@@ -126,5 +130,13 @@ def create_optimizer(
     )
     if arguments.get("weight_decay_mode") == "l2" and "weight_decay_mode" not in kwargs:
         _warn_of_inherited_l2(name, weight_decay, groups)
-    optimizer.attach_model(model, listed, filter_bias_and_bn=filter_bias_and_bn, layer_decay=layer_decay, blocks=blocks)
+    optimizer.attach_model(
+        model,
+        listed,
+        filter_bias_and_bn=filter_bias_and_bn,
+        layer_decay=layer_decay,
+        blocks=blocks,
+        layer_decay_min_scale=layer_decay_min_scale,
+        no_weight_decay=no_weight_decay,
+    )
     return optimizer

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from . import building, plan, rates, registry, summary
 from .arguments import COMMON, POSITIONAL, Range, check_combination, unknown
-from .groups import ParameterGroups
+from .groups import LayerDecay, ParameterGroups
 from .groups import config as group_configs
 from .rule import Rule, Settings
 from .runtime import evaluation
@@ -43,8 +43,8 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
     `name`) and these:
 
     Args:
-        groups: dicts that give some variables their own settings. `params` holds variables, layers or glob
-            patterns on `variable.path`; `optimizer` names another algorithm for them.
+        groups: dicts that give some variables their own settings. `params` holds variables, layers, glob
+            patterns on `variable.path`, or predicates; `optimizer` names another algorithm for them.
         lazy: rows that a sparse gradient does not list keep their weights and state.
         weight_decay_mode: "decoupled" shrinks the weights; "l2" adds `weight_decay * w` to the gradient.
         grad_centralization: subtracts each output unit's mean gradient.
@@ -215,12 +215,21 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         add_exclusions(self._opt_state, var_list, var_names)
 
     def attach_model(
-        self, model: Any, variables: Sequence[Any] | None, *, filter_bias_and_bn: bool, layer_decay: Any, blocks: Any
+        self,
+        model: Any,
+        variables: Sequence[Any] | None,
+        *,
+        filter_bias_and_bn: bool,
+        layer_decay: Any,
+        blocks: Any,
+        layer_decay_min_scale: float | None = None,
+        no_weight_decay: Any = None,
     ) -> None:
         """Tells a new optimizer of its model, or of the only variables that it may train. See `create_optimizer`."""
         if self._opt_state.parameters:
             raise ValueError("A model can only be attached before the optimizer is built.")
-        self._opt_state.groups.attach(model, variables, filter_bias_and_bn, layer_decay, blocks)
+        decay = LayerDecay(layer_decay, layer_decay_min_scale, blocks)
+        self._opt_state.groups.attach(model, variables, filter_bias_and_bn, decay, no_weight_decay)
 
     def reset_state(self) -> None:
         """Forgets all steps and loaded state, and goes back to the rate that was last given to the optimizer."""
@@ -231,7 +240,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
 
         With `learning_rate`, the copy has that rate, and every group's rate but 0 follows it when it changes.
         """
-        config = self._config_with(lambda rate: rate)
+        config = self._config(plain=False)
         if learning_rate is not None:
             groups = config["groups"] and group_configs.following_the_rate(config["groups"])
             config.update(learning_rate=learning_rate, groups=groups)
@@ -298,8 +307,8 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         return plan.describe(self._opt_state)
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
-        """Prints each group's variables, weights, rate, decay and state memory, and the totals by device."""
-        print_fn(summary.render(f"{type(self).__name__} ({self.name})", self.plan()))
+        """Prints `plan()` as a table, with a row for the variables that are trained alike, and the totals by device."""
+        summary.show(f"{type(self).__name__} ({self.name})", self.plan(), print_fn)
 
     def set_monitoring(self, enabled: bool) -> None:
         """Whether steps that are traced or run eagerly from now on measure themselves for `monitor_logs`."""
@@ -316,14 +325,16 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
 
     # Saving
 
-    def _config_with(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
+    def _config(self, plain: bool) -> dict[str, Any]:
+        """Unless it is to be `plain` data, it holds schedules and functions as they are."""
         state = self._opt_state
+        serialize: Callable[[rates.Rate], Any] = rates.serialize if plain else lambda rate: rate
         rate = state.scalars.values()["learning_rate"] if state.rate_is_number else serialize(state.rate)
-        groups = group_configs.to_config(state.groups, serialize, restored=bool(state.deferred))
+        groups = group_configs.to_config(state.groups, serialize, restored=bool(state.deferred), plain=plain)
         return {"name": state.name, "learning_rate": rate, **state.settings, "groups": groups}
 
     def get_config(self) -> dict[str, Any]:
-        return self._config_with(rates.serialize)
+        return self._config(plain=True)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> Optimizer:
@@ -340,4 +351,4 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         state: dict[str, Any] = {}
         self.save_own_variables(state)
         # Pickle takes schedules and functions as they are, whether or not Keras could serialize them.
-        return type(self).from_config, (self._config_with(lambda rate: rate),), state
+        return type(self).from_config, (self._config(plain=False),), state

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from . import building
+from .rule import MatrixView
 from .runtime.sharding import shard_bytes
 from .state.optimizer_state import OptimizerState
 from .state.parameter import Parameter
@@ -40,6 +41,8 @@ def describe(state: OptimizerState) -> list[dict[str, Any]]:
     lines = []
     for parameter in parameters:
         options, shape, sizes = parameter.options, parameter.info.shape, _bytes_by_device(parameter)
+        static = dict(parameter.config.static_settings)
+        absolute = options.group < len(state.groups.groups) and state.groups.groups[options.group].lr is not None
         lines.append(
             {
                 "path": parameter.info.path,
@@ -47,7 +50,11 @@ def describe(state: OptimizerState) -> list[dict[str, Any]]:
                 "dtype": parameter.value.dtype.name,
                 "weights": parameter.config.size,
                 "group": names[options.group],
-                "rule": dict(parameter.config.static_settings).get("rule", options.algorithm.label),
+                "rule": static.get("rule", options.algorithm.label),
+                "kind": parameter.info.kind,
+                "matrix": view.sizes if isinstance(view := static.get("matrix"), MatrixView) else None,
+                "depth": options.depth,
+                "lr_scale": 1.0 if absolute else options.lr_scale,
                 "learning_rate": rates[options.rate_index] * options.lr_scale,
                 "weight_decay": options.settings["weight_decay"] or 0.0,
                 "weight_decay_mode": options.settings["weight_decay_mode"],

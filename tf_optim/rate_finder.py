@@ -17,7 +17,7 @@ import tensorflow as tf
 from .arguments import POSITIVE, Number
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
-from .structure.depth import all_layers
+from .structure.layers import all_layers
 from .structure.variables import storage
 
 SMOOTHING = 0.8

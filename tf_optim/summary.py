@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import io
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+
 SHOWN_PATHS = 4
+COLUMNS = ("Group", "Variables", "Matrix", "Weights", "Rule", "Depth", "Scale", "Rate", "Decay", "State")
+_TEXT = ("Group", "Variables", "Rule", "Decay")
 
 
 def _memory(size: float) -> str:
@@ -17,36 +23,63 @@ def _memory(size: float) -> str:
     return f"{size:.2f} GiB"
 
 
-def _grid(rows: Sequence[Sequence[str]], breaks: set[int]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = "-+-".join("-" * width for width in widths)
-    lines = []
-    for index, row in enumerate(rows):
-        lines += [rule] * (index in breaks)
-        lines.append(" | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    return [*lines, rule]
+def _cells(line: Mapping[str, Any]) -> dict[str, str]:
+    """What the variables of one row share."""
+    decay = line["weight_decay"]
+    return {
+        "Group": line["group"],
+        "Rule": line["rule"] + ", lazy" * line["lazy"],
+        "Depth": "" if line["depth"] is None else str(line["depth"]),
+        "Scale": f"{line['lr_scale']:.4g}",
+        "Rate": f"{line['learning_rate']:.4g}",
+        "Decay": f"{decay:g} {line['weight_decay_mode']}" if decay else "0",
+    }
 
 
-def render(title: str, plan: Sequence[dict[str, Any]]) -> str:
-    """One row for the variables of a group that share their rule, rate and decay."""
-    alike: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
-    for line in plan:
-        keys = ("group", "rule", "lazy", "learning_rate", "weight_decay", "weight_decay_mode")
-        alike[tuple(line[key] for key in keys)].append(line)
-    order = list(dict.fromkeys(line["group"] for line in plan))
-    rows, breaks = [["Group", "Variables", "Weights", "Rule", "Rate", "Decay", "State"]], set()
-    for (group, rule, lazy, rate, decay, mode), lines in sorted(alike.items(), key=lambda x: order.index(x[0][0])):
-        paths = [line["path"] for line in lines]
-        if len(paths) > SHOWN_PATHS + 1:
-            paths = [*paths[: SHOWN_PATHS - 1], f"... {len(paths) - SHOWN_PATHS} more", paths[-1]]
-        breaks.add(len(rows))
-        weights, state = (sum(line[key] for line in lines) for key in ("weights", "bytes"))
-        decay = f"{decay:g} {mode}" if decay else "0"
-        rows.append([group, paths[0], f"{weights:,}", rule + ", lazy" * lazy, f"{rate:.4g}", decay, _memory(state)])
-        rows += [["", path, "", "", "", "", ""] for path in paths[1:]]
+def _matrix(sizes: tuple[int, int, int] | None) -> str:
+    return "" if sizes is None else f"{sizes[0]} of " * (sizes[0] > 1) + f"{sizes[1]}×{sizes[2]}"
+
+
+def _row(lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """A long list of paths is cut short, but shows a variable of each matrix view."""
+    first_of_view = {line["matrix"]: i for i, line in reversed(list(enumerate(lines)))}
+    kept = {*range(SHOWN_PATHS - 1), len(lines) - 1, *first_of_view.values()}
+    shown = lines if len(lines) <= len(kept) + 1 else [line for i, line in enumerate(lines) if i in kept]
+    paths, matrices = [line["path"] for line in shown], [_matrix(line["matrix"]) for line in shown]
+    if len(shown) < len(lines):
+        paths.append(f"... {len(lines) - len(shown)} more")
+    return {
+        **_cells(lines[0]),
+        "Variables": "\n".join(paths),
+        "Matrix": "\n".join(matrices).rstrip(),
+        "Weights": f"{sum(line['weights'] for line in lines):,}",
+        "State": _memory(sum(line["bytes"] for line in lines)),
+    }
+
+
+def _table(plan: Sequence[Mapping[str, Any]]) -> Table:
+    alike: dict[tuple[str, ...], list[Mapping[str, Any]]] = defaultdict(list)
+    places = {group: i for i, group in enumerate(dict.fromkeys(line["group"] for line in plan))}
+    for line in sorted(plan, key=lambda line: (places[line["group"]], -(line["depth"] or 0))):
+        alike[tuple(_cells(line).values())].append(line)
+    rows = list(map(_row, alike.values()))
+    names = [name for name in COLUMNS if any(row[name] for row in rows)]
+    table = Table(show_lines=True)
+    for name in names:
+        table.add_column(name, justify="left" if name in _TEXT else "right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(row[name] for name in names))
+    return table
+
+
+def show(title: str, plan: Sequence[Mapping[str, Any]], print_fn: Callable[[str], Any]) -> None:
+    """`print_fn` gets one string. The table has the width that it needs, since a path that is cut tells nothing."""
     devices: Counter[str] = Counter()
     for line in plan:
         devices.update(line["bytes_by_device"])
     totals = f"{len(plan)} variables, {sum(line['weights'] for line in plan):,} weights"
     by_device = [f"State on {device}: {_memory(size)}" for device, size in sorted(devices.items())]
-    return "\n".join([f"Optimizer: {title}", *_grid(rows, breaks), totals, *by_device])
+    text = io.StringIO()
+    console = Console(file=text, width=10_000, color_system=None, force_jupyter=False, markup=False, emoji=False)
+    console.print(f"Optimizer: {title}", _table(plan), totals, *by_device, sep="\n")
+    print_fn(text.getvalue().rstrip())

@@ -1,4 +1,4 @@
-"""What has been decided for each variable: its group, its depth, whether it decays."""
+"""What has been decided for each variable: its group, its depth, its kind and axes, whether it decays."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from ..structure.variables import key, path_of
 
 class Assignment(NamedTuple):
     group: int | None = None
-    height: int = 0  # for layer decay: 0 at the head, and 1 more for each depth toward the input
+    depth: int = 0  # for layer decay: 0 at the head, and 1 more for each depth toward the input
     head: bool = False
     excluded: bool = False  # by `exclude_from_weight_decay`
     position: int | None = None  # in the gradients of `apply(grads)`
+    kind: str | None = None  # as in `ParameterInfo`
+    axes: str | None = None
 
 
 class Assignments(NamedTuple):
@@ -38,8 +40,10 @@ class Assignments(NamedTuple):
 
     def excluding(self, variables: Iterable[Any]) -> Assignments:
         """With these variables excluded from weight decay."""
-        excluded = {key(variable): (variable, self.of(variable)._replace(excluded=True)) for variable in variables}
-        return self._replace(live={**self.live, **excluded})
+        return self.replacing((variable, self.of(variable)._replace(excluded=True)) for variable in variables)
+
+    def replacing(self, changed: Iterable[tuple[Any, Assignment]]) -> Assignments:
+        return self._replace(live={**self.live, **{key(variable): (variable, new) for variable, new in changed}})
 
     def match_saved(self, variables: Sequence[Any]) -> dict[int, int]:
         """For each index of `variables` that has one, its index in `saved`. Raises if they are another model's."""

@@ -9,22 +9,25 @@ from pydantic import Field
 
 from .. import rates
 from ..schema import Count, Flag, Items, Schema, validated
-from ..structure.identity import SavedIdentity, identify
-from ..structure.variables import distinct
+from ..structure.identity import Identity, SavedLayout, identify
+from ..structure.names import guess
+from ..structure.variables import distinct, path_of
 from ..versions import FORMAT_VERSION, check_version
 from .assignment import Assignment, Assignments
 from .exclusions import Exclusions
 from .group import Group, parse_groups
+from .layer_decay import LayerDecay
 from .parameter_groups import ParameterGroups
+from .selection import Selection
 
 # The keys of the saved format, which cannot change.
-_ASSIGNMENTS, _NEEDS_ASSIGNMENTS = "roster", "needs_roster"
-_PLAIN = ("reference_rate", "filter_bias_and_bn", "layer_decay", "closed")
+_ASSIGNMENTS, _NEEDS_ASSIGNMENTS, _DEPTH = "roster", "needs_roster", "height"
+_PLAIN = ("reference_rate", "filter_bias_and_bn", "closed")
 
 
-class _SavedAssignment(SavedIdentity):
+class _SavedAssignment(SavedLayout):
     group: Count | None
-    height: Count
+    depth: Annotated[Count, Field(alias=_DEPTH)]
     head: Flag
     excluded: Flag
     position: Count | None
@@ -43,6 +46,8 @@ class _SavedGroups(Schema):
     needs_roster: Flag
     roster: Items[_SavedAssignment]
     restored: Flag = False
+    layer_decay_min_scale: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
+    no_weight_decay: Items[Any] = []
 
 
 def parse(given: Any, owner: Any, rate: rates.Rate) -> ParameterGroups:
@@ -62,7 +67,8 @@ def _from_config(config: Mapping[str, Any], owner: Any) -> ParameterGroups:
     for name in _PLAIN:
         setattr(groups, name, getattr(checked, name))
     groups.needs_saved_assignments = checked.needs_roster
-    groups.exclusions = Exclusions().adding(None, checked.excluded_names)
+    groups.exclusions = Exclusions(no_weight_decay=checked.no_weight_decay).adding(None, checked.excluded_names)
+    groups.layer_decay = LayerDecay(checked.layer_decay, checked.layer_decay_min_scale)
     for line in checked.roster:
         if line.group is not None and line.group >= len(groups.groups):
             raise ValueError(f"The config puts {line.path} in group {line.group}, but has {len(groups.groups)} groups.")
@@ -73,6 +79,7 @@ def _from_config(config: Mapping[str, Any], owner: Any) -> ParameterGroups:
 
 def _goes_beyond_patterns(groups: ParameterGroups) -> bool:
     assignments = [assignment for _, assignment in groups.assignments.live.values()]
+    exempt = groups.exclusions.no_weight_decay
     return bool(
         groups.needs_saved_assignments
         or groups.closed
@@ -80,29 +87,63 @@ def _goes_beyond_patterns(groups: ParameterGroups) -> bool:
         or groups.order
         or groups.exclusions.objects.items
         or (groups.needs_head and groups.model is not None)
-        or any(len(group.params.patterns) < len(group.params.items) for group in groups.groups)
-        or any(each.head or (each.excluded and not groups.exclusions.names) for each in assignments)
+        or not all(group.params.is_text for group in groups.groups)
+        or not exempt.is_text
+        or any(x.head or (x.excluded and not (groups.exclusions.names or exempt.items)) for x in assignments)
     )
 
 
-def to_config(groups: ParameterGroups, serialize: Callable[[rates.Rate], Any], restored: bool) -> dict[str, Any] | None:
-    """With `restored` state that waits for its variables, a pattern may stand for frozen ones that no line lists."""
+def _goes_beyond_names(assignments: Assignments) -> bool:
+    """Whether the model has told of a matrix what a reloaded optimizer could not guess."""
+    matrices = ((variable, each) for variable, each in assignments.live.values() if len(variable.shape) > 1)
+    return any((each.kind, each.axes) != guess(path_of(x), tuple(x.shape)) for x, each in matrices)
+
+
+def _line(identity: Identity, assignment: Assignment) -> dict[str, Any]:
+    fields = {_DEPTH if name == "depth" else name: value for name, value in assignment._asdict().items()}
+    return {**identity.to_json(), **fields}
+
+
+def to_config(
+    groups: ParameterGroups, serialize: Callable[[rates.Rate], Any], restored: bool, plain: bool
+) -> dict[str, Any] | None:
+    """With `restored` state that waits for its variables, a pattern may stand for frozen ones that no line lists.
+
+    A predicate is saved as its answers for the known variables. Without any, it stays unless the config is `plain`.
+    """
     needs_assignments, lines = _goes_beyond_patterns(groups), list(groups.assignments.saved)
-    if needs_assignments or groups.groups or groups.exclusions.names:
-        excluded = [] if groups.closed else groups.exclusions.objects.pick()
-        assignments = groups.assign(distinct([*groups.known(), *excluded]), check=False)
+    excluded = [] if groups.closed else groups.exclusions.objects.pick()
+    assignments = groups.assign(distinct([*groups.known(), *excluded]), check=False)
+    if needs_assignments or groups.groups or groups.exclusions or _goes_beyond_names(assignments):
         variables = assignments.variables
         lines = [*zip(identify(variables), map(assignments.of, variables), strict=True), *assignments.saved]
-    elif not groups.filter_bias_and_bn:
+    elif not (groups.filter_bias_and_bn or lines):
         return None
+
+    def params(selection: Selection) -> list[Any]:
+        unanswered = [] if groups.has_met_variables else selection.predicates
+        if unanswered and plain:
+            raise ValueError(
+                f"The function in {selection.where} cannot be saved before it has met the variables. Build the model "
+                "and use `create_optimizer`, or call `optimizer.build(model.trainable_variables)` first."
+            )
+        return [*selection.as_patterns(), *unanswered]
+
+    optional = {
+        "restored": restored and not lines,
+        "no_weight_decay": params(groups.exclusions.no_weight_decay),
+    }
+    min_scale = groups.layer_decay.min_scale
     return {
         "format_version": FORMAT_VERSION,
-        "groups": [group.get_config(serialize) for group in groups.groups],
+        "groups": [{**group.get_config(serialize), "params": params(group.params)} for group in groups.groups],
         **{name: getattr(groups, name) for name in _PLAIN},
+        "layer_decay": groups.layer_decay.factor,
+        **({} if min_scale is None else {"layer_decay_min_scale": min_scale}),
         "excluded_names": list(groups.exclusions.names),
         _NEEDS_ASSIGNMENTS: needs_assignments,
-        _ASSIGNMENTS: [{**identity.to_json(), **assignment._asdict()} for identity, assignment in lines],
-        **({"restored": True} if restored and not lines else {}),
+        _ASSIGNMENTS: [_line(*each) for each in lines],
+        **{name: value for name, value in optional.items() if value},
     }
 
 

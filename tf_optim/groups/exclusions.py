@@ -1,4 +1,4 @@
-"""The variables that `exclude_from_weight_decay` has exempted."""
+"""The variables that `exclude_from_weight_decay` or the factory's `no_weight_decay` has exempted."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..structure.variables import key, path_of
-from .selection import Selection
+from .selection import Candidates, Selection
 
 
 def is_named(path: str, expressions: Sequence[str]) -> bool:
@@ -28,11 +28,12 @@ def is_named(path: str, expressions: Sequence[str]) -> bool:
 class Exclusions:
     """Variables and layers, and regular expressions for names. Only the latter can be saved as they are."""
 
-    def __init__(self, names: Sequence[str] = (), objects: Any = ()) -> None:
+    def __init__(self, names: Sequence[str] = (), objects: Any = (), no_weight_decay: Any = ()) -> None:
         self.objects, self.names = Selection(objects, "`var_list`"), list(names)
+        self.no_weight_decay = Selection(no_weight_decay, "`no_weight_decay`")
 
     def __bool__(self) -> bool:
-        return bool(self.objects.items or self.names)
+        return bool(self.objects.items or self.names or self.no_weight_decay.items)
 
     def adding(self, var_list: Any, var_names: Any) -> Exclusions:
         """These exclusions and the given ones."""
@@ -45,10 +46,12 @@ class Exclusions:
         both = Exclusions([*self.names, *names], () if var_list is None else var_list)
         if patterns := both.objects.patterns:
             raise TypeError(f"`var_list` takes variables or layers; give {patterns[0]!r} in `var_names`.")
-        both.objects.items[:0] = self.objects.items
+        if both.objects.predicates:
+            raise TypeError("`var_list` takes variables or layers; give a function as the factory's `no_weight_decay`.")
+        both.objects.items[:0], both.no_weight_decay = self.objects.items, self.no_weight_decay
         return both
 
-    def test(self, by_name: bool = True) -> Callable[[Any], bool]:
+    def test(self, among: Candidates | None = None, by_name: bool = True) -> Callable[[Any], bool]:
         """Tells whether a variable is excluded, given the variables that the layers have now."""
-        keys = set(map(key, self.objects.pick()))
+        keys = set(map(key, [*self.objects.pick(), *self.no_weight_decay.pick(among)]))
         return lambda variable: key(variable) in keys or (by_name and is_named(path_of(variable), self.names))

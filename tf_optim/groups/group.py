@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import rates
 from ..arguments import COMMON, NON_NEGATIVE, PER_GROUP, Range, unknown
 from ..registry import OptimizerClass
 from .algorithm import GroupAlgorithm, find_class
+from .overrides import Overrides
 from .selection import Selection
 
 ORDER = "order_params"
 _RESERVED = ("params", "name", "lr", "lr_scale")  # these keys never mean an algorithm's setting
-_KEYS = (*_RESERVED, "optimizer")
+_KEYS = (*_RESERVED, "optimizer", *Overrides._fields)
 
 
 @contextlib.contextmanager
@@ -42,6 +44,7 @@ class Group:
     lr: rates.Rate | None = None
     lr_scale: float | None = None
     own: GroupAlgorithm | None = None  # None: it has the optimizer's algorithm
+    overrides: Overrides = field(default_factory=Overrides)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], index: int, owner: Any, saved: bool = False) -> Group:
@@ -63,7 +66,7 @@ class Group:
             raise ValueError(f"The group {name!r} has no `params`.")
         params = Selection(given["params"], f"`params` of the group {name!r}")
         unbuilt = any(not getattr(layer, "built", False) for layer in params.layers)
-        if not (saved or unbuilt or params.patterns or params.pick()):
+        if not (saved or unbuilt or params.patterns or params.predicates or params.pick()):
             raise ValueError(f"The group {name!r} is empty: its `params` hold no variable.")
         if "lr" in given and "lr_scale" in given:
             raise ValueError(f"The group {name!r} has both `lr` and `lr_scale`; give one.")
@@ -77,6 +80,7 @@ class Group:
                 rates.checked_rate("lr", rates.deserialize(given["lr"])) if "lr" in given else None,
                 NON_NEGATIVE.check("lr_scale", given["lr_scale"]) if "lr_scale" in given else None,
                 own,
+                Overrides.parse({key: value for key, value in given.items() if key not in ranges}),
             )
 
     def on_top_of(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +90,8 @@ class Group:
         return {**settings, **self.settings}
 
     def get_config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
-        config = {"name": self.name, "params": self.params.as_patterns(), **self.settings}
+        """All but `params`."""
+        config = {"name": self.name, **self.settings, **self.overrides.get_config()}
         if self.own:
             config["optimizer"] = self.own.saved_name
         if self.lr is not None:
@@ -118,8 +123,7 @@ def parse_groups(given: Any, owner: Any) -> tuple[list[Group], Selection | None]
             named = [id(item) for item in order.items]
             if len(set(named)) < len(named):
                 raise ValueError(f"`{ORDER}` lists a variable twice.")
-    names = [group.name for group in groups]
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in Counter(group.name for group in groups).items():
+        if count > 1:
             raise ValueError(f"Two groups are named {name!r}.")
     return groups, order if order and order.items else None

@@ -7,18 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import rates
-from ..arguments import FLAG, Number
+from ..arguments import FLAG
+from ..parameter_info import HEAD
 from ..rule import ParameterInfo, Settings
-from ..structure.depth import heights
-from ..structure.variables import distinct, key, path_of, weights_of
+from ..structure.depth import Depths
+from ..structure.model import ModelStructure
+from ..structure.variables import distinct, key, path_of, storage, weights_of
 from ..update.algorithm import Algorithm
 from .assignment import Assignment, Assignments
 from .exclusions import Exclusions, is_named
 from .group import ORDER, Group, naming
-from .selection import Selection
+from .layer_decay import LayerDecay
+from .selection import Candidates, Selection
 
 DEFAULT_GROUP = "default"
 OWN_RATE, UNIT_RATE, FIRST_GROUP_RATE = 0, 1, 2  # places in the step's list of learning rates
+_NO_GROUP = Group(DEFAULT_GROUP, Selection((), "no group"), {})
 
 
 class ParameterOptions(NamedTuple):
@@ -29,6 +33,7 @@ class ParameterOptions(NamedTuple):
     group: int  # its place in `ParameterGroups.names`
     rate_index: int  # its place in the step's list of learning rates
     lr_scale: float  # a factor for that rate
+    depth: int | None  # None without layer decay
 
 
 class ParameterGroups:
@@ -40,22 +45,32 @@ class ParameterGroups:
         self.groups, self.order = list(groups), order
         self.reference_rate = reference_rate  # the optimizer's learning rate when the groups' `lr` were given
         self.filter_bias_and_bn = False
-        self.layer_decay: float | None = None
+        self.layer_decay = LayerDecay(None)
         self.closed = False  # variables outside `listed` and the groups may not be trained
         self.listed: list[Any] = []
-        self.blocks: list[Selection] = []
         self.needs_head = False  # a rule asks which variables are the output layer's
         self.exclusions = Exclusions()
         self.assignments = Assignments()
         self.needs_saved_assignments = False  # the saved patterns alone would not assign the variables
         self._model: weakref.ref[Any] | None = None
-        self._memberships(())
-        if not any(group.params.patterns or group.params.layers for group in self.groups):
-            self._check_order([])
+        self._structure = ModelStructure()
+        scheduled = [index for index, group in enumerate(self.groups) if callable(group.lr)]
+        self._rate_indices = {index: place for place, index in enumerate(scheduled, FIRST_GROUP_RATE)}
+        self._memberships(Candidates())
+        selections = [*(group.params for group in self.groups), *([order] if order else [])]
+        if not any(x.predicates for x in selections) and not any(x.params.patterns or x.params.layers for x in groups):
+            self._check_order(Candidates())
 
     @property
     def model(self) -> Any:
         return self._model() if self._model else None
+
+    @property
+    def has_met_variables(self) -> bool:
+        model = self.model
+        return bool(
+            self.assignments.live or self.assignments.saved or self.listed or (model is not None and weights_of(model))
+        )
 
     @property
     def names(self) -> list[str]:
@@ -81,22 +96,20 @@ class ParameterGroups:
                 (group.own.check_settings if group.own else check)(Settings(**group.on_top_of(settings)))
 
     def attach(
-        self, model: Any, listed: Sequence[Any] | None, filter_bias_and_bn: Any, layer_decay: Any, blocks: Any
+        self, model: Any, listed: Sequence[Any] | None, filter_bias_and_bn: Any, layer_decay: LayerDecay, exempt: Any
     ) -> None:
         """Takes what the factory was given, and checks at once whatever is already known."""
         self.filter_bias_and_bn = FLAG.check("filter_bias_and_bn", filter_bias_and_bn)
         self._model = None if model is None else weakref.ref(model)
-        self.closed, self.listed = listed is not None, list(listed or ())
-        self.layer_decay = Number(0.0, 1.0, "(]", optional=True).check("layer_decay", layer_decay)
-        if blocks is not None:
-            if layer_decay is None or not isinstance(blocks, list | tuple) or not blocks:
-                raise ValueError("`blocks` must be a list, from the input to the head, and needs `layer_decay`.")
-            self.blocks = [Selection(block, f"`blocks[{i}]`") for i, block in enumerate(blocks)]
-        elif layer_decay is not None and model is None:
+        self.closed, self.listed, self.layer_decay = listed is not None, list(listed or ()), layer_decay
+        self.exclusions.no_weight_decay = Selection(() if exempt is None else exempt, "`no_weight_decay`")
+        if layer_decay and model is None and not layer_decay.blocks:
             raise ValueError("`layer_decay` needs a model to find the depths in, or `blocks` that name them.")
         if self.listed or (model is not None and getattr(model, "built", True) and weights_of(model)):
-            self._check(self.known())
+            self._check(Candidates(self.known()))
             self.assignments = self.assignments._replace(checked=True)
+            if layer_decay:
+                self.assign(self.listed or model.trainable_variables)  # for its warning
 
     def known(self) -> list[Any]:
         """Every variable that the optimizer can name by itself, frozen ones too."""
@@ -119,34 +132,53 @@ class ParameterGroups:
             if self.needs_saved_assignments:
                 raise
             before, matched = Assignments(before.live), {}  # the patterns serve another model just as well
-        among = distinct([*self.known(), *variables])
+        among = Candidates(distinct([*self.known(), *variables]), frozen)
         if check and not before.checked:
-            self._check(among, frozen)
+            self._check(among)
         # Saved assignments override patterns, since one that names an automatic layer may now mean another layer.
         unmatched = [variable for i, variable in enumerate(variables) if i not in matched]
-        members, depths = self._memberships(unmatched), self._heights(among) if unmatched else {}
-        positions = {key(variable): i for i, variable in enumerate(self._expected(among))}
-        excluded, excluded_as_object = self.exclusions.test(), self.exclusions.test(by_name=False)
-        allowed, live = {*map(key, self.listed), *members}, dict(before.live)
+        new = self._new_assignments(unmatched, among, first=not before.live and not matched) if unmatched else {}
+        excluded_as_object, live = self.exclusions.test(by_name=False), dict(before.live)
         for i, variable in enumerate(variables):
-            own = key(variable)
             if i in matched:
                 saved = before.saved[matched[i]][1]
-                live[own] = variable, saved._replace(excluded=saved.excluded or excluded_as_object(variable))
-                continue
-            if self.closed and own not in allowed:
-                raise ValueError(
-                    f"The variable {path_of(variable)} is not among those that this optimizer was created for."
-                )
-            if self.layer_decay and not depths and not before.live and not matched:
-                raise ValueError("`layer_decay` needs its model, which is gone or was saved before it was built.")
-            head = depths.get(own) == 0 and any(depths.values())
-            assignment = Assignment(members.get(own), depths.get(own, 0), head, excluded(variable), positions.get(own))
-            live[own] = variable, assignment
+                new[key(variable)] = saved._replace(excluded=saved.excluded or excluded_as_object(variable))
+            live[key(variable)] = variable, new[key(variable)]
         taken = set(matched.values())
         return Assignments(
             live, tuple(x for j, x in enumerate(before.saved) if j not in taken), before.checked or check
         )
+
+    def _new_assignments(self, variables: Sequence[Any], among: Candidates, first: bool) -> dict[int, Assignment]:
+        structure, candidates = self._read_model(), Candidates(variables)
+        members, excluded = self._memberships(candidates), self.exclusions.test(candidates)
+        depths = self.layer_decay.named_depths(among) if self.layer_decay.blocks else structure.depths
+        if structure.depths.of:
+            depths = Depths(depths.of, structure.depths.head)
+        positions = {key(variable): i for i, variable in enumerate(self._expected(among))}
+        allowed, new = {*map(key, self.listed), *members}, {}
+        for variable in variables:
+            own = key(variable)
+            if self.closed and own not in allowed:
+                raise ValueError(
+                    f"The variable {path_of(variable)} is not among those that this optimizer was created for."
+                )
+            if self.layer_decay and not depths.of and first:
+                raise ValueError("`layer_decay` needs its model, which is gone or was saved before it was built.")
+            head = own in depths.head
+            place = members.get(own), depths.of.get(own, 0), head, excluded(variable), positions.get(own)
+            new[own] = Assignment(*place, *structure.layout(variable, head))
+        scaled = [x for x in variables if x.trainable and self._group(new[key(x)]).lr is None]
+        self.layer_decay.warn_of_negligible_scales([(x, self._depth(new[key(x)])) for x in scaled])
+        return new
+
+    def _read_model(self) -> ModelStructure:
+        """Again only if it has gained variables."""
+        model = self.model
+        if model is not None and list(map(key, weights_of(model))) != list(map(key, self._structure.variables)):
+            with_depths = self.needs_head or bool(self.layer_decay and not self.layer_decay.blocks)
+            self._structure = ModelStructure.read(model, with_depths)
+        return self._structure
 
     def with_exclusions(self, exclusions: Exclusions) -> Assignments:
         """The present assignments under `exclusions`, which go on from the present ones. Changes nothing."""
@@ -162,8 +194,23 @@ class ParameterGroups:
         """The variables of `apply(grads)`, in order."""
         model, live = self.model, self.assignments.live
         ranked = sorted((each.position, own) for own, (_, each) in live.items() if each.position is not None)
-        first = [live[own][0] for _, own in ranked] if self.needs_saved_assignments else self._expected(self.known())
+        first = [live[own][0] for _, own in ranked] if self.needs_saved_assignments else self._expected()
         return distinct([*first, *(built or (self.listed if model is None else model.trainable_variables))])
+
+    def _group(self, assignment: Assignment) -> Group:
+        return _NO_GROUP if assignment.group is None else self.groups[assignment.group]
+
+    def _depth(self, assignment: Assignment) -> int:
+        depth = self._group(assignment).overrides.depth
+        return assignment.depth if depth is None else depth
+
+    def info(self, variable: Any, assignment: Assignment) -> ParameterInfo:
+        """What was read of a variable, with its group's overrides."""
+        group, shape = self._group(assignment), tuple(storage(variable).shape)
+        head = assignment.head or assignment.kind == HEAD
+        read = ParameterInfo(path_of(variable), shape, head, assignment.kind, assignment.axes)
+        with naming(group.name):
+            return group.overrides.applied_to(read)
 
     def options(
         self,
@@ -174,26 +221,25 @@ class ParameterGroups:
         rate_is_number: bool,
     ) -> ParameterOptions:
         """A variable's options, given the optimizer's own algorithm and settings."""
+        group, depth = self._group(assignment), self._depth(assignment)
         index = len(self.groups) if assignment.group is None else assignment.group
-        if info.is_bias_or_norm and self.filter_bias_and_bn:
+        if self.filter_bias_and_bn and (info.is_bias_or_norm or info.is_position):
             settings = {**settings, "weight_decay": 0.0}
-        rate_index, scale = OWN_RATE, (self.layer_decay or 1.0) ** assignment.height
-        if assignment.group is not None:
-            group = self.groups[index]
-            algorithm, settings = group.own.algorithm if group.own else algorithm, group.on_top_of(settings)
-            if callable(group.lr):
-                rate_index, scale = FIRST_GROUP_RATE + sum(callable(other.lr) for other in self.groups[:index]), 1.0
-            elif group.lr is not None and rate_is_number and self.reference_rate:
-                scale = group.lr / self.reference_rate
-            elif group.lr is not None:
-                rate_index, scale = UNIT_RATE, group.lr
-            elif group.lr_scale is not None:
-                scale *= group.lr_scale
+        algorithm, settings = group.own.algorithm if group.own else algorithm, group.on_top_of(settings)
+        rate_index, scale = OWN_RATE, self.layer_decay.scale(depth)
+        if callable(group.lr):
+            rate_index, scale = self._rate_indices[index], 1.0
+        elif group.lr is not None and rate_is_number and self.reference_rate:
+            scale = group.lr / self.reference_rate
+        elif group.lr is not None:
+            rate_index, scale = UNIT_RATE, group.lr
+        elif group.lr_scale is not None:
+            scale *= group.lr_scale
         if assignment.excluded:
             settings = {**settings, "weight_decay": 0.0}
-        return ParameterOptions(algorithm, settings, index, rate_index, scale)
+        return ParameterOptions(algorithm, settings, index, rate_index, scale, depth if self.layer_decay else None)
 
-    def _memberships(self, among: Sequence[Any]) -> dict[int, int]:
+    def _memberships(self, among: Candidates) -> dict[int, int]:
         members: dict[int, int] = {}
         for index, group in enumerate(self.groups):
             for variable in group.params.pick(among):
@@ -205,10 +251,10 @@ class ParameterGroups:
                     )
         return members
 
-    def _grouped(self, among: Sequence[Any]) -> list[Any]:
+    def _grouped(self, among: Candidates) -> list[Any]:
         return [variable for group in self.groups for variable in group.params.pick(among, trainable_only=True)]
 
-    def _check_order(self, among: Sequence[Any]) -> None:
+    def _check_order(self, among: Candidates) -> None:
         if self.order is None:
             return
         ordered = self.order.pick(among, trainable_only=True)
@@ -220,15 +266,18 @@ class ParameterGroups:
                 f"`{ORDER}` must list exactly the grouped variables; it lacks {missing} and has {extra} in excess."
             )
 
-    def _check(self, among: Sequence[Any], frozen: Sequence[str] = ()) -> None:
-        for selection in (*(group.params for group in self.groups), *self.blocks):
-            selection.check([*map(path_of, among), *frozen])
+    def _check(self, among: Candidates) -> None:
+        exempt = self.exclusions.no_weight_decay
+        for selection in (*(group.params for group in self.groups), *self.layer_decay.blocks, exempt):
+            selection.check(among)
         model = self.model
         own = set(map(key, self.listed if model is None else weights_of(model)))
         for group in self.groups:
             picked = group.params.pick(among)
             if not picked and not group.params.patterns:
                 raise ValueError(f"The group {group.name!r} is empty: its `params` hold no variable.")
+            if group.overrides.depth is not None and not self.layer_decay:
+                raise ValueError(f"The `depth` of the group {group.name!r} needs the factory's `layer_decay`.")
             for variable in picked if own else ():
                 if variable.trainable and key(variable) not in own:
                     raise ValueError(
@@ -237,18 +286,9 @@ class ParameterGroups:
         self._memberships(among)
         self._check_order(among)
 
-    def _heights(self, among: Sequence[Any]) -> dict[int, int]:
-        if not self.blocks:
-            return heights(self.model) if self.model is not None and (self.layer_decay or self.needs_head) else {}
-        found: dict[int, int] = {}
-        for height, block in enumerate(reversed(self.blocks)):
-            for variable in block.pick(among):
-                if found.setdefault(key(variable), height) != height:
-                    raise ValueError(f"The variable {path_of(variable)} is in two of the `blocks`.")
-        return found
-
-    def _expected(self, among: Sequence[Any]) -> list[Any]:
+    def _expected(self, among: Candidates | None = None) -> list[Any]:
         """The variables in the order that was asked for, if one was."""
-        if self.order is not None:
-            return self.order.pick(among, trainable_only=True)
-        return self.listed or (self._grouped(among) if self.closed else [])
+        if self.order is None and (self.listed or not self.closed):
+            return self.listed
+        among = among or Candidates(self.known())
+        return self.order.pick(among, trainable_only=True) if self.order else self._grouped(among)

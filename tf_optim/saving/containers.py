@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import traceback
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,16 +20,21 @@ from .snapshot import MANIFEST, SavedState
 from .variables import VariableList
 
 
-def _in_a_wrapper_s_file() -> bool:
-    """Whether one of Keras's wrappers is asking for our `variables` in order to save or load its own.
+def _wrapper_s_frame() -> types.FrameType | None:
+    """That of one of Keras's wrappers, if it is asking for our `variables` in order to save or load its own.
 
     Keras's LossScaleOptimizer saves them beside its scale, and loads nothing unless their number is the file's. It
     must therefore see the first release's list, and only the call stack tells this use from a state tree's.
     """
     callers = [frame for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 2, 4)]
-    return [frame.f_code.co_name for frame in callers] in (
-        ["variables", f"{x}_own_variables"] for x in ("save", "load")
-    )
+    names = [frame.f_code.co_name for frame in callers]
+    return callers[1] if names in (["variables", f"{x}_own_variables"] for x in ("save", "load")) else None
+
+
+def _placeholders(loading: types.FrameType) -> list[Any]:
+    """As many as the wrapper's file has of our variables. Our own part of the file has them too."""
+    own = keras.optimizers.Optimizer.variables.fget(loading.f_locals["self"])
+    return [types.SimpleNamespace(assign=lambda value: None)] * (len(loading.f_locals["store"].keys()) - len(own))
 
 
 class SavesState:
@@ -48,7 +54,12 @@ class SavesState:
     @property
     def variables(self) -> list[keras.Variable]:
         """All that a resumed run needs: the step count, a numeric learning rate, the slots, and then the rest."""
-        return self._variable_list.released() if _in_a_wrapper_s_file() else self._variable_list()
+        if (frame := _wrapper_s_frame()) is None:
+            return self._variable_list()
+        # The slots of a saved matrix view may have other shapes, and another number.
+        has_views = any(each.config.rule.specialize for each in self._opt_state.parameters.values())
+        loading = frame.f_code.co_name == "load_own_variables"
+        return _placeholders(frame) if loading and has_views else self._variable_list.released()
 
     def get_weights(self) -> list[Any]:
         """The state as arrays, in the order of `variables`, and the same for any number of replicas."""

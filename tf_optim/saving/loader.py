@@ -17,6 +17,7 @@ from ..state.parameter_state import LISTED, ParameterState, WeightBackup
 from ..state.settings import change_settings
 from ..structure.identity import fingerprint
 from ..update.config import SlotSpec
+from . import views
 from .migration import limit_first_steps, migrate
 from .saver import deferred_record
 from .snapshot import Record, SavedState, Snapshot
@@ -50,8 +51,9 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
     if snapshot is None:
         return
     (matched, unmatched), added = _match(state, snapshot, strict=True), match_added(state, snapshot)
+    saved_views = views.saved_views(state, matched)
     for parameter, record in matched.items():
-        check_record(parameter, record)
+        check_record(saved_views[parameter][1] if parameter in saved_views else parameter, record)
     write_extra = extra and _checked_extra(state, extra)
     scalars = {**state.scalars.initial, "learning_rate": state.scalars.values()["learning_rate"], **snapshot.scalars}
     if not state.rate_is_number:
@@ -65,6 +67,7 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
     def write() -> None:
         change_settings(state, "weight_decay", state.settings, assignments)  # the last thing that can refuse
         state.partly_restored = True
+        views.adopt(state, saved_views)
         for parameter in state.parameters.values():
             if parameter in matched:
                 write_record(parameter.state, matched[parameter], steps)
@@ -166,7 +169,9 @@ def _deferred(state: OptimizerState, record: Record, steps: int, unverified: boo
         on_host = ParameterState(record.identity.path, specs)
     write_record(on_host, record, steps)
     on_host.last_step = steps if record.last_step is None else record.last_step
-    return DeferredParameter(record.identity, record.algorithm, on_host, record.excluded, unverified)
+    return DeferredParameter(
+        record.identity, record.algorithm, on_host, record.excluded, unverified, record.kind, record.axes
+    )
 
 
 def _warn_of_differences(state: OptimizerState, snapshot: Snapshot, scalars: Mapping[str, float]) -> None:

@@ -9,7 +9,7 @@ import pydantic_core
 from pydantic import Field
 
 from ..schema import LARGEST_COUNT, Count, Flag, Items, Name, SavedShape, Schema, validated
-from ..structure.identity import SavedIdentity
+from ..structure.identity import SavedIdentity, SavedLayout
 from ..versions import check_version
 
 LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 350
@@ -22,7 +22,7 @@ INTEGER_TYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in 
 ARRAY_TYPES = (*PACKED_TYPES, *INTEGER_TYPES)
 
 
-class SavedVariable(SavedIdentity):
+class SavedVariable(SavedLayout):
     algorithm: Name | None = None  # from format 2, as is `last_step`
     first_step: Count
     last_step: Count | None = None

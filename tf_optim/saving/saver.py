@@ -50,7 +50,12 @@ def _record(
     slots = {name: own.read(name) for name in own.specs}
     # A user may have set `iterations` back, and the file must load all the same.
     first_step, last_step = min(own.first_step, steps), own.last_step and min(own.last_step, steps)
-    return Record(identity, algorithm, slots, first_step, last_step, excluded, backup.values if backup else {})
+    record = Record(identity, algorithm, slots, first_step, last_step, excluded, backup.values if backup else {})
+    if isinstance(parameter, DeferredParameter):
+        record.kind, record.axes = parameter.kind, parameter.axes
+    elif parameter.config.rule.specialize:
+        record.kind, record.axes = parameter.info.kind, parameter.info.axes
+    return record
 
 
 def deferred_record(parameter: DeferredParameter, steps: int) -> Record:

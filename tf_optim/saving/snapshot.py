@@ -29,6 +29,8 @@ class Record:
     last_step: int | None = None
     excluded: bool = False
     backup: dict[str, Any] = field(default_factory=dict)  # "stash" in a file
+    kind: str | None = None  # as in `ParameterInfo`, for a rule that reads it
+    axes: str | None = None
 
     @property
     def is_frozen(self) -> bool:
@@ -62,6 +64,7 @@ class Snapshot:
                 {
                     **record.identity.to_json(),
                     "algorithm": record.algorithm,
+                    **({"kind": record.kind, "axes": record.axes} if record.kind else {}),
                     "first_step": record.first_step,
                     "last_step": record.last_step,
                     "excluded": record.excluded,
@@ -132,6 +135,8 @@ class SavedState(NamedTuple):
                 line.last_step,
                 line.excluded,
                 arrays(f"{index}.stash", line.stash),
+                line.kind,
+                line.axes,
             )
             for index, line in enumerate(manifest.variables)
         ]

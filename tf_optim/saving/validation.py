@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..rule import Shape
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from ..state.parameter_state import LISTED
@@ -76,14 +77,25 @@ def check_backup(parameter: Parameter, record: Record) -> None:
         raise _mismatch(f"The `stash` of {parameter.info.path} has {saved}, but this optimizer needs {needed}.")
 
 
-def check_record(parameter: Parameter, record: Record) -> None:
-    if record.algorithm != (own := parameter.config.algorithm.name):
-        raise _mismatch(f"It has {record.algorithm}'s state for {parameter.info.path}, which {own} trains here.")
+def _slot_shapes(parameter: Parameter, record: Record) -> tuple[dict[str, Shape], dict[str, Shape]]:
+    """The needed ones and the saved ones."""
     needed = {slot.name: slot.shape for slot in parameter.specs}
     saved = {name: tuple(value.shape) for name, value in record.slots.items()}
     if LISTED not in needed.keys() & saved.keys():  # the mask comes and goes with `lazy`
         needed.pop(LISTED, None)
         saved.pop(LISTED, None)
+    return needed, saved
+
+
+def slots_fit(parameter: Parameter, record: Record) -> bool:
+    needed, saved = _slot_shapes(parameter, record)
+    return needed == saved
+
+
+def check_record(parameter: Parameter, record: Record) -> None:
+    if record.algorithm != (own := parameter.config.algorithm.name):
+        raise _mismatch(f"It has {record.algorithm}'s state for {parameter.info.path}, which {own} trains here.")
+    needed, saved = _slot_shapes(parameter, record)
     if needed != saved:
         raise _mismatch(f"For {parameter.info.path} it has {saved}, but this optimizer's settings need {needed}.")
     check_backup(parameter, record)

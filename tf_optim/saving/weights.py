@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arguments import STEPS
 from ..state.optimizer_state import OptimizerState
-from . import extra_state, loader, saver
+from . import extra_state, loader, saver, views
 from .manifest import parse
 from .snapshot import SavedState, Snapshot
 
@@ -60,10 +60,21 @@ def set_weights(state: OptimizerState, weights: Sequence[Any]) -> None:
 
 
 def _by_position(state: OptimizerState, values: list[Any]) -> tuple[SavedState, Snapshot | None]:
-    """Takes a plain list in the layout of the present state."""
+    """Takes a plain list in the layout of the present state, or else in that of the first release's matrix views."""
     present = saver.take_snapshot(state)
     if not present.records:
         raise ValueError("Build the optimizer before `set_weights`, or pass the very list from `get_weights`.")
+    try:
+        return _in_layout_of(state, present, values)
+    except ValueError as error:
+        try:
+            slots = values[len(state.scalar_names[0]) :]
+            return _in_layout_of(state, views.in_released_views(state, present, slots), values)
+        except ValueError:
+            raise error from None
+
+
+def _in_layout_of(state: OptimizerState, present: Snapshot, values: list[Any]) -> tuple[SavedState, Snapshot | None]:
     (names, later), arrays, count = _names(state, present), present.arrays(), len(present.records)
     first_steps = [f"first_step.{index}" for index in range(count)]
     arrays.update(dict.fromkeys(first_steps, np.zeros(())))

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from .. import rates
-from ..groups import ParameterGroups
+from ..groups import Assignment, ParameterGroups
 from ..rule import Tensor
 from ..scopes import Strategy, detached, scope
 from ..update.algorithm import Algorithm
@@ -102,6 +102,14 @@ class OptimizerState:
         shared = [scalar for scalars in self.shared_scalars.values() for scalar in scalars.values()]
         leading = ["iteration", *["learning_rate"] * self.rate_is_number, *(x.name for x in shared if not x.appended)]
         return leading, ["skipped_steps", "skipped_in_a_row", *(x.name for x in shared if x.appended)]
+
+    def new_parameter(
+        self, variable: Any, assignment: Assignment, settings: Mapping[str, Any] | None = None
+    ) -> Parameter:
+        """Without state, and not yet one of `parameters`. `settings` replace the optimizer's."""
+        info, settings = self.groups.info(variable, assignment), settings or self.settings
+        options = self.groups.options(assignment, info, self.algorithm, settings, self.rate_is_number)
+        return Parameter(variable, info, options)
 
     def default_variables(self) -> list[Any]:
         """The variables of `apply(grads)`, in order."""

@@ -103,6 +103,8 @@ class DeferredParameter(NamedTuple):
     state: ParameterState  # on the host
     excluded: bool  # from weight decay
     unverified: bool  # no state from its file has matched a variable yet
+    kind: str | None  # as in `ParameterInfo`
+    axes: str | None
 
     def valid_backup(self, steps: int) -> WeightBackup | None:
         backup = self.state.backup

@@ -54,9 +54,7 @@ def change_settings(
         raise ValueError(f"`{what}` sets the starting state. Pass it to the constructor of a new optimizer.")
     changes = []
     for old in state.parameters.values():
-        assignment = assignments.of(old.variable)
-        options = state.groups.options(assignment, old.info, state.algorithm, settings, state.rate_is_number)
-        new = Parameter(old.variable, old.info, options)
+        new = state.new_parameter(old.variable, assignments.of(old.variable), settings)
         if _needs_other_state(old, new, what):
             raise ValueError(
                 f"This change of `{what}` needs other state than the optimizer was built with. "

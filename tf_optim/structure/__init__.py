@@ -1,1 +1,1 @@
-"""What a model tells of each variable: where it is stored, its depth, and how to recognize it after a reload."""
+"""What a model tells of each variable: its kind, its axes, its depth, and how to recognize it after a reload."""

@@ -1,174 +1,157 @@
-"""How far each variable of a model is from its output, for layer decay.
-
-A depth is a layer with weights, or a transformer block. A normalization shares its neighbour's depth, and a
-nested model or a stack of blocks counts for as many depths as it has.
-"""
+"""How far each variable is from its model's output, and which variables are the output layer's."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import keras
-import tensorflow as tf
-
-from ..scopes import detached
-from .variables import key, storage, weights_of
-
-Heights = dict[int, int]  # by variable key; 0 is the head
+from ..parameter_info import EMBEDDING, HEAD, KERNEL
+from .blocks import CONVOLUTIONS, Block, attends, find_blocks, layer_letter, residual_blocks
+from .graph import Graph, Node
+from .variables import key
 
 
-def _is_norm(layer: Any) -> bool:
-    return "Norm" in type(layer).__name__ and not _children(layer)
+class Depths(NamedTuple):
+    of: dict[int, int]  # by the variable's key: the most blocks on any way from it to an output
+    head: set[int]  # the keys of the output layers' variables
 
 
-def _children(layer: Any) -> list[Any]:
-    """The layers with weights that `layer` holds directly."""
-    if isinstance(layer, keras.Model):
-        return [child for child in layer.layers if child.weights]
-    found: dict[int, Any] = {}
-    for value in vars(layer).values():
-        for item in keras.tree.flatten(value) if isinstance(value, list | tuple | dict) else [value]:
-            if isinstance(item, keras.Layer | tf.Module) and item is not layer and weights_of(item):
-                found[id(item)] = item
-    return list(found.values())
+def read_depths(graph: Graph) -> Depths:
+    nodes = _leading_to_outputs(graph)
+    layers, tied = _layers(graph, nodes)
+    residuals = residual_blocks(nodes, layers)
+    hidden = {node for found in residuals if not found.shortcut or attends(found.nodes) for node in found.nodes}
+    heads = {node: own for node in _last(nodes, layers, tied) if node not in hidden and (own := _head(graph, node))}
+    blocks = find_blocks(nodes, layers, residuals, heads)
+
+    depths = dict.fromkeys(blocks, 0)
+    for block in reversed(blocks):
+        for source in block.sources:
+            depths[source] = max(depths[source], depths[block] + 1)
+    block_of = {node: block for block in blocks for node in block.nodes}
+    found: dict[int, int] = {}
+    for node, block in _with_neighbours(graph.nodes, block_of, depths).items():
+        found.update({x: max(found.get(x, 0), depths[block]) for x in map(key, node.variables)})
+    deepest = max(depths.values(), default=0)
+    # A variable that no call was seen to use is most likely a part of the input, as a class token is.
+    of = {own: found.get(own, deepest) for own in map(key, graph.model.variables)}
+    return Depths(of, {key(x) for own in heads.values() for x in own if deepest and not of[key(x)]})
 
 
-def all_layers(layer: Any) -> list[Any]:
-    """`layer` and every layer with weights inside it, each once."""
-    found = {id(inner): inner for child in _children(layer) for inner in all_layers(child)}
-    return [layer, *found.values()]
+def _leading_to_outputs(graph: Graph) -> list[Node]:
+    live = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.sources)
+    # A model that only adds losses returns nothing that was trained.
+    return [node for node in graph.nodes if node in live] if any(x.variables for x in live) else graph.nodes
 
 
-def _attentions(layer: Any) -> int:
-    inner = sum(map(_attentions, _children(layer)))
-    return inner or int("Attention" in type(layer).__name__)
+def _matrices(graph: Graph, variables: Iterable[Any]) -> list[int]:
+    return [key(x) for x in variables if graph.layouts[key(x)].kind in (KERNEL, HEAD, EMBEDDING)]
 
 
-def _is_stack(layer: Any) -> bool:
-    """Whether a nested layer counts for more than one depth."""
-    children, attentions = _children(layer), _attentions(layer)
-    if any(isinstance(child, keras.layers.Embedding) for child in children) and attentions:
-        return True
-    if attentions:
-        # A decoder block has two attention layers; a stack has blocks, which hold more than attention.
-        return attentions > 2 or (attentions == 2 and any(_is_block(c) or _is_stack(c) for c in children))
-    kinds = Counter(type(child) for child in children if _children(child))
-    repeats = any(count > 1 for count in kinds.values()) and not isinstance(layer, keras.layers.Bidirectional)
-    return isinstance(layer, keras.Model) or repeats or any(isinstance(child, keras.Model) for child in children)
-
-
-def _is_block(layer: Any) -> bool:
-    return any(map(_attentions, _children(layer)))
-
-
-def _mentions(config: Any) -> Iterator[str]:
-    if isinstance(config, dict) and "keras_history" in config:
-        yield config["keras_history"][0]
-    elif isinstance(config, dict | list | tuple):
-        for item in config.values() if isinstance(config, dict) else config:
-            yield from _mentions(item)
-
-
-def _consumers(model: Any) -> dict[str, set[str]] | None:
-    """For a functional model, the operations that read each operation's output, by name."""
-    if isinstance(model, keras.Sequential) or not hasattr(model, "operations"):
-        return None
-    try:
-        nodes = model.get_config()["layers"]
-    except (NotImplementedError, KeyError):  # a layer without a config, or a subclass with its own
-        return None
-    consumers: dict[str, set[str]] = {node["name"]: set() for node in nodes}
+def _layers(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Node, None], set[Node]]:
+    """The nodes that count for a depth, and those that use a matrix again that the data has passed already."""
+    matrices = {node: _matrices(graph, node.variables) for node in nodes}
+    calls = Counter(own for each in matrices.values() for own in each)
+    bits = {own: 1 << i for i, own in enumerate(own for own, count in calls.items() if count > 1)}
+    passed: dict[Node, int] = {}  # a set of `bits`
+    layers, tied = dict[Node, None](), set()
     for node in nodes:
-        for source in _mentions(node["inbound_nodes"]):
-            consumers.setdefault(source, set()).add(node["name"])
-    return consumers
+        before = 0
+        for source in node.sources:
+            before |= passed[source]
+        again = [own for own in matrices[node] if bits.get(own, 0) & before]
+        if len(again) < len(matrices[node]):
+            layers[node] = None
+        if again:
+            tied.add(node)
+        passed[node] = before | sum(bits.get(own, 0) for own in matrices[node])
+    return layers, tied
 
 
-def _in_running_order(layers: list[Any]) -> list[Any]:
-    """A subclassed model lists its layers as they were assigned, but builds them as it first calls them."""
-    firsts = [storage(weights_of(layer)[0]) for layer in layers]
-
-    def in_order_of_creation() -> Sequence[Any]:
-        with tf.GradientTape() as tape:
-            tape.watch([value for value in firsts if value.dtype.is_floating])
-        return list(tape.watched_variables())
-
-    created = {id(value): rank for rank, value in enumerate(detached(in_order_of_creation))}
-    if not all(id(value) in created for value in firsts):
-        return layers
-    ranks = {id(layer): created[id(value)] for layer, value in zip(layers, firsts, strict=True)}
-    return sorted(layers, key=lambda layer: ranks[id(layer)])
+def _last(nodes: Sequence[Node], layers: Collection[Node], tied: Collection[Node]) -> list[Node]:
+    """The layers that no other follows. A convolution with a normalization after it ends a backbone, not a head."""
+    followed, normalized = set(), set()
+    for node in reversed(nodes):
+        if node in layers or node in tied or node in followed:
+            followed.update(node.sources)
+        if node in normalized or (node.tree and node.tree.is_norm):
+            normalized.update(node.sources)
+    last = [node for node in layers if node not in followed and node not in tied]
+    return [node for node in last if not (node in normalized and layer_letter(node) in CONVOLUTIONS)]
 
 
-def _blocks(layers: list[Any], consumers: dict[str, set[str]] | None) -> list[list[Any]]:
-    """Joins the bare layers of each transformer block, and each normalization with its neighbour."""
-    bare = [i for i, layer in enumerate(layers) if _attentions(layer) and not _is_block(layer)]
-    joined = {i for i, layer in enumerate(layers) if i and _is_norm(layer)}  # with the layer before
-    for start, following in zip(bare, [*bare[1:], len(layers)], strict=False):
-        if start and _is_norm(layers[start - 1]):
-            # A norm in front of attention opens the block, unless its output is also the residual stream.
-            readers = consumers[layers[start - 1].name] if consumers else ()
-            opens = len(readers) == 1 if consumers else _is_norm(layers[max(bare[0] - 1, 0)])
-            if opens:
-                joined = (joined - {start - 1}) | {start}
-        feed_forward = [i for i in range(start + 1, following) if not _is_norm(layers[i])]
-        if following < len(layers):
-            taken = len(feed_forward)
-        elif len(bare) > 1:
-            taken = sum(not _is_norm(layer) for layer in layers[bare[-2] + 1 : start])
-        else:
-            taken = 1 if feed_forward and _children(layers[feed_forward[0]]) else 2
-            taken = taken if len(feed_forward) > taken else 0  # the last layer is the head
-        joined.update(feed_forward[:taken])
-    blocks: list[list[Any]] = []
-    for i, layer in enumerate(layers):
-        source = _source(layer, layers, consumers) if consumers and _is_norm(layer) and i in joined else None
-        owner = next((block for block in blocks if any(x is source for x in block)), None)
-        if i in joined:
-            (owner if owner is not None and not bare else blocks[-1]).append(layer)
-        else:
-            blocks.append([layer])
-    return blocks
+def _head(graph: Graph, node: Node) -> list[Any]:
+    """The variables of the output layer in one of the last nodes, if it has one."""
+    tree, variables = node.tree, node.variables
+    if tree and tree.attentions:
+        return []
+    if tree and tree.children:
+        parts = [x for x in tree.walk() if x.is_norm or _matrices(graph, x.own)]
+        variables = max(parts, key=lambda x: graph.ages.get(key(x.own[0]), 0)).own
+    matrices = _matrices(graph, variables)
+    return variables if matrices and all(graph.layouts[own].kind != EMBEDDING for own in matrices) else []
 
 
-def _source(layer: Any, layers: Sequence[Any], consumers: dict[str, set[str]]) -> Any:
-    return next((other for other in layers if layer.name in consumers.get(other.name, ())), None)
+class _Neighbours(NamedTuple):
+    """The nearest blocks on one side of a node, and what lies between."""
+
+    blocks: frozenset[Block] = frozenset()
+    between: frozenset[str] = frozenset()
 
 
-def heights(model: Any) -> Heights:
-    """For each variable of `model`, the number of depths between it and the output."""
-    consumers, layers = _consumers(model), _children(model)
-    if not isinstance(model, keras.Sequential) and not hasattr(model, "operations"):
-        layers = _in_running_order(layers)
-    blocks = _blocks(layers, consumers)
-    block_of = {layer.name: index for index, block in enumerate(blocks) for layer in block}
-    tops: dict[int, int] = {}  # for each block, the height of whatever feeds it
-    result: Heights = {}
-    for index, block in reversed(list(enumerate(blocks))):
-        after = _next_blocks(block, block_of, consumers) if consumers else {index + 1}
-        base = max((tops[other] for other in after if other in tops), default=0)
-        inner = heights(block[0]) if _is_stack(block[0]) else {}
-        for layer in block:
-            for variable in weights_of(layer):
-                height = base + inner.get(key(variable), 0)
-                result[key(variable)] = max(result.get(key(variable), 0), height)
-        tops[index] = base + max(inner.values(), default=0) + 1
-    # A model's own variables, such as a class token or positions, belong to its input.
-    deepest = max(result.values(), default=0)
-    return {key(variable): result.get(key(variable), deepest) for variable in weights_of(model)}
-
-
-def _next_blocks(block: list[Any], block_of: dict[str, int], consumers: dict[str, set[str]]) -> set[int]:
-    own, found = block_of[block[0].name], set()
-    open_names = [layer.name for layer in block]
-    seen = set(open_names)
-    while open_names:
-        for name in consumers.get(open_names.pop(), set()) - seen:
-            seen.add(name)
-            if block_of.get(name, own) == own:
-                open_names.append(name)
-            else:
-                found.add(block_of[name])
+def _neighbours(
+    nodes: Iterable[Node], beside: Callable[[Node], Sequence[Node]], block_of: Mapping[Node, Block]
+) -> dict[Node, _Neighbours]:
+    found: dict[Node, _Neighbours] = {}
+    for node in nodes:
+        if node in block_of:
+            block = block_of[node]
+            found[node] = _Neighbours(frozenset([block]), frozenset(["join"] if len(node.sources) > 1 else []))
+            continue
+        near = [found[other] for other in beside(node)]
+        passes = {"pool"} if "pool" in node.operation else set()
+        passes |= {"global"} if "global" in node.operation else set()
+        blocks = frozenset(block for each in near for block in each.blocks)
+        found[node] = _Neighbours(blocks, frozenset(passes.union(*(each.between for each in near))))
     return found
+
+
+def _with_neighbours(
+    nodes: Sequence[Node], block_of: Mapping[Node, Block], depths: Mapping[Block, int]
+) -> dict[Node, Block]:
+    """`block_of`, and the block of each normalization, position table or unused layer that lies outside them."""
+    consumers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for source in node.sources:
+            consumers[source].append(node)
+    before = _neighbours(nodes, lambda node: node.sources, block_of)
+    after = _neighbours(reversed(nodes), consumers.__getitem__, block_of)
+    result = dict(block_of)
+    for node in (node for node in nodes if node.variables and node not in block_of):
+        # A variable that is a source of its own, such as a position table, goes with what it is added to.
+        join = next((x for x in _downstream(node, consumers, block_of) if before[x].blocks), node)
+        earlier, later = before[join], after[node].blocks
+        if later and (not earlier.blocks or _opens(earlier.between, later)):
+            result[node] = max(later, key=depths.__getitem__)
+        elif earlier.blocks:
+            result[node] = min(earlier.blocks, key=depths.__getitem__)
+    return result
+
+
+def _downstream(node: Node, consumers: Mapping[Node, list[Node]], block_of: Collection[Node]) -> Iterable[Node]:
+    while node not in block_of:
+        yield node
+        if not consumers[node]:
+            return
+        node = consumers[node][0]
+
+
+def _opens(passed: Collection[str], later: Collection[Block]) -> bool:
+    """Whether a normalization belongs to the block after it: a head's, or a convolution's pre-activation."""
+    block = next(iter(later))
+    convolves = len(later) == 1 and block.letter != "H" and any(layer_letter(x) in CONVOLUTIONS for x in block.nodes)
+    return "global" in passed or (convolves and ("join" in passed or ("pool" in passed and block.letter[0] == "R")))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
+import pydantic
 import tensorflow as tf
 
 from ..rule import Shape
@@ -52,6 +53,19 @@ class SavedIdentity(Schema):
     @property
     def identity(self) -> Identity:
         return Identity(self.path, tuple(self.shape), self.dtype, self.trainable, self.fingerprint)
+
+
+class SavedLayout(SavedIdentity):
+    """With the variable's kind and axes, which format 1 lacks."""
+
+    kind: Literal["kernel", "head", "embedding", "position", "bias", "norm"] | None = None
+    axes: Annotated[str, pydantic.Field(strict=True, pattern="^[sio]*$")] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _fits_the_shape(self) -> SavedLayout:
+        if (self.kind is None) != (self.axes is None) or (self.axes is not None and len(self.axes) != len(self.shape)):
+            raise ValueError("`kind` and `axes` go together, and `axes` has a letter for each axis")
+        return self
 
 
 def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Identity]:

@@ -1,0 +1,108 @@
+"""A model's layers as a tree, each with the variables that are its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ..scopes import detached
+from .variables import is_layer, key, storage, weights_of
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """The layers that `layer` holds directly."""
+    if isinstance(layer, keras.Model):
+        return list(layer.layers)
+    found: dict[int, Any] = {}
+    values = list(vars(layer).values())
+    for value in values:
+        if isinstance(value, list | tuple | dict):
+            values += value.values() if isinstance(value, dict) else value
+        elif is_layer(value) and value is not layer and not isinstance(value, keras.Metric):
+            found[id(value)] = value
+    return list(found.values())
+
+
+def all_layers(layer: Any) -> list[Any]:
+    """`layer` and every layer inside it, each once."""
+    layers, seen = [layer], {id(layer)}
+    for outer in layers:
+        inner = [each for each in sublayers(outer) if id(each) not in seen]
+        seen.update(map(id, inner))
+        layers += inner
+    return layers
+
+
+class LayerTree:
+    """A layer and the layers with weights inside it. A layer that several others hold has one tree."""
+
+    def __init__(self, layer: Any, known: dict[int, LayerTree] | None = None) -> None:
+        self.layer, self.variables = layer, weights_of(layer)
+        self.known = {} if known is None else known  # all trees of the model, by their layer's id
+        self.known[id(layer)] = self
+        inner = [self.known.get(id(x)) or LayerTree(x, self.known) for x in sublayers(layer)]
+        # One that is still being read is a layer further out, which this one refers back to.
+        self.children: list[LayerTree] = [child for child in inner if child.variables and hasattr(child, "own")]
+        held = {key(variable) for child in self.children for variable in child.variables}
+        self.own = [variable for variable in self.variables if key(variable) not in held]
+
+    def walk(self) -> Iterator[LayerTree]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    @property
+    def trainable(self) -> bool:
+        return any(variable.trainable for variable in self.variables)
+
+    @property
+    def is_norm(self) -> bool:
+        return not self.children and any("Norm" in cls.__name__ for cls in type(self.layer).__mro__)
+
+    @cached_property
+    def attentions(self) -> int:
+        """The attention layers in it, itself included."""
+        inner = sum(child.attentions for child in self.children)
+        return inner or int("Attention" in type(self.layer).__name__)
+
+    @property
+    def is_transformer_block(self) -> bool:
+        """It holds more than attention. A stack of such blocks counts as one, too."""
+        return any(child.attentions for child in self.children) and len(self.children) > 1
+
+    @cached_property
+    def is_container(self) -> bool:
+        """Whether it may have several depths. Any other layer has one at most."""
+        children = self.children
+        if isinstance(self.layer, keras.Model) or any(child.is_container for child in children):
+            return True
+        if self.attentions:  # a decoder block has two attention layers
+            tables = any(isinstance(child.layer, keras.layers.Embedding) for child in children)
+            nested = any(child.is_transformer_block for child in children)
+            return self.attentions > 2 or nested or (tables and any(child.attentions for child in children))
+        classes = Counter(type(child.layer) for child in children if child.children)
+        return any(count > 1 for count in classes.values()) and not isinstance(self.layer, keras.layers.Bidirectional)
+
+
+def creation_order(variables: Sequence[Any]) -> dict[int, int]:
+    """The rank of each float variable, by its key. Layers create their variables when they are first called."""
+
+    def watched() -> Sequence[Any]:
+        with tf.GradientTape() as tape:  # it sorts what it watches by age
+            tape.watch([value for value in map(storage, variables) if value.dtype.is_floating])
+        return list(tape.watched_variables())
+
+    ranks = {id(value.handle): rank for rank, value in enumerate(detached(watched))}
+    return {key(x): ranks[id(handle)] for x in variables for handle in handles(x)[:1] if id(handle) in ranks}
+
+
+def handles(variable: Any) -> list[tf.Tensor]:
+    """That of each replica's copy."""
+    value = storage(variable)
+    strategy = getattr(value, "distribute_strategy", None)
+    return [copy.handle for copy in (strategy.experimental_local_results(value) if strategy else [value])]

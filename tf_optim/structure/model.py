@@ -1,0 +1,34 @@
+"""Reads a model once, and tells each variable's kind, axes and depth."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..parameter_info import HEAD, KERNEL
+from .depth import Depths, read_depths
+from .graph import Graph
+from .layers import LayerTree
+from .layouts import read_layouts
+from .names import Layout, guess
+from .variables import key, path_of
+
+
+class ModelStructure(NamedTuple):
+    """It keeps no layer alive. Without a model it is empty, and goes by names."""
+
+    variables: list[Any] = []  # keeps the keys valid
+    layouts: dict[int, Layout] = {}
+    depths: Depths = Depths({}, set())
+
+    @classmethod
+    def read(cls, model: Any, with_depths: bool) -> ModelStructure:
+        """Depths need the model's graph, and a subclassed model shows that only in a trace."""
+        tree = LayerTree(model)
+        layouts = read_layouts(tree)
+        depths = read_depths(Graph(tree, layouts)) if with_depths and tree.variables else Depths({}, set())
+        tree.known.clear()  # a cycle, through which the model would outlive its last user
+        return cls(tree.variables, layouts, depths)
+
+    def layout(self, variable: Any, head: bool) -> Layout:
+        layout = self.layouts.get(key(variable)) or guess(path_of(variable), tuple(variable.shape))
+        return layout._replace(kind=HEAD) if head and layout.kind == KERNEL else layout

@@ -1,0 +1,132 @@
+"""Traces a layer's `call`, to see what it does with its variables. Nothing runs, and the layer stays as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from ..scopes import detached
+from .layers import all_layers, handles
+from .variables import key, weights_of
+
+_STOP_GRADIENTS = ("StopGradient", "ZerosLike", "OnesLike")
+_USE_WITHOUT_DATA = ("ResourceGather", "GatherV2", "Tile", "BroadcastTo")
+
+
+class Weight(NamedTuple):
+    """A tensor that comes from one variable and no data."""
+
+    key: int
+    axes: tuple[int, ...] | None  # the variable's axis behind each of the tensor's; None if they have been mixed
+
+
+class Use(NamedTuple):
+    """An operation where a variable meets data."""
+
+    operation: tf.Operation
+    operand: int
+    weight: Weight
+
+
+class Trace(NamedTuple):
+    graph: Any  # a FuncGraph
+    uses: list[Use]
+    sources: dict[tf.Operation, list[tf.Operation]]  # for each operation on data, those that its gradient reaches
+
+
+def trace(layer: Any) -> Trace | None:
+    """None if the layer does not know its inputs' shapes, or cannot be traced from them."""
+    config = layer.get_build_config() if isinstance(layer, keras.Layer) else None
+    if not config or not (shapes := config.get("shapes_dict") or {"": config.get("input_shape")}):
+        return None
+    for dtype in (tf.float32, tf.int32):  # Keras keeps no types
+        with contextlib.suppress(Exception), _restoring(layer):  # `call` is the user's code, and may raise anything
+            return _follow(detached(_graph, layer, shapes, dtype), weights_of(layer))
+    return None
+
+
+@contextlib.contextmanager
+def _restoring(layer: Any) -> Iterator[None]:
+    """A traced `call` may leave its tensors in the layers: as losses, or in attributes."""
+    attributes = [(vars(each), dict(vars(each))) for each in all_layers(layer)]
+    lists = [(x, list(x)) for _, before in attributes for x in before.values() if isinstance(x, list)]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for now, before in attributes:
+            now.update(before)
+            for name in now.keys() - before.keys():
+                del now[name]
+        for items, contents in lists:
+            if list(map(id, items)) != list(map(id, contents)):
+                items[:] = contents
+
+
+def _no_new_variables(*args: Any, **kwargs: Any) -> None:
+    raise ValueError("The layer is not fully built.")
+
+
+def _specs(shapes: Any, dtype: tf.DType) -> Any:
+    if isinstance(shapes, dict):
+        return {name: _specs(each, dtype) for name, each in shapes.items()}
+    if all(size is None or isinstance(size, int) for size in shapes):
+        return tf.TensorSpec(list(shapes), dtype)
+    return [_specs(each, dtype) for each in shapes]
+
+
+def _graph(layer: Any, shapes: dict[str, Any], dtype: tf.DType) -> Any:
+    def call(arguments: dict[str, Any]) -> list[Any]:
+        named = {name.removesuffix("_shape"): value for name, value in arguments.items()}
+        with tf.variable_creator_scope(_no_new_variables):
+            outputs = layer(*named.values()) if len(named) == 1 else layer(**named)
+        return [each for each in keras.tree.flatten(outputs) if tf.is_tensor(each)]
+
+    specs = {name or "input": _specs(each, dtype) for name, each in shapes.items()}
+    return tf.function(call, autograph=False).get_concrete_function(specs).graph
+
+
+def _follow(graph: Any, variables: list[Any]) -> Trace:
+    """Follows each variable from its handle to where it meets data."""
+    owners = {id(handle): variable for variable in variables for handle in handles(variable)}
+    weights: dict[str, list[Weight]] = {
+        inside.name: [Weight(key(variable), tuple(range(len(variable.shape))))]
+        for outside, inside in graph.captures
+        if (variable := owners.get(id(outside))) is not None
+    }
+    captured = {inside.name for _, inside in graph.captures}
+    result = Trace(graph, [], {x.op: [] for x in graph.inputs if x.name not in captured})
+    for operation in graph.get_operations():
+        if operation.type in _STOP_GRADIENTS:
+            result.sources[operation] = []
+            continue
+        read = [Use(operation, i, each) for i, x in enumerate(operation.inputs) for each in weights.get(x.name, ())]
+        data = [x for x in operation.inputs if x.op in result.sources]
+        floats = [x.op for x in data if not (x.dtype.is_integer or x.dtype.is_bool or x.dtype == tf.string)]
+        if read and not floats and operation.type not in _USE_WITHOUT_DATA:
+            for output in (x for x in operation.outputs if not x.dtype.is_integer):
+                weights[output.name] = list(dict.fromkeys(_carried(use, output) for use in read))
+        elif read or data:
+            result.sources[operation] = list(dict.fromkeys(floats))
+            result.uses.extend(read)
+    return result
+
+
+def _carried(use: Use, output: tf.Tensor) -> Weight:
+    operation, (own, axes), given = use.operation, use.weight, use.operation.inputs[use.operand]
+    if axes is None or given.dtype == tf.resource or output.shape.rank is None:
+        return use.weight
+    if operation.type == "Transpose":
+        order = tf.get_static_value(operation.inputs[1])
+        return Weight(own, None if order is None else tuple(axes[i] for i in order))
+    if given.shape.rank == output.shape.rank and (operation.type != "Reshape" or given.shape == output.shape):
+        return use.weight
+    if given.shape.rank and given.shape[1:] == output.shape:  # one matrix of a stack
+        return Weight(own, axes[1:])
+    return Weight(own, None)
