@@ -42,6 +42,7 @@ OPTIONS = [  # one of each line, or none
         {"groups": [{"params": "table", "lr_scale": 2.0, "weight_decay": 0.0}]},
         {"groups": [{"params": "table", "optimizer": "RowWiseAdagrad", "lr": 0.1}]},
         {"groups": [{"params": "dense", "optimizer": "Prodigy", "lr": 1.0, "d0": 0.01}]},
+        {"groups": [{"params": "dense", "axes": "oi"}, {"params": "table", "kind": "position"}]},
     ],
 ]
 OWN_OPTIONS = {

@@ -38,7 +38,7 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
         assignments = state.groups.with_saved_exclusions(state.groups.assign(new, frozen=frozen), excluded)
         saved = detached(lambda: {i: saver.deferred_record(each, steps) for i, each in restored.items()})
         assignments = _with_saved_views(state, assignments, [(new[i], record) for i, record in saved.items()])
-        parameters = describe(state, new, assignments)
+        parameters = _describe(state, new, assignments)
         records = {parameters[i]: record for i, record in saved.items()}
         for parameter, record in records.items():
             check_record(parameter, record)
@@ -59,7 +59,14 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
     state.commit(everything.values(), left)
 
 
-def describe(state: OptimizerState, variables: Sequence[Any], assignments: Assignments) -> list[Parameter]:
+def preview(state: OptimizerState, variables: Sequence[Any]) -> list[Parameter]:
+    """The parameters that a build would create, without their state."""
+    restored = _match_deferred(state, variables).items()
+    records = [(variables[i], saver.deferred_record(each, state.steps)) for i, each in restored]
+    return _describe(state, variables, _with_saved_views(state, state.groups.assign(variables), records))
+
+
+def _describe(state: OptimizerState, variables: Sequence[Any], assignments: Assignments) -> list[Parameter]:
     """Checked parameters, with their shards but without state, for variables that have none."""
     parameters = []
     for variable in variables:

@@ -36,7 +36,7 @@ def describe(state: OptimizerState) -> list[dict[str, Any]]:
         variables = state.default_variables()
         if not variables:
             raise ValueError("The optimizer knows no variables yet: call `build(model.trainable_variables)` first.")
-        parameters = building.describe(state, variables, state.groups.assign(variables))
+        parameters = building.preview(state, variables)
     rates, names = state.learning_rates().numpy().tolist(), state.groups.names
     lines = []
     for parameter in parameters:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .graph import Node
+from .graph import Node, downstream
 from .layouts import DEPTHWISE, SEPARABLE
 from .residuals import WHOLE_BLOCK, Residual, find_residuals
 
@@ -34,11 +34,13 @@ _ONE_DEPTH = re.compile(
 CONVOLUTIONS = "SPD"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Block:
     letter: str
     nodes: list[Node]
+    fork: Node | None = None  # of a residual block
     sources: set[Block] = field(default_factory=set)
+    trunk: set[Block] = field(default_factory=set)  # its sources but for side inputs, as an encoder's to a decoder
 
 
 def layer_letter(node: Node) -> str:
@@ -62,10 +64,7 @@ def residual_blocks(nodes: Sequence[Node], layers: Collection[Node]) -> list[Res
         inner = [x for x in node.tree.walk() if x.own and not x.is_norm] if node.tree else [node]
         return max(min(len(inner), WHOLE_BLOCK), 1)
 
-    hidden: set[Node] = set()  # the nodes in or after a layer
-    for node in nodes:
-        if node in layers or not hidden.isdisjoint(node.sources):
-            hidden.add(node)
+    hidden = {*layers, *downstream(nodes, layers)}
 
     def is_two_towers(found: Residual) -> bool:
         """A wide and a deep part on the raw input, each of which has its own depths."""
@@ -94,7 +93,7 @@ def find_blocks(
     """Each comes after its sources."""
     block_of = {node: Block(layer_letter(node), [node]) for node in layers}
     for found in residuals:
-        block_of.update(dict.fromkeys(found.nodes, Block(_residual_letter(found, layers), found.nodes)))
+        block_of.update(dict.fromkeys(found.nodes, Block(_residual_letter(found, layers), found.nodes, found.fork)))
     for node in heads:
         block_of[node].letter = "H"
     return _join_chains(_linked(nodes, block_of))
@@ -106,6 +105,7 @@ def _linked(nodes: Sequence[Node], block_of: Mapping[Node, Block]) -> list[Block
         nearest[node] = set().union(*(nearest[source] for source in node.sources))
         if block := block_of.get(node):
             block.sources |= nearest[node] - {block}
+            block.trunk = nearest[block.fork] if block.fork else block.sources
             nearest[node] = {block}
     return [block_of[node] for node in nodes if node in block_of and block_of[node].nodes[-1] is node]
 
@@ -115,16 +115,19 @@ def _join_chains(blocks: Sequence[Block]) -> list[Block]:
     chains: list[list[Block]] = []
     chain_of: dict[Block, list[Block]] = {}
     for block in blocks:
-        source = next(iter(block.sources)) if len(block.sources) == 1 else None
-        if source is None or consumers[source] > 1:
-            chains.append([])
-        chain_of[block] = chain_of[source] if source and consumers[source] == 1 else chains[-1]
-        chain_of[block].append(block)
+        source = next(iter(block.trunk)) if len(block.trunk) == 1 else None
+        if source and consumers[source] == 1:
+            chain_of[block] = chain_of[source]
+            chain_of[block].append(block)
+        else:
+            chain_of[block] = [block]
+            chains.append(chain_of[block])
     joined: dict[Block, Block] = {}
     for chain in chains:
         for found in _ONE_DEPTH.finditer("".join(block.letter for block in chain)):
             parts = chain[found.start() : found.end()]
             whole = Block(found.group(), [node for part in parts for node in part.nodes])
-            whole.sources = {joined[source] for source in parts[0].sources}
             joined.update(dict.fromkeys(parts, whole))
-    return list(dict.fromkeys(joined.values()))
+    for part, whole in joined.items():
+        whole.sources |= {joined[source] for source in part.sources} - {whole}
+    return sorted(set(joined.values()), key=lambda block: block.nodes[-1].index)

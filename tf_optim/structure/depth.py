@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..parameter_info import EMBEDDING, HEAD, KERNEL
+from ..parameter_info import EMBEDDING, HEAD, KERNEL, POSITION
 from .blocks import CONVOLUTIONS, Block, attends, find_blocks, layer_letter, residual_blocks
-from .graph import Graph, Node
+from .graph import Graph, Node, consumers_of, downstream
 from .variables import key
 
 
@@ -36,7 +36,10 @@ def read_depths(graph: Graph) -> Depths:
     deepest = max(depths.values(), default=0)
     # A variable that no call was seen to use is most likely a part of the input, as a class token is.
     of = {own: found.get(own, deepest) for own in map(key, graph.model.variables)}
-    return Depths(of, {key(x) for own in heads.values() for x in own if deepest and not of[key(x)]})
+    if not deepest:  # a model's only layer is no head
+        later = downstream(nodes, {node for node in nodes if node.variables})
+        heads = {node: own for node, own in heads.items() if node in later}
+    return Depths(of, {key(x) for own in heads.values() for x in own if not of[key(x)]})
 
 
 def _leading_to_outputs(graph: Graph) -> list[Node]:
@@ -69,7 +72,10 @@ def _layers(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Node, None], set[
         if again:
             tied.add(node)
         passed[node] = before | sum(bits.get(own, 0) for own in matrices[node])
-    return layers, tied
+    # A position table goes with the layer before it. Without one, it is an input like any other table.
+    later = downstream(nodes, layers)
+    tables = (x for x in nodes if x not in later and any(graph.layouts[key(v)].kind == POSITION for v in x.variables))
+    return {**layers, **dict.fromkeys(tables)}, tied
 
 
 def _last(nodes: Sequence[Node], layers: Collection[Node], tied: Collection[Node]) -> list[Node]:
@@ -124,30 +130,16 @@ def _with_neighbours(
     nodes: Sequence[Node], block_of: Mapping[Node, Block], depths: Mapping[Block, int]
 ) -> dict[Node, Block]:
     """`block_of`, and the block of each normalization, position table or unused layer that lies outside them."""
-    consumers: dict[Node, list[Node]] = {node: [] for node in nodes}
-    for node in nodes:
-        for source in node.sources:
-            consumers[source].append(node)
     before = _neighbours(nodes, lambda node: node.sources, block_of)
-    after = _neighbours(reversed(nodes), consumers.__getitem__, block_of)
+    after = _neighbours(reversed(nodes), consumers_of(nodes).__getitem__, block_of)
     result = dict(block_of)
     for node in (node for node in nodes if node.variables and node not in block_of):
-        # A variable that is a source of its own, such as a position table, goes with what it is added to.
-        join = next((x for x in _downstream(node, consumers, block_of) if before[x].blocks), node)
-        earlier, later = before[join], after[node].blocks
+        earlier, later = before[node], after[node].blocks
         if later and (not earlier.blocks or _opens(earlier.between, later)):
             result[node] = max(later, key=depths.__getitem__)
         elif earlier.blocks:
             result[node] = min(earlier.blocks, key=depths.__getitem__)
     return result
-
-
-def _downstream(node: Node, consumers: Mapping[Node, list[Node]], block_of: Collection[Node]) -> Iterable[Node]:
-    while node not in block_of:
-        yield node
-        if not consumers[node]:
-            return
-        node = consumers[node][0]
 
 
 def _opens(passed: Collection[str], later: Collection[Block]) -> bool:

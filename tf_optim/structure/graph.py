@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,7 +19,7 @@ from .tracing import Trace, trace
 from .variables import key
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     """One call of a layer, or one operation."""
 
@@ -28,6 +28,23 @@ class Node:
     sources: list[Node]  # those that its gradient reaches
     variables: list[Any] = field(default_factory=list)
     tree: LayerTree | None = None  # None for a bare operation
+
+
+def consumers_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    consumers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for source in node.sources:
+            consumers[source].append(node)
+    return consumers
+
+
+def downstream(nodes: Sequence[Node], starts: Collection[Node]) -> set[Node]:
+    """The nodes that come after any of `starts`."""
+    found: set[Node] = set()
+    for node in nodes:
+        if any(source in starts or source in found for source in node.sources):
+            found.add(node)
+    return found
 
 
 class Graph:

@@ -101,8 +101,8 @@ def _by_use(use: Use, names: Names, shape: Shape) -> Layout | None:
     letters = _operand_axes(use)
     if use.weight.axes is None or len(letters) != len(use.weight.axes):
         return None
-    by_axis = dict(zip(use.weight.axes, letters, strict=True))
-    axes = "".join(by_axis.get(axis, STACKED) for axis in range(len(shape)))
+    by_axis = {axis: letter for merged, letter in zip(use.weight.axes, letters, strict=True) for axis in merged}
+    axes = "".join(by_axis.get(axis, STACKED if size > 1 else OUTPUT) for axis, size in enumerate(shape))
     # Experts that all get the same input look like attention heads, but heads divide the model's width among them.
     if axes == "oio" and (names.experts or not (names.to_heads or shape[0] * shape[2] == shape[1])):
         axes = "sio"

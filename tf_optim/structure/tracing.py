@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,19 +12,22 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from ..parameter_info import Shape
 from ..scopes import detached
 from .layers import all_layers, handles
 from .variables import key, weights_of
 
 _STOP_GRADIENTS = ("StopGradient", "ZerosLike", "OnesLike")
 _USE_WITHOUT_DATA = ("ResourceGather", "GatherV2", "Tile", "BroadcastTo")
+Axes = tuple[tuple[int, ...], ...]  # for each axis of a tensor, the variable's axes that it runs over
 
 
 class Weight(NamedTuple):
     """A tensor that comes from one variable and no data."""
 
     key: int
-    axes: tuple[int, ...] | None  # the variable's axis behind each of the tensor's; None if they have been mixed
+    shape: Shape  # the variable's
+    axes: Axes | None  # None if they have been mixed
 
 
 class Use(NamedTuple):
@@ -96,7 +101,7 @@ def _follow(graph: Any, variables: list[Any]) -> Trace:
     """Follows each variable from its handle to where it meets data."""
     owners = {id(handle): variable for variable in variables for handle in handles(variable)}
     weights: dict[str, list[Weight]] = {
-        inside.name: [Weight(key(variable), tuple(range(len(variable.shape))))]
+        inside.name: [Weight(key(variable), tuple(variable.shape), tuple((i,) for i in range(len(variable.shape))))]
         for outside, inside in graph.captures
         if (variable := owners.get(id(outside))) is not None
     }
@@ -119,14 +124,26 @@ def _follow(graph: Any, variables: list[Any]) -> Trace:
 
 
 def _carried(use: Use, output: tf.Tensor) -> Weight:
-    operation, (own, axes), given = use.operation, use.weight, use.operation.inputs[use.operand]
-    if axes is None or given.dtype == tf.resource or output.shape.rank is None:
-        return use.weight
+    operation, weight, given = use.operation, use.weight, use.operation.inputs[use.operand]
+    if weight.axes is None or given.dtype == tf.resource or output.shape.rank is None:
+        return weight
     if operation.type == "Transpose":
         order = tf.get_static_value(operation.inputs[1])
-        return Weight(own, None if order is None else tuple(axes[i] for i in order))
+        return weight._replace(axes=None if order is None else tuple(weight.axes[i] for i in order))
     if given.shape.rank == output.shape.rank and (operation.type != "Reshape" or given.shape == output.shape):
-        return use.weight
+        return weight
     if given.shape.rank and given.shape[1:] == output.shape:  # one matrix of a stack
-        return Weight(own, axes[1:])
-    return Weight(own, None)
+        return weight._replace(axes=weight.axes[1:])
+    return weight._replace(axes=_merged(weight.axes, weight.shape, output.shape.as_list()))
+
+
+def _merged(axes: Axes, shape: Shape, sizes: list[int | None]) -> Axes | None:
+    """After a reshape to `sizes`, if it only merges axes."""
+    left, merged = [axis for each in axes for axis in each if shape[axis] > 1], []
+    for size in sizes:
+        products = list(itertools.accumulate((shape[axis] for axis in left), operator.mul, initial=1))
+        if size not in products:
+            return None
+        merged.append(tuple(left[: products.index(size)]))
+        del left[: products.index(size)]
+    return None if left else tuple(merged)
