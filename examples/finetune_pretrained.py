@@ -1,13 +1,12 @@
-"""Fine-tunes DistilBERT to tell which package of Python's standard library a docstring comes from.
+"""Fine-tunes an ImageNet ResNet-18 from KerasHub on handwritten digits, with layer decay and a warm-up.
 
-It trains with layer decay and a warm-up, stops after the first epoch, and resumes from a checkpoint in a new model.
-It needs `pip install ".[hub]"`, and downloads the pretrained model (270 MB) from Hugging Face.
+It stops after the first epoch, and resumes from a checkpoint in a new model. It needs `pip install ".[hub]"`, and
+downloads the pretrained weights (47 MB) from Hugging Face.
 """
 
 from __future__ import annotations
 
 import argparse
-import ast
 import tempfile
 from pathlib import Path
 
@@ -19,34 +18,26 @@ import tensorflow as tf
 
 import tf_optim
 
-PRESET = "hf://distilbert/distilbert-base-uncased"
-PACKAGES = ("asyncio", "email", "importlib", "logging", "unittest")
-EPOCHS, BATCH, TOKENS = 3, 16, 32
+PRESET = "hf://timm/resnet18.a1_in1k"
+EPOCHS, BATCH, PIXELS = 4, 32, 32
+MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])  # of ImageNet's colours
 
 
-def docstrings() -> tuple[real_data.Split, real_data.Split]:
-    """Every fifth of a fixed shuffle is held out."""
-    labels = {}
-    for path, source in real_data.standard_library().items():
-        if (package := path.split("/")[0]) in PACKAGES:
-            for node in ast.walk(ast.parse(source)):
-                if isinstance(node, ast.FunctionDef | ast.ClassDef) and (text := ast.get_docstring(node)):
-                    labels[" ".join(text.split()[:TOKENS])] = PACKAGES.index(package)
-    order = np.random.default_rng(0).permutation(len(labels))
-    x, y, cut = np.array(list(labels))[order], np.array(list(labels.values()))[order], len(labels) // 5
-    return (x[cut:], y[cut:]), (x[:cut], y[:cut])
+def like_imagenet(images: np.ndarray) -> np.ndarray:
+    return (tf.image.resize(images, (PIXELS, PIXELS)).numpy() - MEAN) / DEVIATION
 
 
 def new_model(lora_rank: int | None, steps_per_epoch: int) -> keras.Model:
-    model = keras_hub.models.TextClassifier.from_preset(PRESET, num_classes=len(PACKAGES), preprocessor=None)
-    if lora_rank:
-        model.backbone.enable_lora(lora_rank)
-    peak = 2e-3 if lora_rank else 2e-4  # of the head
+    backbone = keras_hub.models.Backbone.from_preset(PRESET)
+    for layer in backbone.layers if lora_rank else ():
+        if isinstance(layer, keras.layers.Conv2D):
+            layer.enable_lora(lora_rank)
+    model = keras_hub.models.ResNetImageClassifier(backbone, num_classes=10, preprocessor=None)
     schedule = tf_optim.schedules.create_schedule(
-        "cosine_decay", peak, steps_per_epoch=steps_per_epoch, num_epochs=EPOCHS, warmup_steps=steps_per_epoch // 2
+        "cosine_decay", 1e-2, steps_per_epoch=steps_per_epoch, num_epochs=EPOCHS, warmup_steps=steps_per_epoch // 2
     )
     optimizer = tf_optim.create_optimizer(
-        model, "adamw", schedule, weight_decay=0.01, layer_decay=0.8, global_clipnorm=1.0
+        model, "adamw", schedule, weight_decay=0.05, layer_decay=0.8, global_clipnorm=1.0
     )
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     return model
@@ -54,22 +45,23 @@ def new_model(lora_rank: int | None, steps_per_epoch: int) -> keras.Model:
 
 def checkpoint(model: keras.Model) -> tf.train.Checkpoint:
     """Not `save_weights`: it merges LoRA's factors into the kernels and loads them as zeros, which never train."""
-    return tf.train.Checkpoint(weights=model.trainable_variables, optimizer=model.optimizer)
+    return tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lora", type=int, metavar="RANK", help="train only the head and LoRA factors of this rank")
+    parser.add_argument(
+        "--lora", type=int, metavar="RANK", help="freeze the convolutions, and train factors of this rank"
+    )
     arguments = parser.parse_args()
 
     keras.utils.set_random_seed(0)
-    tokenize = keras_hub.models.TextClassifierPreprocessor.from_preset(PRESET, sequence_length=TOKENS)
-    (x, y), held_out = ((tokenize(texts.tolist()), labels) for texts, labels in docstrings())
+    (x, y), held_out = ((like_imagenet(images), labels) for images, labels in real_data.digits())
     steps_per_epoch = -(-len(y) // BATCH)
 
     model = new_model(arguments.lora, steps_per_epoch)
     model.optimizer.summary()
-    model.fit(x, y, BATCH, epochs=1, verbose=2)
+    model.fit(x, y, BATCH, epochs=1, shuffle=False, verbose=2)  # a KerasHub task cannot shuffle arrays
     print(f"Held-out accuracy after one epoch: {model.evaluate(*held_out, verbose=0)[1]:.2%}")
 
     with tempfile.TemporaryDirectory() as folder:
@@ -79,7 +71,7 @@ def main() -> None:
     step = int(model.optimizer.iterations)
     print(f"Held-out accuracy when resumed at step {step}: {model.evaluate(*held_out, verbose=0)[1]:.2%}")
 
-    model.fit(x, y, BATCH, epochs=EPOCHS, initial_epoch=step // steps_per_epoch, verbose=2)
+    model.fit(x, y, BATCH, epochs=EPOCHS, initial_epoch=step // steps_per_epoch, shuffle=False, verbose=2)
     print(f"Held-out accuracy at the end: {model.evaluate(*held_out, verbose=0)[1]:.2%}")
 
 

@@ -49,6 +49,7 @@ BIAS, NORM, POSITION = ("bias", None), ("norm", None), ("position", None)
 # The layer, its input, and for each variable either its matrices, or its kind and None.
 CASES = {
     "dense": (lambda: layers.Dense(7), SEQUENCE, [(1, 32, 7), BIAS]),
+    "weight norm": (lambda: type("WeightNormDense", (layers.Dense,), {})(7), SEQUENCE, [(1, 32, 7), BIAS]),
     "conv": (lambda: layers.Conv2D(7, 3), IMAGE, [(1, 288, 7), BIAS]),
     "one filter": (lambda: layers.Conv2D(1, 3), IMAGE, [(1, 288, 1), BIAS]),
     "conv named query": (lambda: layers.Conv1D(7, 3, name="query"), SEQUENCE, [(1, 96, 7), BIAS]),

@@ -163,4 +163,4 @@ def test_the_pretrained_example(arguments):
     output = run_python(ROOT / "examples" / "finetune_pretrained.py", *arguments)
     saved, resumed, final = map(float, re.findall(r"Held-out accuracy.*?([\d.]+)%", output))
     assert saved == resumed
-    assert final >= 75
+    assert final >= 90

@@ -30,6 +30,7 @@ from helpers import (
     fit,
     make_variables,
     named,
+    seeded,
     slices,
     slots,
     small_data,
@@ -294,3 +295,31 @@ def test_a_large_accumulated_gradient_is_clipped_by_the_norm_of_its_sum(size):
         optimizer = tf_optim.SGD(256.0, global_clipnorm=1.0, gradient_accumulation_steps=2)
     got = run_shares(optimizer, [w], [[[np.full((256, 256), size)]] * COUNT] * 2)
     assert_close(got, [np.full((256, 256), -1.0)])
+
+
+@pytest.mark.parametrize("traceable", [True, False])
+def test_a_subclassed_model_is_read_and_its_stack_trains_as_on_one_device(traceable):
+    class Experts(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.head, self.stem = keras.layers.Dense(1), keras.layers.Dense(4)
+            self.bank = self.add_weight((2, 4, 3), name="experts")
+
+        def call(self, x):
+            return self.head(tf.einsum("bi,eio->beo", self.stem(x), self.bank)[:, 0])
+
+        def get_build_config(self):
+            return super().get_build_config() if traceable else None
+
+    def run():
+        model = Experts()
+        model(small_data()[0])
+        optimizer = tf_optim.create_optimizer(seeded(model), "muon", 0.01, layer_decay=0.5, shard_state=True)
+        fit(compiled(model, optimizer))
+        return [(line["depth"], line["matrix"]) for line in optimizer.plan()], model.get_weights()
+
+    with strategy.scope():
+        plan, weights = run()
+    stem = 2 if traceable else 1
+    assert plan == [(1, (2, 4, 3)), (0, None), (0, None), (stem, (1, 3, 4)), (stem, None)]
+    assert_close(weights, run()[1], 1e-4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -60,9 +61,11 @@ class LayerTree:
     def trainable(self) -> bool:
         return any(variable.trainable for variable in self.variables)
 
-    @property
+    @cached_property
     def is_norm(self) -> bool:
-        return not self.children and any("Norm" in cls.__name__ for cls in type(self.layer).__mro__)
+        """Keras's normalizations share no base class, and other libraries have their own."""
+        named = any(re.search("Norm(alization)?(?![a-z])", cls.__name__) for cls in type(self.layer).__mro__)
+        return named and not self.children and not any("kernel" in variable.name for variable in self.own)
 
     @cached_property
     def attentions(self) -> int:
@@ -97,7 +100,7 @@ def creation_order(variables: Sequence[Any]) -> dict[int, int]:
             tape.watch([value for value in map(storage, variables) if value.dtype.is_floating])
         return list(tape.watched_variables())
 
-    ranks = {id(value.handle): rank for rank, value in enumerate(detached(watched))}
+    ranks = {id(handles(value)[0]): rank for rank, value in enumerate(detached(watched))}
     return {key(x): ranks[id(handle)] for x in variables for handle in handles(x)[:1] if id(handle) in ranks}
 
 
