@@ -5,6 +5,7 @@ KerasHub's models are included where keras-hub is installed.
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import statistics
 from collections.abc import Callable, Iterator
@@ -68,7 +69,8 @@ def row(name: str, model: keras.Model, groups: Callable[[], Any] = lambda: None)
         options = {"layer_decay": 0.9, "layer_decay_min_scale": 0.01}
         tf_optim.create_optimizer(model, "muon", groups=groups(), **options).plan()
 
-    return [name, len(model.trainable_variables), statistics.median(timing.seconds(read) for _ in range(3))]
+    gc.freeze()  # or the collector's passes over the earlier rows' models would be timed too
+    return [name, len(model.trainable_variables), statistics.median(timing.seconds(read) for _ in range(7))]
 
 
 def main() -> None:
