@@ -68,6 +68,12 @@ CASES = {
     "norm over two axes": (lambda: layers.LayerNormalization((1, 2)), SEQUENCE, [NORM, NORM]),
     "prelu": (layers.PReLU, SEQUENCE, [NORM]),
     "raw kernel": (lambda: Custom((32, 7), ops.matmul), SEQUENCE, [(1, 32, 7)]),
+    "raw weight norm": (lambda: type("WeightNorm", (Custom,), {})((32, 7), ops.matmul), SEQUENCE, [(1, 32, 7)]),
+    "one class, two uses": (
+        lambda: keras.Sequential([Custom((32, 32), lambda x, w: x + w), Custom((32, 32), ops.matmul)]),
+        (32, 32),
+        [POSITION, (1, 32, 32)],
+    ),
     "raw transposed": (lambda: Custom((7, 32), lambda x, w: x @ tf.transpose(w)), SEQUENCE, [(1, 32, 7)]),
     "raw experts": (lambda: Custom((4, 32, 64), einsum("btd,edh->bteh")), SEQUENCE, [(4, 32, 64)]),
     "raw heads": (lambda: Custom((4, 32, 8), einsum("btd,edh->bteh")), SEQUENCE, [(1, 32, 32)]),

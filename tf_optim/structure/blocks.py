@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .graph import Node, downstream
+from .graph import Node, downstream, upstream
 from .layouts import DEPTHWISE, SEPARABLE
 from .residuals import WHOLE_BLOCK, Residual, find_residuals
 
@@ -57,8 +57,8 @@ def layer_letter(node: Node) -> str:
     return "P" if math.prod(window) == 1 and not isinstance(tree.layer, SEPARABLE) else "S"
 
 
-def residual_blocks(nodes: Sequence[Node], layers: Collection[Node]) -> list[Residual]:
-    """`layers` are the nodes that count for a depth."""
+def residual_blocks(nodes: Sequence[Node], layers: Collection[Node], tied: Collection[Node]) -> list[Residual]:
+    """`layers` are the nodes that count for a depth, and the `tied` ones use an earlier layer's matrix again."""
 
     def length(node: Node) -> int:
         inner = [x for x in node.tree.walk() if x.own and not x.is_norm] if node.tree else [node]
@@ -66,12 +66,23 @@ def residual_blocks(nodes: Sequence[Node], layers: Collection[Node]) -> list[Res
 
     hidden = {*layers, *downstream(nodes, layers)}
 
+    def is_dense(found: Residual) -> bool:
+        return all(layer_letter(node) == "L" for node in found.nodes if node in layers)
+
     def is_two_towers(found: Residual) -> bool:
         """A wide and a deep part on the raw input, each of which has its own depths."""
-        dense = all(layer_letter(node) == "L" for node in found.nodes if node in layers)
-        return bool(found.shortcut) and found.fork not in hidden and dense
+        return bool(found.shortcut) and found.fork not in hidden and is_dense(found)
 
-    return [x for x in find_residuals(nodes, {node: length(node) for node in layers}) if not is_two_towers(x)]
+    residuals = [x for x in find_residuals(nodes, {node: length(node) for node in layers}) if not is_two_towers(x)]
+    followed, after_a_block = upstream(nodes, {*layers, *tied}), downstream(nodes, {x.nodes[-1] for x in residuals})
+
+    def makes_the_output(found: Residual) -> bool:
+        """Parallel heads, or a skip around the rest of the network. A backbone's last block has others before it."""
+        if found.nodes[-1] in followed or attends(found.nodes):
+            return False
+        return found.nodes[0] not in after_a_block or (bool(found.shortcut) and is_dense(found))
+
+    return [x for x in residuals if not makes_the_output(x)]
 
 
 def attends(nodes: Iterable[Node]) -> bool:

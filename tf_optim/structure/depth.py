@@ -6,9 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..parameter_info import EMBEDDING, HEAD, KERNEL, POSITION
+import keras
+
+from ..parameter_info import BIAS, EMBEDDING, HEAD, KERNEL, POSITION
 from .blocks import CONVOLUTIONS, Block, attends, find_blocks, layer_letter, residual_blocks
-from .graph import Graph, Node, consumers_of, downstream
+from .graph import Graph, Node, consumers_of, downstream, upstream
+from .layers import LayerTree
+from .tracing import trace
 from .variables import key
 
 
@@ -20,7 +24,7 @@ class Depths(NamedTuple):
 def read_depths(graph: Graph) -> Depths:
     nodes = _leading_to_outputs(graph)
     layers, tied = _layers(graph, nodes)
-    residuals = residual_blocks(nodes, layers)
+    residuals = residual_blocks(nodes, layers, tied)
     hidden = {node for found in residuals if not found.shortcut or attends(found.nodes) for node in found.nodes}
     heads = {node: own for node in _last(nodes, layers, tied) if node not in hidden and (own := _head(graph, node))}
     blocks = find_blocks(nodes, layers, residuals, heads)
@@ -34,8 +38,8 @@ def read_depths(graph: Graph) -> Depths:
     for node, block in _with_neighbours(graph.nodes, block_of, depths).items():
         found.update({x: max(found.get(x, 0), depths[block]) for x in map(key, node.variables)})
     deepest = max(depths.values(), default=0)
-    # A variable that no call was seen to use is most likely a part of the input, as a class token is.
-    of = {own: found.get(own, deepest) for own in map(key, graph.model.variables)}
+    # What no call was seen to use is most likely an input, as a class token is, or the loss's, as a temperature is.
+    of = {**{key(x): deepest if len(x.shape) > 1 else 0 for x in graph.model.variables}, **found}
     if not deepest:  # a model's only layer is no head
         later = downstream(nodes, {node for node in nodes if node.variables})
         heads = {node: own for node, own in heads.items() if node in later}
@@ -80,26 +84,46 @@ def _layers(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Node, None], set[
 
 def _last(nodes: Sequence[Node], layers: Collection[Node], tied: Collection[Node]) -> list[Node]:
     """The layers that no other follows. A convolution with a normalization after it ends a backbone, not a head."""
-    followed, normalized = set(), set()
-    for node in reversed(nodes):
-        if node in layers or node in tied or node in followed:
-            followed.update(node.sources)
-        if node in normalized or (node.tree and node.tree.is_norm):
-            normalized.update(node.sources)
+    followed = upstream(nodes, {*layers, *tied})
+    normalized = upstream(nodes, {node for node in nodes if node.tree and node.tree.is_norm})
     last = [node for node in layers if node not in followed and node not in tied]
     return [node for node in last if not (node in normalized and layer_letter(node) in CONVOLUTIONS)]
 
 
 def _head(graph: Graph, node: Node) -> list[Any]:
     """The variables of the output layer in one of the last nodes, if it has one."""
-    tree, variables = node.tree, node.variables
-    if tree and tree.attentions:
+    tree, last = node.tree, [node.variables]
+    if tree and (tree.children or tree.attentions):
+        last = [part.own for part in _last_parts(graph, tree)]
+    kinds = [{graph.layouts[own].kind for own in _matrices(graph, variables)} for variables in last]
+    return [x for variables, own in zip(last, kinds, strict=True) if own and EMBEDDING not in own for x in variables]
+
+
+def _last_parts(graph: Graph, tree: LayerTree) -> list[LayerTree]:
+    """The last layers inside a custom one: those whose result it returns and, without attention, the one built last."""
+    if isinstance(tree.layer, keras.layers.Bidirectional):
+        return [part for child in tree.children for part in _last_parts(graph, child)]
+    inside = {id(part) for child in tree.walk() if child.attentions and child is not tree for part in child.walk()}
+    if tree.attentions and not inside:
         return []
-    if tree and tree.children:
-        parts = [x for x in tree.walk() if x.is_norm or _matrices(graph, x.own)]
-        variables = max(parts, key=lambda x: graph.ages.get(key(x.own[0]), 0)).own
-    matrices = _matrices(graph, variables)
-    return variables if matrices and all(graph.layouts[own].kind != EMBEDDING for own in matrices) else []
+    parts = [x for x in tree.walk() if id(x) not in inside and (x.is_norm or _matrices(graph, x.own))]
+    parts = [x for x in parts if any(variable.trainable for variable in x.own)] or parts
+    returned = _returned_matrices(graph, tree) if inside or len(parts) > 1 else set()
+    youngest = [] if inside else [max(parts, key=lambda x: graph.ages.get(key(x.own[0]), 0))]
+    return [x for x in parts if x in youngest or not returned.isdisjoint(map(key, x.own))]
+
+
+def _returned_matrices(graph: Graph, tree: LayerTree) -> set[int]:
+    """Those from which the data goes to the layer's outputs without meeting other data, or a normalization."""
+    if not (traced := trace(tree.layer)):
+        return set()
+    used = {use.operation: use.weight.key for use in traced.uses if graph.layouts[use.weight.key].kind != BIAS}
+    found = set()
+    for operation in (x.op for x in traced.graph.outputs):
+        while operation not in used and len(traced.sources.get(operation, ())) == 1:
+            operation = traced.sources[operation][0]
+        found |= {used[operation]} if operation in used else set()
+    return found
 
 
 class _Neighbours(NamedTuple):

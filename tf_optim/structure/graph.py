@@ -47,6 +47,15 @@ def downstream(nodes: Sequence[Node], starts: Collection[Node]) -> set[Node]:
     return found
 
 
+def upstream(nodes: Sequence[Node], ends: Collection[Node]) -> set[Node]:
+    """The nodes that come before any of `ends`."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        if node in ends or node in found:
+            found.update(node.sources)
+    return found
+
+
 class Graph:
     """Its `nodes` are in an order in which they could run."""
 

@@ -65,7 +65,9 @@ class LayerTree:
     def is_norm(self) -> bool:
         """Keras's normalizations share no base class, and other libraries have their own."""
         named = any(re.search("Norm(alization)?(?![a-z])", cls.__name__) for cls in type(self.layer).__mro__)
-        return named and not self.children and not any("kernel" in variable.name for variable in self.own)
+        usual = "gamma|beta|scale|bias|mean|variance"
+        matrices = [x for x in self.own if "kernel" in x.name or (len(x.shape) > 1 and not re.search(usual, x.name))]
+        return named and not self.children and not matrices
 
     @cached_property
     def attentions(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import FunctionType
 from typing import Any
 
 from keras import layers
@@ -31,12 +32,19 @@ def read_layouts(model: LayerTree) -> dict[int, Layout]:
         if unknown := [x for x in tree.own if key(x) not in found]:
             alike = (
                 type(tree.layer),
+                *_switches(tree.layer),
                 *((path_of(x).rsplit("/", 1)[-1].rstrip("_0123456789"), *x.shape) for x in unknown),
             )
             if alike not in traced:
                 traced[alike] = _by_trace(tree, unknown)
             found.update(zip(map(key, unknown), traced[alike], strict=True))
     return found
+
+
+def _switches(layer: Any) -> list[Any]:
+    """The attributes that may make two layers of one class use their variables differently."""
+    public = [value for name, value in vars(layer).items() if not name.startswith("_") and name != "name"]
+    return [getattr(x, "__code__", x) for x in public if isinstance(x, bool | str | FunctionType)]
 
 
 def _by_class(tree: LayerTree, variable: Any) -> Layout | None:

@@ -57,16 +57,24 @@ def trace(layer: Any) -> Trace | None:
 
 @contextlib.contextmanager
 def _restoring(layer: Any) -> Iterator[None]:
-    """A traced `call` may leave its tensors in the layers: as losses, or in attributes."""
-    attributes = [(vars(each), dict(vars(each))) for each in all_layers(layer)]
-    lists = [(x, list(x)) for _, before in attributes for x in before.values() if isinstance(x, list)]
+    """A traced `call` may leave its tensors in the layers: as losses, in attributes, or in their lists and dicts."""
+    containers: list[Any] = [vars(each) for each in all_layers(layer)]
+    seen = set(map(id, containers))
+    for container in containers:
+        for item in container.values() if isinstance(container, dict) else container:
+            if isinstance(item, dict | list | tuple) and id(item) not in seen:
+                seen.add(id(item))
+                containers.append(item)
+    dicts = [(x, dict(x)) for x in containers if isinstance(x, dict)]
+    lists = [(x, list(x)) for x in containers if isinstance(x, list)]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        for now, before in attributes:
-            now.update(before)
+        for now, before in dicts:
+            for name in (name for name, value in before.items() if name not in now or now[name] is not value):
+                now[name] = before[name]
             for name in now.keys() - before.keys():
                 del now[name]
         for items, contents in lists:
