@@ -15,6 +15,8 @@ ONE_OF_EACH = ("ResNet50", "ResNet50V2", "MobileNetV2", "MobileNetV3Small", "Eff
 ONE_OF_EACH += ("ConvNeXtTiny",)
 OTHER_FAMILIES = ("MobileNet", "DenseNet121", "InceptionV3", "InceptionResNetV2", "Xception", "VGG16", "NASNetMobile")
 NOT_AS_IN_TIMM = OTHER_FAMILIES[2:]  # timm joins some plain convolutions of these by their names
+# Their first block is one plain convolution between the stem and a residual block, which is how a deep stem looks.
+ONE_FEWER = ("EfficientNetV2B1", "EfficientNetV2B2", "EfficientNetV2B3")
 BLOCK_IN_NAME = r"conv\d_block\d+|block\d[a-z]+(?=_)|block_\d+|stage_\d_block_\d+|expanded_conv(_\d+)?"
 NORMS = (layers.BatchNormalization, layers.LayerNormalization)
 
@@ -39,12 +41,12 @@ def marked(name):
     return pytest.param(name, marks=marks)
 
 
-@pytest.mark.parametrize("name", map(marked, [*TIMM, "NASNetMobile"]))
+@pytest.mark.parametrize("name", [marked(name) for name in (*TIMM, "NASNetMobile")])
 def test_depths_are_timm_s(name):
     model = application(name)
     plan = plan_of(model)
     depths, count = depths_by_layer(model, plan), len({line["depth"] for line in plan})
-    assert abs(count - TIMM.get(name, count)) <= 2 * (name in NOT_AS_IN_TIMM)
+    assert abs(count + (name in ONE_FEWER) - TIMM.get(name, count)) <= 2 * (name in NOT_AS_IN_TIMM)
     assert min(line["lr_scale"] for line in plan) == pytest.approx(0.75 ** (count - 1))
     assert [(line["kind"], line["learning_rate"]) for line in plan[-2:]] == [("head", 1), ("bias", 1)]
 
