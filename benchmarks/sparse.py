@@ -17,7 +17,10 @@ import tf_optim
 BATCH, LENGTH, WIDTH = 128, 32, 64
 ROWS = 1_000_000
 SETTINGS = {"weight_decay": 0.01, "global_clipnorm": 1.0}
-CONDITIONS = ("plain", "jit_compile", "MirroredStrategy", "mixed_float16", "mixed_float16, jit_compile", "accumulation")
+CONDITIONS = (
+    *("plain", "jit_compile", "accumulation", "accumulation, jit_compile"),
+    *("MirroredStrategy", "mixed_float16", "mixed_float16, jit_compile"),
+)
 
 
 def table_model(rows: int, optimizer: keras.Optimizer, jit_compile: bool = False) -> keras.Model:
@@ -34,46 +37,44 @@ def batches(rows: int, steps: int) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices((ids, rng.standard_normal((steps, BATCH, 1), np.float32)))
 
 
-def lazy_model(rows: int, condition: str) -> keras.Model:
-    accumulation = 2 if condition == "accumulation" else None
-    optimizer: Any = tf_optim.AdamW(lazy=True, gradient_accumulation_steps=accumulation, **SETTINGS)
+def sparse_model(rows: int, mode: str, condition: str) -> keras.Model:
+    steps = 2 if "accumulation" in condition else None
+    optimizer: Any = tf_optim.AdamW(gradient_accumulation_steps=steps, **{mode: True}, **SETTINGS)
     if "mixed_float16" in condition:
         keras.mixed_precision.set_global_policy("mixed_float16")
         optimizer = tf_optim.LossScaleOptimizer(optimizer, initial_scale=128)
-    return table_model(rows, optimizer, "jit_compile" in condition)
+    model = table_model(rows, optimizer, "jit_compile" in condition)
+    model.steps_per_execution = steps or 1  # a median of single steps would hide the updates
+    return model
 
 
-def growth(condition: str) -> list[float]:
-    """The step at 100 k, 1 M and 4 M rows, and the peak memory over table and state at 4 M."""
+def growth(condition: str) -> dict[str, float]:
+    """Milliseconds by mode and rows, and the peak memory over table and state of the last model."""
     strategy = timing.logical_cpus(2) if condition == "MirroredStrategy" else tf.distribute.get_strategy()
-    sizes = [ROWS // 10, ROWS, 4 * ROWS]
-    with strategy.scope():
-        models = {str(rows): lazy_model(rows, condition) for rows in sizes[:2]}
-    timing.race_fits(models, lambda rows: batches(int(rows), 5), 1)
-    baseline = timing.resident_bytes()
-    with strategy.scope():
-        largest = models[str(sizes[2])] = lazy_model(sizes[2], condition)
-    largest.fit(batches(sizes[2], 5), verbose=0, shuffle=False)
+    models = {}
+    for mode, rows in (("lazy", ROWS // 10), ("lazy", ROWS), *(("catch_up", x) for x in (ROWS // 10, ROWS, 4 * ROWS))):
+        baseline = timing.resident_bytes()
+        with strategy.scope():
+            last = models[f"{mode} {rows}"] = sparse_model(rows, mode, condition)
+        last.fit(batches(rows, 6), verbose=0, shuffle=False)
     timing.forget_peak()
-    if condition == "accumulation":  # a median would hide the update steps, so time them in pairs
-        for model in models.values():
-            model.steps_per_execution, model.train_function = 2, None
-    times = timing.race_fits(models, lambda rows: batches(int(rows), 60))
-    needed = sum(line["bytes"] for line in largest.optimizer.plan())
-    needed += 4 * largest.count_params() * strategy.num_replicas_in_sync
-    return [*times.values(), (timing.resident_bytes(peak=True) - baseline) / needed]
+    times = timing.race_fits(models, lambda name: batches(int(name.split()[1]), 40), rounds=7)
+    needed = sum(line["bytes"] for line in last.optimizer.plan())
+    needed += 4 * last.count_params() * strategy.num_replicas_in_sync
+    return {**times, "memory": (timing.resident_bytes(peak=True) - baseline) / needed}
 
 
 def against_keras() -> None:
     optimizers = {
         "keras.optimizers.AdamW": keras.optimizers.AdamW(**SETTINGS),
         "AdamW(lazy=True)": tf_optim.AdamW(lazy=True, **SETTINGS),
+        "AdamW(catch_up=True)": tf_optim.AdamW(catch_up=True, **SETTINGS),
         "AdamW, exact": tf_optim.AdamW(**SETTINGS),
         "keras.optimizers.Adam, no decay or clipping": keras.optimizers.Adam(),
         "Adam, exact, no decay or clipping": tf_optim.Adam(),
     }
     models = {name: table_model(ROWS, optimizer) for name, optimizer in optimizers.items()}
-    times = timing.race_fits(models, lambda name: batches(ROWS, 40 if "lazy" in name else 8))
+    times = timing.race_fits(models, lambda name: batches(ROWS, 40 if "=True" in name else 8), rounds=5)
     rows, theirs = [], 0.0
     for name, time in times.items():
         theirs = time if name.startswith("keras") else theirs
@@ -112,10 +113,10 @@ def main() -> None:
     timing.print_machine()
     rows = []
     for condition in CONDITIONS:
-        small, middle, large, memory = timing.in_new_process(__file__, condition)
-        rows.append([condition, middle, middle / small, large / small, memory])
-    header = ["Condition", "ms at 1 M rows", "1 M ÷ 100 k", "4 M ÷ 100 k", "Peak ÷ (table + state) at 4 M"]
-    timing.print_table("A lazy AdamW `fit` step as the table grows.", header, rows)
+        lazy_small, lazy, small, middle, large, memory = timing.in_new_process(__file__, condition).values()
+        rows.append([condition, middle, middle / lazy, lazy / lazy_small, middle / small, large / small, memory])
+    header = ["Condition", "ms at 1 M rows", "÷ lazy", "Lazy: 1 M ÷ 100 k", "1 M ÷ 100 k", "4 M ÷ 100 k"]
+    timing.print_table("AdamW's `fit` step with catch-up.", [*header, "Peak ÷ (table + state) at 4 M"], rows)
     against_keras()
     if importlib.util.find_spec("torch"):
         against_torch()

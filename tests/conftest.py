@@ -28,6 +28,7 @@ CORE = (
         "layer_decay",
         "kinds",
         "saved_views",
+        "catch_up",
     ),
 )
 

@@ -49,6 +49,8 @@ def new_optimizer(kind, model):
         ]
         options = {"swa_start": 0, "gradient_accumulation_steps": 2, "global_clipnorm": 1.0}
         return tf_optim.create_optimizer(model, "adamw", 0.05, 0.1, groups=groups, **options)
+    if kind == "catch_up":
+        return tf_optim.AdamW(0.05, 0.1, catch_up=True, gradient_accumulation_steps=2)
     if kind == "scaled":
         return tf_optim.LossScaleOptimizer(tf_optim.Nadam(0.05), 4.0, 2)
     return tf_optim.Prodigy(d0=0.01) if kind == "Prodigy" else tf_optim.Soap(precondition_frequency=3)

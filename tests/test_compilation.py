@@ -121,3 +121,26 @@ def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
     kinds = large_instructions(tf_optim.AdamW(state_dtype="bfloat16"))
     assert "parameter" in kinds
     assert "constant" not in kinds
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"catch_up": True}),
+        ("AdamW", {"lazy": True, "gradient_accumulation_steps": 2}),
+        ("AdamW", {"catch_up": True, "gradient_accumulation_steps": 2, "skip_nonfinite": True}),
+        ("SGD", {"catch_up": True, "momentum": 0.9, "gradient_accumulation_steps": 2}),
+        ("RowWiseAdam", {"catch_up": True}),
+        ("RowWiseAdagrad", {"gradient_accumulation_steps": 2}),
+    ],
+)
+def test_a_step_by_rows_copies_neither_a_table_nor_the_history(name, options):
+    optimizer, w = getattr(tf_optim, name)(global_clipnorm=1.0, **options), tf.Variable(tf.ones((1009, 8)))
+    optimizer.build([w])
+    step = tf.function(lambda ids, g: optimizer.apply([tf.IndexedSlices(g, ids)], [w]), jit_compile=True)
+    program = step.experimental_get_compiler_ir(tf.zeros([16], tf.int32), tf.ones((16, 8)))("optimized_hlo")
+    assert re.search(r"f32\[1009,8\]\S* scatter\(", program)
+    for part in program.split("\n\n"):
+        copies = set(re.findall(r"= \w+\[((?:1009|18,17)[\d,]*)\]\S* copy\(", part))
+        # The pass over the table after an accumulation that has listed too many rows may copy a float or two a row.
+        assert copies <= ({"1009", "1009,2"} if part.startswith("%while_body") else set())

@@ -33,7 +33,7 @@ OPTIONS = [  # one of each line, or none
     [{"use_ema": True, "ema_momentum": 0.7}, {"use_ema": True, "ema_overwrite_frequency": 3}, {"swa_start": 1}],
     [{"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 4}],
     [{"lookahead_steps": 2}],
-    [{"lazy": True}],
+    [{"lazy": True}, {"catch_up": True}],
     [{"cautious": True}, {"grad_centralization": True}, {"adaptive_clip": 0.5}],
     [{"state_dtype": "bfloat16"}, {"weight_type": "bfloat16"}, {"weight_type": "float64"}],
     [{"loss_scale_factor": 4.0}, {"wrapper": True}],
@@ -41,6 +41,7 @@ OPTIONS = [  # one of each line, or none
     [
         {"groups": [{"params": "table", "lr_scale": 2.0, "weight_decay": 0.0}]},
         {"groups": [{"params": "table", "optimizer": "RowWiseAdagrad", "lr": 0.1}]},
+        {"groups": [{"params": "table", "optimizer": "Adam", "catch_up": True}]},
         {"groups": [{"params": "dense", "optimizer": "Prodigy", "lr": 1.0, "d0": 0.01}]},
         {"groups": [{"params": "dense", "axes": "oi"}, {"params": "table", "kind": "position"}]},
     ],
@@ -189,9 +190,10 @@ def test_histories(number):
             assert_same(run(name, options, frozen, events, Path(folder)), unbroken)
         if "bfloat16" in options.values():  # one rounding that falls otherwise would be a visible difference
             return
-        if not optimizer.lazy and "RowWiseAdagrad" not in str(options):
-            assert_close(run(name, options, frozen, all_dense(events)), unbroken, 1e-4)
+        ends = slice(4 if "catch_up" in str(options) else 0, None)  # rows are behind until they are finalized
+        if (optimizer.catch_up or not optimizer.lazy) and "RowWiseAdagrad" not in str(options):
+            assert_close(run(name, options, frozen, all_dense(events))[ends], unbroken[ends], 1e-4)
         if count := options.pop("gradient_accumulation_steps", None):
-            assert_close(run(name, options, frozen, list(merged(events, count))), unbroken, 1e-4)
+            assert_close(run(name, options, frozen, list(merged(events, count)))[ends], unbroken[ends], 1e-4)
 
     check()

@@ -59,12 +59,21 @@ def test_the_cnn_example():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "arguments", "count", "floor"),
-    [("finetune.py", [], 1, 95), ("distributed.py", [], 1, 95), ("embeddings.py", ["--rows", "65536"], 3, 50)],
+    [("finetune.py", [], 1, 95), ("distributed.py", [], 1, 95), ("embeddings.py", ["--rows", "65536"], 4, 50)],
 )
 def test_the_other_examples(example, arguments, count, floor):
     accuracies, _ = percentages(example, *arguments)
     assert len(accuracies) == count
     assert min(accuracies) >= floor
+
+
+@pytest.mark.slow
+def test_the_recommender_example():
+    output = run_python(ROOT / "examples/recommender.py", "--rows", "65536")
+    (guess,), errors = re.findall(r"the mean: ([\d.]+)", output), re.findall(r"held-out squared error ([\d.]+)", output)
+    assert len(errors) == 5
+    assert max(map(float, errors)) < 0.8 * float(guess)
+    assert "predictions match" in output
 
 
 USE = """

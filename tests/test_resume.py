@@ -18,7 +18,7 @@ FIXTURES = sorted((TESTS / "data").glob("format_*/*"))
 
 @pytest.mark.full
 def test_every_route_resumes_bit_for_bit_in_a_new_process(tmp_path):
-    kinds = ("everything", "scaled", "mixed", "Prodigy", "Soap")
+    kinds = ("everything", "scaled", "mixed", "Prodigy", "Soap", "catch_up")
     for kind in kinds:
         saved_runs.save(kind, tmp_path / kind)
     output = run_python(TESTS / "saved_runs.py", tmp_path, *kinds)

@@ -233,3 +233,19 @@ def test_what_defeats_lazy_warns_once(layer, options, cause):
         fit(model, 1, id_data())
     messages = [str(w.message) for w in caught if "is lazy" in str(w.message)]
     assert [cause in message for message in messages] == [True] * bool(cause)
+
+
+@pytest.mark.parametrize("route", ["variables", "checkpoint", "set_weights"])
+def test_restored_state_replaces_the_rows_of_a_pending_accumulation(route, tmp_path):
+    source, target = (tf_optim.SGD(1.0, gradient_accumulation_steps=2, name="own") for _ in range(2))
+    train(source, [ones()], [[slices([0], [[2]])]])
+    train(target, table := [ones()], [[slices([1], [[4]])]])
+    if route == "variables":
+        for new, old in zip(target.variables, source.variables, strict=True):
+            new.assign(old)
+    elif route == "checkpoint":
+        path = tf.train.Checkpoint(state=source.variables).write(str(tmp_path / "c"))
+        tf.train.Checkpoint(state=target.variables).read(path)
+    else:
+        target.set_weights(source.get_weights())
+    assert_same(train(target, table, [[slices([2], [[6]])]] * 3), [[[0], [1], [-8]]])

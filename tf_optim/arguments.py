@@ -124,9 +124,18 @@ COMMON: Mapping[str, tuple[Range, Any]] = {
     "lookahead_alpha": (Number(0.0, 1.0, "(]"), 0.5),
     "swa_start": (optional(STEPS), None),
     "swa_frequency": (COUNT, 1),
+    "catch_up": (FLAG, False),
 }
 POSITIONAL = (*list(COMMON)[:9], "name")
-PER_GROUP = ("weight_decay", "weight_decay_mode", "grad_centralization", "lazy", "adaptive_clip", "cautious")
+PER_GROUP = (
+    "weight_decay",
+    "weight_decay_mode",
+    "grad_centralization",
+    "lazy",
+    "catch_up",
+    "adaptive_clip",
+    "cautious",
+)
 
 
 def check_combination(settings: Mapping[str, Any]) -> None:

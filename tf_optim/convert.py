@@ -15,7 +15,8 @@ import numpy as np
 from .loss_scale import LossScaleOptimizer
 from .optimizer import Optimizer
 from .registry import BUILT_IN
-from .state.parameter_state import ACCUMULATOR, LISTED
+from .state.listed_rows import LISTED
+from .state.parameter_state import ACCUMULATOR
 from .structure.variables import is_overwritten
 from .update.averaging import AVERAGE, STARTED
 

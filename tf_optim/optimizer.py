@@ -46,6 +46,8 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         groups: dicts that give some variables their own settings. `params` holds variables, layers, glob
             patterns on `variable.path`, or predicates; `optimizer` names another algorithm for them.
         lazy: rows that a sparse gradient does not list keep their weights and state.
+        catch_up: a step is `lazy`, but a row makes up for the steps that it has missed when it is next listed, and
+            when `fit` ends. The result is that of updating all rows.
         weight_decay_mode: "decoupled" shrinks the weights; "l2" adds `weight_decay * w` to the gradient.
         grad_centralization: subtracts each output unit's mean gradient.
         skip_nonfinite: a step with a NaN or infinite gradient changes nothing and counts in `skipped_steps`.
@@ -107,6 +109,16 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         kind, rule = type(self).__name__, self.rule
         if h.lazy and rule.rowwise is False:
             raise ValueError(f"{kind} cannot be `lazy`: each row's update depends on the other rows.")
+        if h.catch_up and rule.drift is None:
+            raise ValueError(
+                f"{kind} cannot `catch_up`: it has no closed form for the steps that a row has missed. Give the tables "
+                f"a group whose `optimizer` is one of {', '.join(registry.list_optimizers(catch_up=True))}."
+            )
+        if h.catch_up and h.weight_decay and h.weight_decay_mode == "l2":
+            raise ValueError(
+                "`catch_up` cannot make up for L2 decay: it gives every row a gradient in every step, so the missed "
+                'steps have no closed form. Pass `weight_decay_mode="decoupled"`, or no `weight_decay`.'
+            )
         if h.cautious and (rule.decays_inside or not rule.steps):
             raise ValueError(f"{kind} cannot be `cautious`: its update is not a step that could be masked.")
         if rule.evaluate and (h.use_ema or h.swa_start is not None or h.lookahead_steps):
@@ -122,7 +134,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
     def __getattr__(self, name: str) -> Any:
         state = self.__dict__.get("_opt_state")
         if state is not None and name in state.settings:
-            return state.settings[name]
+            return state.settings[name] or state.settings["catch_up"] if name == "lazy" else state.settings[name]
         if name == "_model_variables_moving_average":
             raise ValueError("With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for SwapEMAWeights.")
         return object.__getattribute__(self, name)
@@ -133,6 +145,8 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
             set_learning_rate(state, value)
         elif state is not None and name in state.settings:
             settings = {**state.settings, name: self._all_ranges()[name].check(name, value)}
+            if name == "lazy" and settings["catch_up"] and not value:
+                raise ValueError("`lazy` cannot be turned off while `catch_up` is on.")
             if settings != state.settings:
                 self._check_all(settings, state.groups)
                 change_settings(state, name, settings)
@@ -249,7 +263,10 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
     # Averaged weights
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Leaves the averaged weights, if there are any, in the variables. `fit` calls this when it ends."""
+        """Brings all rows up to date under `catch_up`, and leaves the averaged weights, if any, in the variables.
+
+        `fit` calls this when it ends.
+        """
         state = self._opt_state
         warn_if_stuck(state, finalizing=True)
         if var_list:

@@ -81,6 +81,12 @@ class ParameterInfo(NamedTuple):
         return self.kind in (EMBEDDING, POSITION) if self.kind else "embedding" in self._name.lower()
 
     @property
+    def may_be_table(self) -> bool:
+        """Whether rows may be looked up in it. Only the names that Keras gives its dense weights rule that out."""
+        dense = self._name.endswith("kernel") or self._name in ("bias", "gamma", "beta")
+        return bool(self.shape) and (self.is_embedding or not dense)
+
+    @property
     def is_position(self) -> bool:
         return self.kind == POSITION
 

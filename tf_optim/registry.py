@@ -30,6 +30,7 @@ class Registration:
             "drop_in": self.kind == "drop-in",
             "lazy": rule.rowwise is not False,
             "lazy_by_default": bool(self.cls.defaults.get("lazy")),
+            "catch_up": rule.drift is not None,
             "cautious": rule.steps and not rule.decays_inside,
             "weight_averages": rule.evaluate is None,
         }
@@ -106,7 +107,7 @@ def class_for_config(cls: Class, config: Mapping[str, Any]) -> Class:
 def list_optimizers(**capabilities: bool) -> list[str]:
     """The names of the classes, which `create_optimizer` takes in any letter case.
 
-    Keywords narrow the list: `drop_in`, `lazy`, `lazy_by_default`, `cautious`, `weight_averages`.
+    Keywords narrow the list: `drop_in`, `lazy`, `lazy_by_default`, `catch_up`, `cautious`, `weight_averages`.
     """
     names = []
     for entry in REGISTRY.values():

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -19,6 +19,7 @@ from .parameter_info import MatrixView, ParameterInfo, Shape
 __all__ = [
     "REFRESH_IN",
     "Decay",
+    "Drift",
     "GlobalReduction",
     "MatrixView",
     "ParameterInfo",
@@ -104,6 +105,25 @@ class GlobalReduction:
     appended: tuple[str, ...] = ()  # scalars that older files may lack; they follow the slots in `optimizer.variables`
 
 
+@dataclass(frozen=True)
+class Drift:
+    """What a rule does to a row in the steps in which its gradient is zero, in closed form. `catch_up` needs it.
+
+    Attributes:
+        decays: for each slot that shrinks in such a step, the setting that it is multiplied by.
+        series: functions of a step's settings that give `(gain, ratio)`. For each, the optimizer sums gain·ratioʲ over
+            the missed steps j = 1, 2, …, in float64, and allows for changing settings and for weight decay.
+        prepare: turns a row's sums into as many numbers for `distance`.
+        distance: `(state, numbers) -> the change of w`, from the state before those steps. Numbers that are all zero
+            must give zero.
+    """
+
+    decays: Mapping[str, str] = field(default_factory=dict)
+    series: Sequence[Callable[[Settings], tuple[Tensor, Tensor]]] = ()
+    prepare: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list
+    distance: Callable[[State, Sequence[Tensor]], Tensor] = lambda state, numbers: 0.0
+
+
 _Class = TypeVar("_Class")
 
 
@@ -153,6 +173,7 @@ class Rule:
         evaluate_writes: the slots that `evaluate` changes.
         resume: the inverse of `evaluate`.
         offsets: slots that lead from `w` to other weights, which must obey the variable's constraint too.
+        drift: see `Drift`. The rule must be `rowwise`.
     """
 
     update: Callable[[Tensor, Tensor, State, Settings], Result]
@@ -169,6 +190,7 @@ class Rule:
     evaluate_writes: tuple[str, ...] = ()
     resume: Callable[[Tensor, State, Settings], Result] | None = None
     offsets: tuple[str, ...] = ()
+    drift: Drift | None = None
 
 
 def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:

@@ -28,7 +28,7 @@ def _cells(line: Mapping[str, Any]) -> dict[str, str]:
     decay = line["weight_decay"]
     return {
         "Group": line["group"],
-        "Rule": line["rule"] + ", lazy" * line["lazy"],
+        "Rule": line["rule"] + (", catch-up" if line["catch_up"] else ", lazy" * line["lazy"]),
         "Depth": "" if line["depth"] is None else str(line["depth"]),
         "Scale": f"{line['lr_scale']:.4g}",
         "Rate": f"{line['learning_rate']:.4g}",

@@ -27,6 +27,7 @@ from helpers import (
     assert_close,
     assert_same,
     compiled,
+    densified,
     fit,
     make_variables,
     named,
@@ -67,6 +68,23 @@ def test_options_sparse_gradients_and_sharding(options, kind):
     check_against_one_device(
         lambda: tf_optim.AdamW(0.05, 0.1, lazy=kind == "lazy", shard_state=shard, **options), *problem
     )
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("accumulation", [None, 2])
+def test_catch_up_ends_with_keras_s_weights(accumulation, shard):
+    options, (shares, totals) = {"gradient_accumulation_steps": accumulation, "global_clipnorm": 1.0}, sparse_steps(8)
+    new = lambda: tf_optim.AdamW(0.05, 0.1, catch_up=True, shard_state=shard, **options)  # noqa: E731
+    check_against_one_device(new, TABLE, (shares, totals))
+    with strategy.scope():
+        first, second, variables = new(), new(), make_variables(TABLE)
+        second.build(variables)
+    run_shares(first, variables, shares[:5])
+    second.set_weights(first.get_weights())
+    run_shares(second, variables, shares[5:])
+    second.finalize_variable_values(variables)
+    theirs = keras.optimizers.AdamW(0.05, 0.1, **options)
+    assert_close(variables, train(theirs, make_variables(TABLE), [[densified(g)] for (g,) in totals]))
 
 
 def test_constraints_in_an_eager_loop():

@@ -4,7 +4,7 @@ from .adabelief import AdaBelief
 from .adadelta import Adadelta
 from .adafactor import Adafactor
 from .adagrad import Adagrad, RowWiseAdagrad
-from .adam import Adam, AdamW, LazyAdam
+from .adam import Adam, AdamW, LazyAdam, RowWiseAdam
 from .adamax import Adamax
 from .adan import Adan
 from .ademamix import AdEMAMix
@@ -50,6 +50,7 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "RowWiseAdagrad",
+    "RowWiseAdam",
     "ScheduleFreeAdamW",
     "Soap",
     "Yogi",

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..arguments import FLAG, NON_NEGATIVE, static
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor
+from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor
 
 
 def adagrad_step(w: Tensor, g: Tensor, a: Tensor, h: Settings) -> Tensor:
@@ -39,7 +39,7 @@ def accumulator(h: Settings, shape: Shape) -> list[Slot]:
 class Adagrad(Optimizer):
     """Keras's Adagrad. `epsilon_outside_root=True` puts ε where torch and TensorFlow's kernel have it."""
 
-    rule = Rule(adagrad, accumulator, zero_gradient_is_noop=lambda slots: True, rowwise=True)
+    rule = Rule(adagrad, accumulator, zero_gradient_is_noop=lambda slots: True, rowwise=True, drift=Drift())
     ranges = {"initial_accumulator_value": static(NON_NEGATIVE), "epsilon": NON_NEGATIVE, "epsilon_outside_root": FLAG}
 
     def __init__(
@@ -64,5 +64,6 @@ class RowWiseAdagrad(Adagrad):
         lambda h, shape: [Slot("accumulator", h.initial_accumulator_value, shape[:1])],
         rowwise=True,
         zero_gradient_is_noop=lambda slots: True,
+        drift=Drift(),
     )
     defaults = {"lazy": True}

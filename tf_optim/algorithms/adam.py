@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,12 +11,20 @@ import tensorflow as tf
 from ..arguments import DECAY, FLAG, NON_NEGATIVE
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor
+from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor
 
 
 def moments(g: Tensor, s: State, h: Settings) -> tuple[Tensor, Tensor]:
-    """m ← β₁m + (1-β₁)g;  v ← β₂v + (1-β₂)g²."""
-    return h.beta_1.average(s["momentum"], g), h.beta_2.average(s["velocity"], g * g)
+    """m ← β₁m + (1-β₁)g;  v ← β₂v + (1-β₂)g². Where v has one number a row, it takes the row's mean of g²."""
+    axes = list(range(s["velocity"].shape.rank, g.shape.rank))
+    squares = tf.reduce_mean(g * g, axes) if axes else g * g
+    return h.beta_1.average(s["momentum"], g), h.beta_2.average(s["velocity"], squares)
+
+
+def _root(v: Tensor, m: Tensor) -> Tensor:
+    """√v, shaped to broadcast against m."""
+    extra = m.shape.rank - v.shape.rank
+    return tf.sqrt(v)[(..., *[None] * extra)] if extra else tf.sqrt(v)
 
 
 def direction(m: Tensor, v: Tensor, h: Settings) -> Tensor:
@@ -33,12 +43,66 @@ def adam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
         v = state["velocity_hat"] = tf.maximum(s["velocity_hat"], v)
     if getattr(h, "nesterov", False):
         m = h.beta_1.average(m, g)
-    epsilon = h.epsilon * h.beta_2.root if h.epsilon_after_correction else h.epsilon
-    return w - (h.lr * h.beta_1.gain * h.beta_2.root) * m / (tf.sqrt(v) + epsilon), state
+    return w - _step_size(h) * m / (_root(v, m) + _epsilon(h)), state
+
+
+def _step_size(h: Settings) -> Tensor:
+    return h.lr * h.beta_1.gain * h.beta_2.root
+
+
+def _epsilon(h: Settings) -> Tensor:
+    return h.epsilon * h.beta_2.root if h.epsilon_after_correction else h.epsilon
+
+
+# The j-th step without a gradient takes aⱼ·β₁ʲ·m / (bʲ·√v + εⱼ) from w, where a is `_step_size` and b is √β₂. That is
+# cⱼ·m / (√v + 1/zⱼ²), with cⱼ = aⱼ·(β₁/b)ʲ and zⱼ = √(bʲ/εⱼ). Gauss quadrature in z replaces all the steps by two,
+# which it finds from the sums of cⱼ·zⱼᵏ for k = 0 to 3. It is exact for √v ≫ ε.
+_TINY = 1e-30  # stands in for an ε of zero
+
+
+def _drift_series(k: int, h: Settings) -> tuple[Tensor, Tensor]:
+    b = tf.ones_like(h.lr) if h.amsgrad else tf.sqrt(h.beta_2.rate)
+    gain = _step_size(h) * (h.beta_1.rate if getattr(h, "nesterov", False) else 1.0)
+    return gain * tf.maximum(_epsilon(h), _TINY) ** (-k / 2), tf.math.divide_no_nan(h.beta_1.rate, b) * b ** (k / 2)
+
+
+def _gauss_quadrature(sums: Sequence[Tensor]) -> list[Tensor]:
+    """The two steps' c, and their 1/z²."""
+    total = sums[0]
+    mean, second, third = (tf.where(tf.equal(total, 0), tf.ones_like(x), x / total) for x in sums[1:])
+    variance = second - mean * mean
+    varies = variance > 1e-10 * second  # anything less is rounding, and the steps are alike
+    shift = tf.where(varies, (third - mean * (3 * variance + mean * mean)) / (2 * variance), tf.zeros_like(mean))
+    spread = tf.where(varies, tf.sqrt(shift * shift + variance), 1e-9 * mean)
+    lower = total * (spread + shift) / (2 * spread)
+    return [lower, total - lower, *(1.0 / tf.square(mean + shift + x) for x in (-spread, spread))]
+
+
+def _drift_distance(s: State, numbers: Sequence[Tensor]) -> Tensor:
+    root, (c1, c2) = _root(s.get("velocity_hat", s["velocity"]), s["momentum"]), numbers[:2]
+    epsilon1, epsilon2 = (tf.maximum(x, _TINY) for x in numbers[2:])
+    return -s["momentum"] * (c1 / (root + epsilon1) + c2 / (root + epsilon2))
+
+
+_DRIFT = Drift(
+    decays={"momentum": "beta_1", "velocity": "beta_2"},
+    series=[functools.partial(_drift_series, k) for k in range(4)],
+    prepare=_gauss_quadrature,
+    distance=_drift_distance,
+)
+
+
+def _check_catch_up(h: Settings) -> None:
+    if h.catch_up and h.beta_2 < h.beta_1 and not h.amsgrad:
+        raise ValueError(
+            f"`catch_up` needs `beta_2` ≥ `beta_1`; got {h.beta_2} and {h.beta_1}. Otherwise v fades so fast that "
+            "the missed steps have no accurate closed form."
+        )
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:
-    return [Slot("momentum"), Slot("velocity"), *[Slot("velocity_hat")] * h.amsgrad]
+    """`shape` is that of the second moments."""
+    return [Slot("momentum"), Slot("velocity", shape=shape), *[Slot("velocity_hat", shape=shape)] * h.amsgrad]
 
 
 MOMENT_RANGES = {"beta_1": DECAY, "beta_2": DECAY, "epsilon": NON_NEGATIVE}
@@ -48,7 +112,7 @@ MOMENT_RANGES = {"beta_1": DECAY, "beta_2": DECAY, "epsilon": NON_NEGATIVE}
 class Adam(Optimizer):
     """Keras's Adam. `epsilon_after_correction=True` puts ε where torch and optax have it."""
 
-    rule = Rule(adam, _slots, rowwise=True)
+    rule = Rule(adam, _slots, rowwise=True, drift=_DRIFT)
     ranges = {**MOMENT_RANGES, "amsgrad": FLAG, "nesterov": FLAG, "epsilon_after_correction": FLAG}
 
     def __init__(
@@ -65,6 +129,10 @@ class Adam(Optimizer):
     ) -> None:
         kwargs.update(amsgrad=amsgrad, nesterov=nesterov, epsilon_after_correction=epsilon_after_correction)
         super().__init__(learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+
+    def check_settings(self, h: Settings) -> None:
+        super().check_settings(h)
+        _check_catch_up(h)
 
 
 @register("drop-in", epsilon=1e-8, epsilon_after_correction=True)
@@ -92,9 +160,21 @@ class AdamW(Optimizer):
         kwargs.update(weight_decay=weight_decay, amsgrad=amsgrad, epsilon_after_correction=epsilon_after_correction)
         super().__init__(learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
 
+    def check_settings(self, h: Settings) -> None:
+        super().check_settings(h)
+        _check_catch_up(h)
+
 
 @register("embeddings")
 class LazyAdam(Adam):
     """Adam with `lazy=True`: only the rows in the batch move. The bias correction counts all steps."""
 
+    defaults = {"lazy": True}
+
+
+@register("embeddings")
+class RowWiseAdam(Adam):
+    """Adam with half the state: a row (axis 0) has one second moment, of its mean squared gradient. Lazy by default."""
+
+    rule = Rule(adam, lambda h, shape: _slots(h, shape[:1]), rowwise=True, drift=_DRIFT)
     defaults = {"lazy": True}

@@ -10,6 +10,7 @@ from ..arguments import DECAY, FLAG, FRACTION, NON_NEGATIVE, static
 from ..optimizer import Optimizer
 from ..registry import register
 from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor
+from .sgd import buffer_drift
 
 
 def rmsprop(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
@@ -28,6 +29,9 @@ def rmsprop(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return w - step, state
 
 
+_DRIFT = buffer_drift(lambda h: -tf.ones_like(h.lr), velocity="rho", average_gradient="rho")
+
+
 def _slots(h: Settings, shape: Shape) -> list[Slot]:
     extra = [Slot("momentum")] * bool(h.momentum) + [Slot("average_gradient")] * h.centered
     return [Slot("velocity", h.initial_mean_square), *extra]
@@ -37,7 +41,7 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 class RMSprop(Optimizer):
     """Keras's RMSprop. `initial_mean_square=1.0` starts it as MindSpore and TensorFlow 1 do."""
 
-    rule = Rule(rmsprop, _slots, rowwise=True)
+    rule = Rule(rmsprop, _slots, rowwise=True, drift=_DRIFT)
     ranges = {
         "rho": DECAY,
         "momentum": FRACTION,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +10,7 @@ import tensorflow as tf
 from ..arguments import FLAG, FRACTION
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor
+from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor
 
 
 def velocity_step(g: Tensor, velocity: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
@@ -35,6 +36,19 @@ def momentum(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return w - h.lr * (g + h.momentum * a if h.nesterov else a), {"momentum": a}
 
 
+def buffer_drift(gain: Callable[[Settings], Tensor], **decays: str) -> Drift:
+    """Without a gradient the buffer shrinks by μ, and then `gain` times the buffer is added to w."""
+    return Drift(
+        decays={"momentum": "momentum", **decays},
+        series=[lambda h: (gain(h), h.momentum)],
+        distance=lambda s, sums: sums[0] * s.get("momentum", 0.0),
+    )
+
+
+def _look_ahead(h: Settings) -> Tensor:
+    return h.momentum if h.nesterov else tf.ones_like(h.momentum)
+
+
 def _buffer(h: Settings, shape: Shape) -> list[Slot]:
     return [Slot("momentum")] if h.momentum else []
 
@@ -43,7 +57,9 @@ def _buffer(h: Settings, shape: Shape) -> list[Slot]:
 class SGD(Optimizer):
     """Keras's SGD, which is also Caffe2's: the buffer holds past steps, each with the rate of its time."""
 
-    rule = Rule(sgd, _buffer, zero_gradient_is_noop=lambda slots: not slots, rowwise=True)
+    rule = Rule(
+        sgd, _buffer, zero_gradient_is_noop=lambda slots: not slots, rowwise=True, drift=buffer_drift(_look_ahead)
+    )
     ranges = {"momentum": FRACTION, "nesterov": FLAG}
 
     def __init__(
@@ -56,7 +72,13 @@ class SGD(Optimizer):
 class Momentum(Optimizer):
     """The SGD of torch and MindSpore: the buffer holds past gradients, so a new rate acts at once."""
 
-    rule = Rule(momentum, _buffer, zero_gradient_is_noop=lambda slots: not slots, rowwise=True)
+    rule = Rule(
+        momentum,
+        _buffer,
+        zero_gradient_is_noop=lambda slots: not slots,
+        rowwise=True,
+        drift=buffer_drift(lambda h: -h.lr * _look_ahead(h)),
+    )
     ranges = {"momentum": FRACTION, "nesterov": FLAG, "dampening": FRACTION}
 
     def __init__(

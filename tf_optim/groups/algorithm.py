@@ -16,7 +16,7 @@ from ..update.algorithm import Algorithm
 class GroupAlgorithm(NamedTuple):
     saved_name: str  # under which Keras finds the class
     algorithm: Algorithm
-    defaults: Mapping[str, Any]  # the algorithm's own settings, and `lazy`
+    defaults: Mapping[str, Any]  # the algorithm's own settings, `lazy` and `catch_up`
     check_settings: Callable[[Settings], None]
     needs_head: bool
 
@@ -29,7 +29,7 @@ class GroupAlgorithm(NamedTuple):
         return cls(
             keras.saving.get_registered_name(optimizer_class),
             algorithm_of(instance),
-            {name: getattr(instance, name) for name in (*own, "lazy")},
+            {name: getattr(instance, name) for name in (*own, "lazy", "catch_up")},
             instance.check_settings,
             instance.needs_head,
         )

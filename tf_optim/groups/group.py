@@ -87,6 +87,8 @@ class Group:
         """The group's settings, given the optimizer's. Another algorithm inherits only the common ones."""
         if self.own:
             settings = {**{name: settings[name] for name in COMMON}, **self.own.defaults}
+        if self.settings.get("lazy") is False:  # which `catch_up` would imply
+            settings = {**settings, "catch_up": False}
         return {**settings, **self.settings}
 
     def get_config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:

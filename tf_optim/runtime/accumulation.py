@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from ..rule import Shape, Tensor
+from ..state.listed_rows import LISTED
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
-from ..state.parameter_state import ACCUMULATOR, LISTED
+from ..state.parameter_state import ACCUMULATOR
 from ..update.stages import by_row
-from . import sparse
+from . import all_rows, sparse
 from .gradients import merge_repeated_rows
-from .launch import Job, Mode, launch, launch_all, mode_of, read, write
+from .launch import Job, Mode, launch, launch_all, mode_of, once_if, read, when, write
 from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
 
@@ -47,8 +49,10 @@ def clear(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parame
     launch_all(_clear, [job for parameter in parameters for job in _jobs(replicas, parameter, mode)], mode)
 
 
-def update_and_clear(state: OptimizerState, replicas: Replicas, last: Gradients, update: Callable[..., None]) -> None:
-    """Calls `update` with the accumulated gradients, summed over replicas, and clears the accumulators.
+def update_and_clear(
+    state: OptimizerState, replicas: Replicas, due: Tensor, last: Gradients, update: Callable[..., None]
+) -> None:
+    """If it is `due`, calls `update` with the accumulated gradients, summed over replicas, and clears them.
 
     It cannot return them instead, since a lazy table's come in one of two forms, which only the running step picks.
     """
@@ -76,15 +80,18 @@ def update_and_clear(state: OptimizerState, replicas: Replicas, last: Gradients,
 
     def by_tables() -> None:
         update(_totals(replicas, [*last, *possibly_unused], lazy), mean, None, possibly_unused)
-        clear(state, replicas, [*last, *absent])
 
-    if any(each.info.shape[0] > tf.int32.max for each in capacities):  # `top_k` cannot number such rows
-        by_tables()
-    elif capacities:
+    all_rows.catch_up_if_behind(state, replicas, [x for x in (*last, *possibly_unused) if x not in capacities], due)
+    if capacities:
         fits = zip(*(_rows_fit(replicas, *each) for each in capacities.items()), strict=True)
-        tf.cond(replicas.everywhere([tf.reduce_all(tf.stack(own)) for own in fits]), by_rows, by_tables)
-    else:
-        by_rows()
+        fit = replicas.everywhere([tf.reduce_all(tf.stack(own)) for own in fits])
+        overflows = due & ~fit
+        if any(each.config.catch_up for each in capacities):
+            once_if(overflows, lambda: all_rows.catch_up(state, replicas, capacities))
+        waits = once_if(overflows, by_tables)  # XLA would copy the sums if it could clear them first
+        once_if(waits | overflows, lambda: clear(state, replicas, [*last, *absent]))
+        due &= fit
+    when(due, by_rows)()
 
 
 def _totals(replicas: Replicas, parameters: Collection[Parameter], lazy: Collection[Parameter]) -> Gradients:
@@ -101,13 +108,13 @@ def _totals(replicas: Replicas, parameters: Collection[Parameter], lazy: Collect
 
 def _capacity(parameter: Parameter, last: sparse.Gradient, micro_batches: int) -> int | Tensor:
     size, rows = HEADROOM * micro_batches * sparse.length(sparse.values_of(last)), parameter.info.shape[0]
-    return min(size, rows) if isinstance(size, int) else tf.minimum(size, rows)
+    return min(size, rows) if isinstance(size, int) else tf.minimum(size, min(rows, tf.int32.max))
 
 
 def _rows_fit(replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor]) -> list[Tensor]:
     """For each replica, whether the rows that it has listed are within its capacity."""
-    counts = [tf.math.count_nonzero(listed, dtype=tf.int32) for listed in _read(replicas, parameter, LISTED)]
-    return [count <= capacity for count, capacity in zip(counts, capacities, strict=True)]
+    counts = _copies(replicas, parameter.state.accumulators[LISTED].count)
+    return [count <= tf.cast(capacity, tf.int64) for count, capacity in zip(counts, capacities, strict=True)]
 
 
 def _drain_rows(
@@ -115,20 +122,21 @@ def _drain_rows(
 ) -> list[tf.IndexedSlices]:
     """Each replica's listed rows, which are then cleared."""
     drained, jobs = [], _jobs(replicas, parameter, mode)
-    for job, listed, capacity in zip(jobs, _read(replicas, parameter, LISTED), capacities, strict=True):
+    for job, capacity in zip(jobs, capacities, strict=True):
         with tf.device(job.device):
-            found, ids = tf.math.top_k(listed, capacity, sorted=False)
-            ids = tf.where(found > 0, ids, sparse.NO_ROW)
-            values = launch(_take_rows, job.static, [ids, *job.tensors], mode)
+            places = tf.cast(tf.range(capacity), tf.int64)
+            ids, values = launch(_take_rows, job.static, [places, *job.tensors], mode)
             launch(_clear_rows, job.static, [ids, values, *job.tensors], mode)
-            drained.append(
-                tf.IndexedSlices(values, tf.cast(ids, tf.int64), tf.constant(parameter.info.shape, tf.int64))
-            )
+            drained.append(tf.IndexedSlices(values, ids, tf.constant(parameter.info.shape, tf.int64)))
     return drained
 
 
 def _read(replicas: Replicas, parameter: Parameter, name: str) -> list[Tensor]:
-    variable, values = parameter.state.accumulators[name].value, []
+    return _copies(replicas, parameter.state.accumulators[name].value)
+
+
+def _copies(replicas: Replicas, variable: tf.Variable) -> list[Tensor]:
+    values = []
     for copy in replicas.copies(variable):
         with tf.device(copy.device):
             values.append(read(copy.handle, variable.dtype, tuple(variable.shape)))
@@ -136,9 +144,10 @@ def _read(replicas: Replicas, parameter: Parameter, name: str) -> list[Tensor]:
 
 
 def _jobs(replicas: Replicas, parameter: Parameter, mode: Mode) -> list[Job]:
-    """For each replica, a job whose tensors are the handles of its accumulators."""
-    config = parameter.config
-    copies = zip(*(replicas.copies(each.value) for each in parameter.state.accumulators.values()), strict=True)
+    """For each replica, a job whose tensors are the handles of its sum, and of `_Listed` if it has one."""
+    config, state = parameter.config, parameter.state
+    variables = [*(each.value for each in state.accumulators.values()), *state.unsaved_variables]
+    copies = zip(*map(replicas.copies, variables), strict=True)
     static = (config.shape, config.compute_dtype, mode)
     return [Job(static, [each.handle for each in own], own[0].device, config.size) for own in copies]
 
@@ -146,38 +155,61 @@ def _jobs(replicas: Replicas, parameter: Parameter, mode: Mode) -> list[Job]:
 # The kernels.
 
 
-def _add(static: Static, scale: Tensor, g: Tensor, total: Tensor, listed: Tensor | None = None) -> None:
+class _Listed(NamedTuple):
+    """The handles of a `ListedRows`."""
+
+    mask: Tensor
+    ids: Tensor
+    length: Tensor
+
+
+def _add(static: Static, scale: Tensor, g: Tensor, total: Tensor, *handles: Tensor) -> None:
     shape, dtype, _ = static
     write(total, read(total, dtype, shape) + tf.cast(g, dtype) * tf.cast(scale, dtype))
-    if listed is not None:
-        write(listed, tf.ones(shape[:1]))
+    if handles:
+        listed, rows = _Listed(*handles), tf.constant(shape[0], tf.int64)
+        write(listed.mask, tf.ones(shape[:1]))
+        write(listed.ids, tf.range(rows))
+        write(listed.length, rows)
 
 
-def _add_rows(
-    static: Static, scale: Tensor, ids: Tensor, values: Tensor, total: Tensor, listed: Tensor | None = None
-) -> None:
+def _add_rows(static: Static, scale: Tensor, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor) -> None:
     shape, dtype, mode = static
     table = read(total, dtype, shape)
     write(total, sparse.put(table, ids, sparse.take(table, ids) + values * tf.cast(scale, dtype), mode))
-    if listed is not None:
-        write(listed, sparse.put(read(listed, tf.float32, shape[:1]), ids, tf.ones_like(ids, tf.float32), mode))
+    if not handles:
+        return
+    listed, ids = _Listed(*handles), tf.cast(ids, tf.int64)
+    mask, length = read(listed.mask, tf.float32, shape[:1]), read(listed.length, tf.int64, ())
+    new = (ids >= 0) & (sparse.take(mask, ids) <= 0)
+    ends = length + tf.cumsum(tf.cast(new, tf.int64))
+    places = tf.where(new, ends - 1, tf.cast(sparse.NO_ROW, tf.int64))
+    write(listed.ids, sparse.put(read(listed.ids, tf.int64, shape[:1]), places, ids, mode))
+    write(listed.length, ends[-1])
+    write(listed.mask, sparse.put(mask, ids, tf.cast(ends + places >= -1, tf.float32), mode))  # 1, after the reads
 
 
-def _clear(static: Static, *handles: Tensor) -> None:
+def _clear(static: Static, total: Tensor, *handles: Tensor) -> None:
     shape, dtype, _ = static
-    for handle, zeros in zip(handles, (tf.zeros(shape, dtype), tf.zeros(shape[:1])), strict=False):
-        write(handle, zeros)
+    write(total, tf.zeros(shape, dtype))
+    if handles:
+        write(_Listed(*handles).mask, tf.zeros(shape[:1]))
+        write(_Listed(*handles).length, tf.zeros((), tf.int64))
 
 
-def _take_rows(static: Static, ids: Tensor, total: Tensor, listed: Tensor) -> Tensor:
-    shape, dtype, _ = static
+def _take_rows(static: Static, places: Tensor, total: Tensor, *handles: Tensor) -> Rows:
+    (shape, dtype, _), listed = static, _Listed(*handles)
+    ids = tf.gather(read(listed.ids, tf.int64, shape[:1]), places)
+    ids = tf.where(places < read(listed.length, tf.int64, ()), ids, tf.cast(sparse.NO_ROW, tf.int64))
     values = sparse.take(read(total, dtype, shape), ids)
-    return tf.where(by_row(ids >= 0, values), values, 0.0)
+    return Rows(ids, tf.where(by_row(ids >= 0, values), values, 0.0))
 
 
-def _clear_rows(static: Static, ids: Tensor, values: Tensor, total: Tensor, listed: Tensor) -> None:
-    shape, dtype, mode = static
+def _clear_rows(static: Static, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor) -> None:
+    (shape, dtype, mode), listed = static, _Listed(*handles)
     # `minimum(abs(x), 0)` is zero but depends on the rows, which tells XLA to read them before it clears them.
     zeros = tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.minimum(tf.abs(values), 0.0))
     write(total, sparse.put(read(total, dtype, shape), ids, zeros, mode))
-    write(listed, tf.zeros(shape[:1]))
+    mask = read(listed.mask, tf.float32, shape[:1])
+    write(listed.mask, sparse.put(mask, ids, tf.zeros_like(ids, tf.float32), mode))
+    write(listed.length, tf.zeros((), tf.int64))

@@ -10,7 +10,7 @@ from ..state.parameter import Parameter
 from ..state.parameter_state import WEIGHTS, WeightBackup
 from ..structure.identity import fingerprint
 from ..update import averaging
-from . import kernels
+from . import all_rows, kernels
 from .dispatch import Dispatcher
 from .frozen import replay_missed_steps
 from .launch import Body
@@ -24,8 +24,10 @@ def keeps_average(state: OptimizerState) -> bool:
 
 
 def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:
-    """Leaves the averaged weights in the model."""
+    """Brings all rows up to date, and leaves the averaged weights in the model."""
     replay_missed_steps(state)
+    if any(parameter.config.catch_up for parameter in parameters):
+        uninterrupted(_catch_up, state, parameters)
     averaged = _averaged(state, parameters)
 
     def write() -> None:
@@ -118,6 +120,11 @@ def _unfrozen(state: OptimizerState) -> list[Parameter]:
     """Frozen variables stay as they are, as at the end of `fit`, unless the whole model is frozen for serving."""
     parameters = list(state.parameters.values())
     return [parameter for parameter in parameters if parameter.variable.trainable] or parameters
+
+
+def _catch_up(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
+    with scope(state.strategy):
+        all_rows.catch_up_if_behind(state, all_replicas(state.strategy), parameters)
 
 
 def _run(state: OptimizerState, parameters: Sequence[Parameter], kernel: Body) -> None:

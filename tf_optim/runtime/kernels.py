@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from ..rule import Result, Shape, State, Tensor, after, norm64
-from ..update import coefficients, precision, stages
+from ..update import coefficients, history, precision, stages
+from ..update.catch_up import CatchUp
 from ..update.config import SlotSpec, StaticConfig
 from ..update.precision import COMPENSATION
 from . import sparse
@@ -75,7 +76,7 @@ class _View:
         for slot in self.config.slots:
             value = self._read_slot(slot)
             value = sparse.take(value, ids) if slot.per_row and ids is not None else value
-            self.slots[slot.name] = tf.cast(value, self.config.compute_dtype)
+            self.slots[slot.name] = value if slot.dtype == tf.float64 else tf.cast(value, self.config.compute_dtype)
         self.compensated = self.config.dtype in precision.HALF
         self.w = precision.join(stored, self.slots[COMPENSATION]) if self.compensated else stored
 
@@ -97,8 +98,17 @@ class _View:
         if isinstance(g, Rows):
             g = sparse.masked(g, self.config.shape, self.spec.mode)
         if isinstance(g, Masked):
-            g, listed = g.values, self._in_span(g.listed) > 0 if self.spec.lazy else None
+            g, listed = g.values, self._in_span(g.listed) > 0 if self.spec.lazy and not self.config.catch_up else None
         return self._in_span(tf.cast(g, self.config.compute_dtype)), listed
+
+    def updated(self, g: Tensor | None, listed: Tensor | None = None) -> Result:
+        """The new weights, and the slots that have changed."""
+        return stages.update_parameter(self.config, self.w, g, self.slots, self.c, self.h, listed)
+
+    def weights_first(self, w: Tensor, changed: State) -> Result:
+        """For weights that XLA computes from the old slots. Unless that comes before their writes, it copies them."""
+        first = {slot.name for slot in self.config.rule_slots if slot.shape == self.config.shape}
+        return w, {name: after(w, x, self.h) if name in first else x for name, x in changed.items()}
 
     def rounded(self, w: Tensor | None, changed: State) -> Result:
         """New values in the types in which they are stored. Weights that are None or unchanged come back as None."""
@@ -145,10 +155,12 @@ def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
     """One update step of one variable."""
     inputs = KernelInputs.unflatten(spec, tensors)
     if spec.by_rows:
-        return _update_by_rows(spec, inputs)
+        return _catch_up_and_update(spec, inputs) if spec.config.catch_up else _update_by_rows(spec, inputs)
     view = _View(spec, inputs)
     g, listed = view.dense_gradient()
-    w, changed = stages.update_parameter(spec.config, view.w, g, view.slots, view.c, view.h, listed)
+    w, changed = view.updated(g, listed)
+    if listed is not None:
+        w, changed = view.weights_first(w, changed)
     return KernelOutputs(view.store(*view.rounded(w, changed)), view.squared_norms(w))
 
 
@@ -156,24 +168,41 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
     assert isinstance(inputs.gradient, Rows)
     ids, g = inputs.gradient
     rows = _View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
-    c, h = rows.c, rows.h
-    w, changed = stages.update_parameter(spec.config, rows.w, g, rows.slots, c, h)
+    w, changed = rows.updated(g)
     new = rows.rounded(w, changed)
 
     def move_all_rows() -> None:
         view = _View(spec, inputs)
-        w, changed = stages.update_parameter(spec.config, view.w, tf.zeros_like(view.w), view.slots, c, h)
-        # XLA computes these weights from the old slots. Unless it does so before it writes the slots, it copies them.
-        first = {slot.name for slot in spec.config.rule_slots if slot.shape == spec.config.shape}
-        view.store(*view.rounded(w, {name: after(w, x, h) if name in first else x for name, x in changed.items()}))
+        view.c, view.h = rows.c, rows.h
+        view.store(*view.rounded(*view.weights_first(*view.updated(tf.zeros_like(view.w)))))
 
     if not spec.lazy:
         # The listed rows are computed from the old values, all rows move, and the listed ones are replaced. Fused,
         # these steps need copies of the table. XLA fuses nothing across a branch, so the pass over the table is in
         # one. Its condition is always true; it reads the new rows only so that XLA computes them before the pass.
         waits = [tf.math.is_nan(tf.reshape(x, [-1])[0]) for x in (new[0], *new[1].values()) if x is not None]
-        when((c.t > 0) | tf.reduce_any(waits), move_all_rows)()
+        when((rows.c.t > 0) | tf.reduce_any(waits), move_all_rows)()
     return KernelOutputs(rows.store(*new), rows.squared_norms(w))
+
+
+def _catch_up_and_update(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
+    assert isinstance(inputs.gradient, Rows)
+    config, clock = spec.config, read(inputs.slots[history.CLOCK], tf.float64, ())
+    turn = history.History(config.shape[0], {history.CLOCK: clock}).swept_rows()
+    (ids, g), swept = sparse.with_range(inputs.gradient, turn, config.shape[0])
+    rows = _View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
+    catch_up, h = CatchUp(config, rows.slots), coefficients.in_float64(config, inputs.coefficients, spec.shared)
+    w, state = catch_up.missed_steps(rows.w)
+    w, changed = stages.update_parameter(config, w, g, {**rows.slots, **state}, rows.c, rows.h)
+    w, changed = catch_up.after_update(w, {**state, **changed}, h, swept)
+    return KernelOutputs(rows.store(*rows.rounded(w, changed)), rows.squared_norms(w))
+
+
+def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
+    view = _View(spec, KernelInputs.unflatten(spec, tensors))
+    catch_up = CatchUp(spec.config, view.slots, all_rows=True)
+    w, state = view.weights_first(*catch_up.missed_steps(view.w))
+    return KernelOutputs(view.store(*view.rounded(w, {**state, **catch_up.up_to_date()})))
 
 
 def measure(spec: KernelSpec, *tensors: Tensor) -> Tensor:

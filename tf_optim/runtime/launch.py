@@ -60,6 +60,19 @@ def when(condition: Tensor | None, action: Callable[..., Any]) -> Callable[..., 
     return action if condition is None else guarded
 
 
+def once_if(condition: Tensor, action: Callable[[], Any]) -> Tensor:
+    """Runs `action` if `condition` holds, for rare passes over a table. Returns False, but only afterwards.
+
+    It is a loop of at most one turn. Where XLA copies a table for a branch, it does so even if the branch is not taken.
+    """
+
+    def turn(_: Tensor) -> list[Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    return tf.while_loop(tf.identity, turn, [condition])[0]
+
+
 def in_branch() -> bool:
     """Whether the caller is being traced as a branch of `tf.cond`."""
     return not tf.executing_eagerly() and "CondBranch" in type(tf.compat.v1.get_default_graph()).__name__

@@ -92,6 +92,17 @@ def within(ids: Tensor, start: int, stop: int) -> Tensor:
     return tf.where((ids >= start) & (ids < stop), ids - start, NO_ROW)
 
 
+def with_range(gradient: Rows, extra: Tensor, rows: int) -> tuple[Rows, Tensor]:
+    """`gradient` with zeros for those of the consecutive ids `extra` that it lacks, and a mask of the added places."""
+    ids, values = gradient
+    count, offsets = extra.shape[0], tf.cast(ids, tf.int64) - extra[0]
+    offsets = tf.where((ids >= 0) & (offsets >= 0) & (offsets < count), offsets, NO_ROW)
+    listed = tf.math.unsorted_segment_sum(tf.ones_like(offsets), offsets, count) > 0
+    extra = tf.cast(tf.where(listed | (extra >= rows), tf.cast(NO_ROW, tf.int64), extra), ids.dtype)
+    longer = Rows(tf.concat([ids, extra], 0), tf.pad(values, [[0, count]] + [[0, 0]] * (values.shape.rank - 1)))
+    return longer, tf.concat([tf.zeros_like(ids, tf.bool), tf.ones([count], tf.bool)], 0)
+
+
 def take(table: Tensor, ids: Tensor) -> Tensor:
     """The rows `ids` of `table`; padding gets row 0."""
     return tf.gather(table, tf.maximum(ids, 0))

@@ -9,10 +9,11 @@ import tensorflow as tf
 from ..rule import Tensor
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
-from . import accumulation, monitoring, overwrite, skipping
+from . import accumulation, all_rows, monitoring, overwrite, skipping
 from .gradients import gradient_norms, merge_repeated_rows
 from .launch import when
 from .replicas import Gradients, Replicas
+from .sparse import Rows
 from .updates import UpdateStep
 
 
@@ -61,8 +62,10 @@ def apply_step(
     if accumulating:
         due = accumulation.is_last_micro_batch(state, replicas, finite)
         when(finite, accumulation.add)(state, replicas, gradients, unscale)
-        when(due, accumulation.update_and_clear)(state, replicas, gradients, update)
+        accumulation.update_and_clear(state, replicas, due, gradients, update)
     else:
+        dense = [each for each, copies in gradients.items() if not isinstance(copies[0], Rows)]
+        all_rows.catch_up_if_behind(state, replicas, dense, True if finite is None else finite)
         when(finite, update)(gradients, unscale, norms)
     overwrite.assign(state, replicas, new_values, finite, due)
 

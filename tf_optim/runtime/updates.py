@@ -83,7 +83,7 @@ class UpdateStep:
             if unused:
                 self._update_if(self._used[parameter], parameter, config)
                 continue
-            if parameter.options.settings["lazy"]:
+            if parameter.options.settings["lazy"] or parameter.options.settings["catch_up"]:
                 self._warn_if_all_rows_are_touched(parameter)
             jobs[parameter] = dispatcher.jobs(parameter, gradients, config, monitored)
         self.outputs = dispatcher.run(kernels.update, jobs)
@@ -116,6 +116,8 @@ class UpdateStep:
             if not parameter.info.is_embedding or parameter.info.is_position:
                 return
             causes.append("its gradient is dense (from a regularizer, or from output weights tied to it)")
+        elif parameter.options.settings["catch_up"] and not parameter.info.may_be_table:
+            causes.append("it has the name of a layer's dense weight. Give it another name")
         for cause in causes:
             self.state.warn_once(f"{parameter.info.path} is lazy, but every step touches all its rows because {cause}.")
 

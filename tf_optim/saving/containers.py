@@ -105,7 +105,9 @@ class SavesState:
             self._checkpoint_state.placeholders = None  # every save comes through here first
             return {"state": self._checkpoint_state}
         state = self._opt_state
-        slots = [variable for parameter in state.parameters.values() for variable in parameter.state.variables]
+        slots = [
+            v for each in state.parameters.values() for v in (*each.state.variables, *each.state.unsaved_variables)
+        ]
         trained = [parameter.variable for parameter in state.parameters.values()]
         added = [each.variable for each in state.added.live]
         live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values(), *added]

@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from ..runtime.frozen import replay_missed_steps
 from ..scopes import detached
+from ..state.listed_rows import LISTED
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
-from ..state.parameter_state import LISTED, ParameterState, WeightBackup
+from ..state.parameter_state import ParameterState, WeightBackup
 from ..state.settings import change_settings
 from ..structure.identity import fingerprint
 from ..update.config import SlotSpec
@@ -145,9 +146,11 @@ def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
 
 def write_record(target: ParameterState, record: Record, steps: int) -> None:
     """One array at a time. Call it detached."""
-    for name in target.specs:
+    for name, slot in target.specs.items():
         if name == LISTED and name not in record.slots:  # rows that were accumulated without a mask all count
             target.write(name, 1.0)
+        elif name not in record.slots:  # it was saved without `catch_up`, so no row is behind
+            target.write(name, slot.initial)
         else:  # TensorFlow copies a NumPy array before it makes a tensor of it, but not what `__array__` gives
             target.write(name, tf.convert_to_tensor(record.slots[name]))
     target.first_step, target.last_step = record.first_step, None if record.last_step == steps else record.last_step

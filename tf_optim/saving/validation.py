@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from ..rule import Shape
+from ..state.listed_rows import LISTED
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
-from ..state.parameter_state import LISTED
 from ..structure.identity import Identity, identify
 from ..structure.matching import match
+from ..update import history
 from .snapshot import Record, Snapshot
 
 AFRESH = "To start afresh from these weights, load them before `compile`, or call `optimizer.reset_state()`."
@@ -84,6 +88,8 @@ def _slot_shapes(parameter: Parameter, record: Record) -> tuple[dict[str, Shape]
     if LISTED not in needed.keys() & saved.keys():  # the mask comes and goes with `lazy`
         needed.pop(LISTED, None)
         saved.pop(LISTED, None)
+    if history.CLOCK not in needed.keys() & saved.keys():  # and these with `catch_up`
+        needed, saved = ({k: v for k, v in each.items() if k not in history.SLOTS} for each in (needed, saved))
     return needed, saved
 
 
@@ -98,4 +104,17 @@ def check_record(parameter: Parameter, record: Record) -> None:
     needed, saved = _slot_shapes(parameter, record)
     if needed != saved:
         raise _mismatch(f"For {parameter.info.path} it has {saved}, but this optimizer's settings need {needed}.")
+    if not parameter.config.catch_up and _has_rows_behind(record):
+        raise _mismatch(
+            f"Rows of {parameter.info.path} have yet to catch up. Load it with `catch_up=True`; "
+            "after `finalize_variable_values` it can be saved for use without."
+        )
     check_backup(parameter, record)
+
+
+def _has_rows_behind(record: Record) -> bool:
+    if not {history.CLOCK, history.VISITS} <= record.slots.keys():
+        return False
+    with tf.init_scope():
+        slots = {name: tf.constant(np.asarray(record.slots[name])) for name in (history.CLOCK, history.VISITS)}
+        return bool(history.History(record.identity.shape[0], slots).has_rows_behind())

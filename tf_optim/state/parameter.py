@@ -13,7 +13,9 @@ from ..structure.identity import Identity, fingerprint
 from ..structure.variables import is_overwritten, storage
 from ..update.config import SlotSpec, StaticConfig, make_config
 from ..update.precision import COMPENSATION
-from .parameter_state import ACCUMULATOR, LISTED, WEIGHTS, ParameterState, Shard, WeightBackup
+from .listed_rows import LISTED
+from .parameter_state import ACCUMULATOR, WEIGHTS, ParameterState, Shard, WeightBackup
+from .variables import separate_copies
 
 
 class Parameter:
@@ -28,7 +30,9 @@ class Parameter:
         if self.overwritten:  # no rule runs on it, so it has no slots
             self.config = StaticConfig(options.algorithm, (), info.shape, self.value.dtype)
         else:
-            self.config = make_config(options.algorithm, options.settings, info, self.value.dtype)
+            self.config = make_config(
+                options.algorithm, options.settings, info, self.value.dtype, bool(self.constraint)
+            )
         names = [slot.name for slot in self.specs]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(
@@ -52,7 +56,13 @@ class Parameter:
         """Whether the rows that a sparse gradient does not list stay as they are."""
         settings, config = self.options.settings, self.config
         same_result = config.rowwise and config.zero_gradient_is_noop and not settings["weight_decay"]
-        return bool(settings["lazy"] or same_result)
+        return bool(self.is_set_lazy or same_result)
+
+    @property
+    def is_set_lazy(self) -> bool:
+        """A variable that cannot catch up, though it is asked to, takes the exact path."""
+        settings = self.options.settings
+        return bool(self.config.catch_up if settings["catch_up"] else settings["lazy"])
 
     @property
     def accumulator_specs(self) -> tuple[SlotSpec, ...]:
@@ -60,7 +70,7 @@ class Parameter:
         if not settings["gradient_accumulation_steps"]:
             return ()
         total = SlotSpec(ACCUMULATOR, 0.0, shape, True, self.config.compute_dtype)
-        if shape and not self.overwritten and (settings["lazy"] or self.config.zero_gradient_is_noop):
+        if shape and not self.overwritten and (self.is_set_lazy or self.config.zero_gradient_is_noop):
             return total, SlotSpec(LISTED, 0.0, shape[:1], True, tf.float32)
         return (total,)
 
@@ -85,6 +95,8 @@ class Parameter:
             per_replica_accumulators=not self.overwritten,
         )
         self.state.first_step = first_step
+        for variable in (self.value, *(each.value for each in self.state.variables)):
+            separate_copies(variable, self.strategy)
 
     def valid_backup(self, steps: int) -> WeightBackup | None:
         """The backup, if neither a step nor other weights have come since it was made."""

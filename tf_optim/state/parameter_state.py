@@ -12,10 +12,10 @@ import tensorflow as tf
 from ..rule import Tensor
 from ..scopes import Strategy, scope
 from ..update.config import SlotSpec
+from .listed_rows import LISTED, ListedRows
 from .variables import new_variable
 
 ACCUMULATOR = "gradient_accumulator"
-LISTED = "listed_rows"  # positive for each row that a micro-batch has listed
 WEIGHTS = "weights"  # in a backup
 
 
@@ -65,7 +65,10 @@ class ParameterState:
                 if shard.span:
                     name += f"_{shard.owner}"
                     shape = (shard.span[1] - shard.span[0], *shape[1:]) if slot.per_row else shape
-                variables[slot.name] = new_variable(name, shape, slot.dtype, slot.initial)
+                if slot.name == LISTED and slot in accumulators:
+                    variables[slot.name] = ListedRows(name, shape[0], strategy)
+                else:
+                    variables[slot.name] = new_variable(name, shape, slot.dtype, slot.initial)
             return variables
 
         self.shards: dict[Shard, dict[str, keras.Variable]] = {}
@@ -87,6 +90,11 @@ class ParameterState:
     def variables(self) -> list[keras.Variable]:
         return [*(v for slots in self.shards.values() for v in slots.values()), *self.accumulators.values()]
 
+    @property
+    def unsaved_variables(self) -> list[tf.Variable]:
+        listed = self.accumulators.get(LISTED)
+        return [] if listed is None else [listed.ids, listed.count]
+
     def read(self, name: str) -> Tensor:
         """A slot's value as one device would hold it."""
         if name in self.accumulators:
@@ -106,6 +114,8 @@ class ParameterState:
         if name in self.accumulators:
             with scope(self.strategy):
                 self.accumulators[name].value.assign(whole)
+            if name == LISTED:
+                self.accumulators[name].find_ids(whole)
             return
         for shard, slots in self.shards.items():
             slots[name].value.assign(whole[slice(*shard.span)] if shard.span and slot.per_row else whole)

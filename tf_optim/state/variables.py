@@ -55,6 +55,15 @@ def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> ke
         )
 
 
+def separate_copies(variable: tf.Variable, strategy: Strategy) -> None:
+    """Replicas on logical CPUs start out sharing one buffer, which all of them would copy in their first step."""
+    for copy in strategy.experimental_local_results(variable)[1:] if strategy else ():
+        if tf.DeviceSpec.from_string(copy.device).device_type == "CPU":
+            with tf.device(copy.device):
+                value = tf.raw_ops.DeepCopy(x=tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype))
+                tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+
+
 class Scalars:
     """Named scalar variables that can move under the strategy of the variables that they serve."""
 

@@ -157,6 +157,11 @@ def split(algorithm: Algorithm, row: Tensor, shared: tuple[str, ...]) -> tuple[C
     return Coefficients(*values[:count]), _as_settings(algorithm, own)
 
 
+def in_float64(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> Settings:
+    """All that the rule sees, at full precision."""
+    return Settings.replace(split(config.algorithm, row, shared)[1], **dict(config.static_settings))
+
+
 def unpack(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> tuple[Coefficients, Settings]:
     """`split` in the type of the arithmetic, and with the static settings. `Coefficients.t` stays exact."""
     common, h = split(config.algorithm, tf.cast(row, config.compute_dtype), shared)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from ..rule import ParameterInfo, Rule, Settings, Shape, Slot
-from . import averaging, lookahead
+from . import averaging, history, lookahead
 from .algorithm import Algorithm
 from .precision import COMPENSATION, HALF, compute_dtype
 
@@ -39,7 +39,7 @@ class StaticConfig:
     shape: Shape
     dtype: tf.DType
     rule_slots: tuple[SlotSpec, ...] = ()
-    other_slots: tuple[SlotSpec, ...] = ()  # of the weight average, Lookahead and 16-bit weights
+    other_slots: tuple[SlotSpec, ...] = ()  # of the weight average, Lookahead, 16-bit weights and catch-up
     rowwise: bool = False  # a row can be updated without looking at the others
     clip_value: bool = False
     adaptive_clip: bool = False
@@ -50,6 +50,7 @@ class StaticConfig:
     lookahead: bool = False
     average: bool = False
     ema_overwrite: bool = False
+    catch_up: bool = False
 
     @cached_property
     def _hash(self) -> int:
@@ -101,7 +102,7 @@ def _can_centralize(info: ParameterInfo) -> bool:
 
 
 def make_config(
-    algorithm: Algorithm, settings: Mapping[str, Any], info: ParameterInfo, dtype: tf.DType
+    algorithm: Algorithm, settings: Mapping[str, Any], info: ParameterInfo, dtype: tf.DType, constrained: bool = False
 ) -> StaticConfig:
     rule, h = algorithm.rule, Settings(**settings)
     static = {name: settings[name] for name in algorithm.static}
@@ -124,8 +125,8 @@ def make_config(
     ]
     adaptive_clip = h.adaptive_clip is not None and not info.is_bias_or_norm
     centralize = h.grad_centralization and _can_centralize(info)
-    rowwise = h.lazy if rule.rowwise is None else rule.rowwise
-    return StaticConfig(
+    rowwise = h.lazy or h.catch_up if rule.rowwise is None else rule.rowwise
+    config = StaticConfig(
         algorithm=algorithm,
         static_settings=tuple(sorted(static.items())),
         shape=info.shape,
@@ -142,4 +143,19 @@ def make_config(
         lookahead=bool(h.lookahead_steps),
         average=average,
         ema_overwrite=bool(h.use_ema and h.ema_overwrite_frequency),
+    )
+    # What must see every row in every step gets the exact path, whose result is the one that catch-up stands for.
+    if h.catch_up and info.may_be_table and config.rowwise and not (config.touches_all_rows or constrained):
+        return replace(config, catch_up=True, other_slots=config.other_slots + _catch_up_slots(rule, info.shape[0]))
+    return config
+
+
+def _catch_up_slots(rule: Rule, rows: int) -> tuple[SlotSpec, ...]:
+    assert rule.drift
+    series, entries = len(history.series_of(rule.drift)), history.Size.of(rows).shape
+    return (
+        SlotSpec(history.VISITS, 0.0, (rows, 2), True, tf.float32),
+        SlotSpec(history.CLOCK, 0.0, (), False, tf.float64),
+        SlotSpec(history.PRODUCTS, 1.0, (*entries, 1 + series + len(rule.drift.decays)), False, tf.float64),
+        SlotSpec(history.SUMS, 0.0, (*entries, 2, series), False, tf.float64),
     )
