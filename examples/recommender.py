@@ -68,7 +68,8 @@ def serve(model: keras.Model, ratings: Any, rows: int, folder: str) -> None:
     movies = ratings.groupby("movie").filter(lambda rated: len(rated) >= 50 and user not in rated.userId.values)
     movies = movies.drop_duplicates("movie").assign(userId=user)
     request = features_of(movies, rows)
-    scores = tf.saved_model.load(folder).serve(request).numpy()
+    served = tf.saved_model.load(folder)
+    scores = served.serve(request).numpy()
     np.testing.assert_allclose(scores, model(request), atol=1e-4)
     print(f"The exported model's predictions match. For user {user} it recommends:")
     for movie in movies.assign(score=scores).nlargest(3, "score").itertuples():
