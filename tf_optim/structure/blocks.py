@@ -77,10 +77,12 @@ def residual_blocks(nodes: Sequence[Node], layers: Collection[Node], tied: Colle
     followed, after_a_block = upstream(nodes, {*layers, *tied}), downstream(nodes, {x.nodes[-1] for x in residuals})
 
     def makes_the_output(found: Residual) -> bool:
-        """Parallel heads, or a skip around the rest of the network. A backbone's last block has others before it."""
+        """Parallel heads, or a skip around the whole network. A backbone's last block has layers before it."""
         if found.nodes[-1] in followed or attends(found.nodes):
             return False
-        return found.nodes[0] not in after_a_block or (bool(found.shortcut) and is_dense(found))
+        if not found.shortcut:
+            return found.fork not in hidden
+        return found.nodes[0] not in after_a_block or is_dense(found)
 
     return [x for x in residuals if not makes_the_output(x)]
 
