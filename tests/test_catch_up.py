@@ -26,6 +26,7 @@ from helpers import (
 from problems import embedding_model, id_data, make
 
 import tf_optim
+from tf_optim import registry
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 STEPS = [[slices([i], [[1.0, -2.0, 0.5]])] for i in (0, 5)] + sparse_gradients(10, rows=3)
@@ -271,3 +272,34 @@ def test_fit_comes_much_closer_to_adam_than_lazy_does():
         ends[mode] = model.get_weights()[0]
     lazy, catch_up = (np.linalg.norm(ends[mode] - ends["exact"]) for mode in ("lazy", "catch_up"))
     assert catch_up < 0.1 * lazy
+
+
+def test_finalizing_reaches_a_table_that_was_frozen_with_rows_behind():
+    (table,), optimizer = make_variables(TABLE), ours()
+    train(optimizer, [table], STEPS)
+    table.trainable = False
+    optimizer.finalize_variable_values([])
+    assert_close([table], by_keras())
+
+
+def test_a_long_stretch_at_a_rate_of_zero_underflows_harmlessly():
+    options = {"beta_1": 0.001, "beta_2": 0.002, "weight_decay": 0.1}
+    options["learning_rate"] = keras.optimizers.schedules.PiecewiseConstantDecay([169], [0.0, 0.05])
+    steps, ends = [[slices([0], np.ones((1, 3)))]] * 180, []
+    for optimizer, grads in (
+        (ours(**options), steps),
+        (keras.optimizers.AdamW(**options), [[densified(g, (272, 3))] for (g,) in steps]),
+    ):
+        ends += finalized(optimizer, grads, "graph", [named("table/embeddings", np.ones((272, 3)))])
+    assert_close(ends[:1], ends[1:])
+
+
+def test_a_release_s_config_named_row_wise_adam_is_a_user_s_class(monkeypatch):
+    class RowWiseAdam(tf_optim.Adam):
+        pass
+
+    config = tf_optim.RowWiseAdam().get_config()
+    monkeypatch.setitem(registry.REGISTRY, "rowwiseadam", registry.Registration(RowWiseAdam, "newer", {}))
+    assert type(tf_optim.RowWiseAdam.from_config(config)) is tf_optim.RowWiseAdam
+    del config["catch_up"]
+    assert type(tf_optim.RowWiseAdam.from_config(config)) is RowWiseAdam

@@ -144,7 +144,8 @@ class OptimizerMonitor(keras.callbacks.Callback):
 
     - `<group>/learning_rate`: at the last step; with layer decay, the group's highest.
     - `<group>/gradient_norm`: the mean norm of its gradient, unscaled and before clipping.
-    - `<group>/update_ratio`: the mean of ‖step‖ / ‖weights‖; for a lazy table, over the rows in the batch.
+    - `<group>/update_ratio`: the mean of ‖step‖ / ‖weights‖; for a lazy table, over the rows in the batch. With
+      `catch_up` it includes the steps that are made up for, also by the rows that are updated in turn.
 
     And `clipped_share`, the share of steps that `clipnorm`, `global_clipnorm` or `clipvalue` changed, and
     `skipped_steps`, the number so far. Without this callback a step computes none of them.

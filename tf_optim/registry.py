@@ -39,6 +39,7 @@ class Registration:
 # By the class's name in lower case. A user's class hides a built-in one of its name in `REGISTRY` alone.
 REGISTRY: dict[str, Registration] = {}
 BUILT_IN: dict[str, Registration] = {}
+_SINCE_FORMAT_2 = ("RowWiseAdam",)
 
 
 def _is_built_in(cls: OptimizerClass) -> bool:
@@ -100,6 +101,8 @@ def class_for_config(cls: Class, config: Mapping[str, Any]) -> Class:
     registration = REGISTRY.get(cls.__name__.lower())
     if not _is_built_in(cls) or registration is None or registration.cls.__name__ != cls.__name__:
         return cls
+    if cls.__name__ in _SINCE_FORMAT_2 and "catch_up" not in config:  # which every later config has
+        return cast(Class, registration.cls)
     own = config.keys() - {*COMMON, "name", "learning_rate", "groups"}
     return cast(Class, registration.cls) if own == registration.cls.ranges.keys() != cls.ranges.keys() else cls
 

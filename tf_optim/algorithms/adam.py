@@ -74,7 +74,7 @@ def _gauss_quadrature(sums: Sequence[Tensor]) -> list[Tensor]:
     varies = variance > 1e-10 * second  # anything less is rounding, and the steps are alike
     shift = tf.where(varies, (third - mean * (3 * variance + mean * mean)) / (2 * variance), tf.zeros_like(mean))
     spread = tf.where(varies, tf.sqrt(shift * shift + variance), 1e-9 * mean)
-    lower = total * (spread + shift) / (2 * spread)
+    lower = total * (0.5 + tf.math.divide_no_nan(shift, 2 * spread))  # long ago, the later sums may have underflowed
     return [lower, total - lower, *(1.0 / tf.square(mean + shift + x) for x in (-spread, spread))]
 
 

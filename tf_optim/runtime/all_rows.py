@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 
 import tensorflow as tf
@@ -27,10 +26,10 @@ def catch_up(state: OptimizerState, replicas: Replicas, parameters: Iterable[Par
 def catch_up_if_behind(
     state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter], condition: Tensor = True
 ) -> None:
-    """A variable whose gradients are always dense is never behind."""
-    for parameter in (each for each in parameters if each.config.catch_up):
-        behind = tf.reduce_any([_is_behind(replicas, parameter, slots) for slots in parameter.state.shards.values()])
-        once_if(behind & condition, functools.partial(catch_up, state, replicas, [parameter]))
+    """All of them, if any is. A variable whose gradients are always dense never is."""
+    if tables := [each for each in parameters if each.config.catch_up]:
+        behind = [_is_behind(replicas, each, slots) for each in tables for slots in each.state.shards.values()]
+        once_if(tf.reduce_any(behind) & condition, lambda: catch_up(state, replicas, tables))
 
 
 def _is_behind(replicas: Replicas, parameter: Parameter, slots: dict[str, tf.Variable]) -> Tensor:

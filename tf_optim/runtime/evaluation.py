@@ -26,8 +26,9 @@ def keeps_average(state: OptimizerState) -> bool:
 def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:
     """Brings all rows up to date, and leaves the averaged weights in the model."""
     replay_missed_steps(state)
-    if any(parameter.config.catch_up for parameter in parameters):
-        uninterrupted(_catch_up, state, parameters)
+    frozen = [each for each in state.parameters.values() if not each.variable.trainable]  # `fit` leaves these out
+    if tables := [each for each in dict.fromkeys([*parameters, *frozen]) if each.config.catch_up]:
+        uninterrupted(_catch_up, state, tables)
     averaged = _averaged(state, parameters)
 
     def write() -> None:
@@ -124,7 +125,8 @@ def _unfrozen(state: OptimizerState) -> list[Parameter]:
 
 def _catch_up(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
     with scope(state.strategy):
-        all_rows.catch_up_if_behind(state, all_replicas(state.strategy), parameters)
+        for parameter in parameters:
+            all_rows.catch_up_if_behind(state, all_replicas(state.strategy), [parameter])
 
 
 def _run(state: OptimizerState, parameters: Sequence[Parameter], kernel: Body) -> None:
