@@ -1,5 +1,6 @@
 """A run that release 0.1.0 saved goes on with the depths and matrix views that it had."""
 
+import keras
 import numpy as np
 import pytest
 import saved_runs
@@ -33,6 +34,8 @@ def views(model):
 
 @pytest.mark.parametrize(("kind", "route"), CASES)
 def test_a_released_run_ends_as_it_did_under_the_release(kind, route, tmp_path):
+    if route == "keras" and "input_axes" not in keras.initializers.GlorotUniform().get_config():
+        pytest.skip("this Keras cannot read the layers of a model that a later Keras has saved")
     model = load(kind, FOLDER / kind, route)
     view_runs.save(model, tmp_path / "again")
     for each in (model, load(kind, tmp_path / "again", route)):
