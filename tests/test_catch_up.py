@@ -122,6 +122,19 @@ def test_a_dense_gradient_between_sparse_ones():
         assert_close(finalized(ours(), [*STEPS[:5], *dense(STEPS[5:7]), *STEPS[7:]]), by_keras())
 
 
+def test_a_table_that_joins_late_makes_up_only_for_later_steps():
+    optimizer, (table, bias) = ours(), make_variables({**TABLE, "dense/bias": (3,)})
+    train(optimizer, [bias], [[tf.ones(3)]] * 5)
+    assert_close(finalized(optimizer, variables=[table]), by_keras())
+
+
+def test_a_nan_stays_in_its_row():
+    steps = [*STEPS[:4], [slices([1, 2], [[np.nan] * 3, [1.0] * 3])], *STEPS[4:]]
+    (table,), (expected,) = finalized(ours(), steps), by_keras(steps)
+    assert np.isnan(table).any(1).tolist() == [row == 1 for row in range(6)]
+    assert_close([np.delete(table, 1, 0)], [np.delete(expected, 1, 0)])
+
+
 def test_steps_in_which_the_table_is_frozen_do_not_count():
     results = []
     for optimizer, steps in ((ours(), STEPS), (keras.optimizers.AdamW(0.05, 0.1), dense(STEPS))):

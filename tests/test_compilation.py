@@ -135,14 +135,14 @@ def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
     ],
 )
 def test_a_step_by_rows_copies_neither_a_table_nor_the_history(name, options):
-    if "gradient_accumulation_steps" in options and tf.__version__.startswith("2.18."):
-        pytest.xfail("this XLA copies the table between updates: see docs/embeddings.md")
     optimizer, w = getattr(tf_optim, name)(global_clipnorm=1.0, **options), tf.Variable(tf.ones((1009, 8)))
     optimizer.build([w])
     step = tf.function(lambda ids, g: optimizer.apply([tf.IndexedSlices(g, ids)], [w]), jit_compile=True)
     program = step.experimental_get_compiler_ir(tf.zeros([16], tf.int32), tf.ones((16, 8)))("optimized_hlo")
     assert re.search(r"f32\[1009,8\]\S* (scatter|dynamic-update-slice)\(", program)
+    # The pass over the table after an accumulation that has listed too many rows may copy a float or two a row. It is
+    # the step's first loop, or follows the one that skips.
+    rare_pass = "%while_1_body_" if options.get("skip_nonfinite") else "%while_body_"
     for part in program.split("\n\n"):
         copies = set(re.findall(r"= \w+\[((?:1009|18,17)[\d,]*)\]\S* copy\(", part))
-        # The pass over the table after an accumulation that has listed too many rows may copy a float or two a row.
-        assert copies <= ({"1009", "1009,2"} if part.startswith("%while_body") else set())
+        assert copies <= ({"1009", "1009,2"} if part.startswith(rare_pass) else set())

@@ -10,6 +10,7 @@ import tensorflow as tf
 from . import building
 from .rule import MatrixView
 from .runtime.sharding import shard_bytes
+from .state.listed_rows import ID_BYTES, LISTED
 from .state.optimizer_state import OptimizerState
 from .state.parameter import Parameter
 
@@ -22,7 +23,11 @@ def _short(device: str) -> str:
 def _bytes_by_device(parameter: Parameter) -> dict[str, int]:
     strategy = parameter.strategy
     devices = [_short(d) for d in (strategy.extended.worker_devices if strategy else [parameter.value.device])]
-    sizes = Counter(dict.fromkeys(devices, sum(slot.bytes for slot in parameter.accumulator_specs)))
+    accumulators = sum(
+        slot.bytes + ID_BYTES * slot.shape[0] if slot.name == LISTED else slot.bytes
+        for slot in parameter.accumulator_specs
+    )
+    sizes = Counter(dict.fromkeys(devices, accumulators))
     for shard in parameter.shards:
         for device in devices if shard.owner is None else [devices[shard.owner]]:
             sizes[device] += shard_bytes(parameter.config, shard)

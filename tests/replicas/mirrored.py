@@ -218,6 +218,17 @@ def test_the_monitor():
     assert {key: history[key][0] for key in expected} == pytest.approx(expected, rel=1e-4)
 
 
+def test_the_monitor_under_catch_up_logs_what_one_device_does():
+    results = []
+    for scope in (strategy.scope(), tf.device("CPU:0")):
+        with scope:
+            model = compiled(embedding_model(), tf_optim.AdamW(0.05, 0.1, catch_up=True, shard_state=True))
+        history = fit(model, data=id_data(16), callbacks=[tf_optim.callbacks.OptimizerMonitor()]).history
+        results.append([*model.get_weights(), *(np.float32(x) for key, x in history.items() if "/" in key)])
+    assert len(results[0]) > len(model.weights)
+    assert_close(*results)
+
+
 def test_sharded_state_is_balanced_and_the_plan_says_where():
     with strategy.scope():
         ids = keras.Input((4,), dtype="int32")

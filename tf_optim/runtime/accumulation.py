@@ -15,7 +15,7 @@ from ..state.parameter_state import ACCUMULATOR
 from ..update.stages import by_row
 from . import all_rows, sparse
 from .gradients import merge_repeated_rows
-from .launch import Job, Mode, launch, launch_all, mode_of, once_if, read, when, write
+from .launch import Job, Mode, launch, launch_all, mode_of, once_if, read, write
 from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
 
@@ -81,17 +81,16 @@ def update_and_clear(
     def by_tables() -> None:
         update(_totals(replicas, [*last, *possibly_unused], lazy), mean, None, possibly_unused)
 
-    all_rows.catch_up_if_behind(state, replicas, [x for x in (*last, *possibly_unused) if x not in capacities], due)
+    all_rows.catch_up(state, replicas, [x for x in (*last, *possibly_unused) if x not in capacities], due)
     if capacities:
         fits = zip(*(_rows_fit(replicas, *each) for each in capacities.items()), strict=True)
         fit = replicas.everywhere([tf.reduce_all(tf.stack(own)) for own in fits])
         overflows = due & ~fit
-        if any(each.config.catch_up for each in capacities):
-            once_if(overflows, lambda: all_rows.catch_up(state, replicas, capacities))
+        all_rows.catch_up_if(overflows, state, replicas, capacities)
         waits = once_if(overflows, by_tables)  # XLA would copy the sums if it could clear them first
         once_if(waits | overflows, lambda: clear(state, replicas, [*last, *absent]))
         due &= fit
-    when(due, by_rows)()
+    once_if(due, by_rows)
 
 
 def _totals(replicas: Replicas, parameters: Collection[Parameter], lazy: Collection[Parameter]) -> Gradients:

@@ -11,25 +11,27 @@ from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from ..update import history
 from . import kernels
-from .dispatch import Dispatcher
+from .dispatch import run_without_gradients
 from .launch import once_if
 from .replicas import Replicas
 
 
-def catch_up(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter]) -> None:
-    if tables := [each for each in parameters if each.config.catch_up]:
-        dispatcher = Dispatcher(state, replicas, tables)
-        dispatcher.compute_coefficients()
-        dispatcher.run(kernels.catch_up_all_rows, {each: dispatcher.jobs(each) for each in tables})
+def tables_in(parameters: Iterable[Parameter]) -> list[Parameter]:
+    """Those whose rows can fall behind."""
+    return [each for each in dict.fromkeys(parameters) if each.config.catch_up]
 
 
-def catch_up_if_behind(
-    state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter], condition: Tensor = True
-) -> None:
-    """All of them, if any is. A variable whose gradients are always dense never is."""
-    if tables := [each for each in parameters if each.config.catch_up]:
+def catch_up(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter], when: Tensor = True) -> None:
+    """All tables among `parameters`, if any is behind. A variable whose gradients are always dense never is."""
+    if tables := tables_in(parameters):
         behind = [_is_behind(replicas, each, slots) for each in tables for slots in each.state.shards.values()]
-        once_if(tf.reduce_any(behind) & condition, lambda: catch_up(state, replicas, tables))
+        catch_up_if(tf.reduce_any(behind) & when, state, replicas, tables)
+
+
+def catch_up_if(condition: Tensor, state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter]) -> None:
+    """Without the pass over the rows that tells whether any is behind."""
+    if tables := tables_in(parameters):
+        once_if(condition, lambda: run_without_gradients(state, replicas, kernels.catch_up_all_rows, tables))
 
 
 def _is_behind(replicas: Replicas, parameter: Parameter, slots: dict[str, tf.Variable]) -> Tensor:

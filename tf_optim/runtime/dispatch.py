@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -143,3 +143,18 @@ class Dispatcher:
                     write(copy.handle, whole[0])
                 else:
                     launch(kernels.receive_rows, (parameter.info.shape, self.mode), [copy.handle, *whole], self.mode)
+
+
+def run_without_gradients(
+    state: OptimizerState,
+    replicas: Replicas,
+    kernel: Body,
+    parameters: Iterable[Parameter],
+    config: Callable[[Parameter], StaticConfig | None] = lambda _: None,
+    steps: Tensor | None = None,
+) -> None:
+    """`config` is as for `Dispatcher.jobs`, and `steps` as for `Dispatcher.compute_coefficients`."""
+    if parameters := list(parameters):
+        dispatcher = Dispatcher(state, replicas, parameters)
+        dispatcher.compute_coefficients(steps=steps)
+        dispatcher.run(kernel, {each: dispatcher.jobs(each, None, config(each)) for each in parameters})

@@ -11,7 +11,7 @@ from ..state.parameter_state import WEIGHTS, WeightBackup
 from ..structure.identity import fingerprint
 from ..update import averaging
 from . import all_rows, kernels
-from .dispatch import Dispatcher
+from .dispatch import run_without_gradients
 from .frozen import replay_missed_steps
 from .launch import Body
 from .replicas import all_replicas
@@ -27,7 +27,7 @@ def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:
     """Brings all rows up to date, and leaves the averaged weights in the model."""
     replay_missed_steps(state)
     frozen = [each for each in state.parameters.values() if not each.variable.trainable]  # `fit` leaves these out
-    if tables := [each for each in dict.fromkeys([*parameters, *frozen]) if each.config.catch_up]:
+    if tables := all_rows.tables_in([*parameters, *frozen]):
         uninterrupted(_catch_up, state, tables)
     averaged = _averaged(state, parameters)
 
@@ -126,12 +126,9 @@ def _unfrozen(state: OptimizerState) -> list[Parameter]:
 def _catch_up(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
     with scope(state.strategy):
         for parameter in parameters:
-            all_rows.catch_up_if_behind(state, all_replicas(state.strategy), [parameter])
+            all_rows.catch_up(state, all_replicas(state.strategy), [parameter])
 
 
 def _run(state: OptimizerState, parameters: Sequence[Parameter], kernel: Body) -> None:
-    if parameters:
-        with scope(state.strategy):
-            dispatcher = Dispatcher(state, all_replicas(state.strategy), parameters)
-            dispatcher.compute_coefficients()
-            dispatcher.run(kernel, {parameter: dispatcher.jobs(parameter) for parameter in parameters})
+    with scope(state.strategy):
+        run_without_gradients(state, all_replicas(state.strategy), kernel, parameters)

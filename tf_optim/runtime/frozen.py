@@ -6,7 +6,7 @@ deferred, since the weights are unknown then. They have not changed meanwhile, s
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import tensorflow as tf
@@ -17,22 +17,13 @@ from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from ..update.config import StaticConfig
 from . import accumulation, kernels
-from .dispatch import Dispatcher
-from .replicas import Replicas, all_replicas
+from .dispatch import run_without_gradients
+from .replicas import all_replicas
 
 
 def frozen_config(parameter: Parameter) -> StaticConfig:
     """A frozen variable's average goes on moving, but nothing may change its weights."""
     return replace(parameter.config, lookahead=False, ema_overwrite=False)
-
-
-def update_without_gradients(
-    state: OptimizerState, replicas: Replicas, configs: Mapping[Parameter, StaticConfig], steps: Tensor | None = None
-) -> None:
-    """Runs the stages that need no gradient. `steps` are the update steps before this one, if not all so far."""
-    dispatcher = Dispatcher(state, replicas, list(configs))
-    dispatcher.compute_coefficients(steps=steps)
-    dispatcher.run(kernels.update, {each: dispatcher.jobs(each, None, config) for each, config in configs.items()})
 
 
 def replay_missed_steps(state: OptimizerState) -> None:
@@ -51,7 +42,7 @@ def _replay(state: OptimizerState, parameters: Sequence[Parameter], missed: rang
 
     @tf.function(autograph=False)
     def move_averages(steps: Tensor) -> None:
-        update_without_gradients(state, replicas, {each: frozen_config(each) for each in averaged}, steps)
+        run_without_gradients(state, replicas, kernels.update, averaged, frozen_config, steps)
 
     def replay(steps: int) -> None:
         with scope(state.strategy):

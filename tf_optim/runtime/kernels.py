@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
-from ..rule import Result, Shape, State, Tensor, after, norm64
+from ..rule import Result, Settings, Shape, State, Tensor, after, norm64
 from ..update import coefficients, history, precision, stages
 from ..update.catch_up import CatchUp
 from ..update.config import SlotSpec, StaticConfig
@@ -66,9 +66,15 @@ class KernelOutputs(NamedTuple):
 class _View:
     """A variable and its slots as values to compute with: the rows `ids` of the span, or all of it."""
 
-    def __init__(self, spec: KernelSpec, inputs: KernelInputs, ids: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        spec: KernelSpec,
+        inputs: KernelInputs,
+        ids: Tensor | None = None,
+        numbers: tuple[coefficients.Coefficients, Settings] | None = None,  # if they are unpacked already
+    ) -> None:
         self.spec, self.config, self.inputs, self.ids = spec, spec.config, inputs, ids
-        self.c, self.h = coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
+        self.c, self.h = numbers or coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
         self.start, self.stop = spec.span or (0, self.config.shape[0] if self.config.shape else 1)
         stored = self._read_weights()
         stored = self._in_span(stored) if ids is None else sparse.take(stored, ids + self.start)
@@ -172,8 +178,7 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
     new = rows.rounded(w, changed)
 
     def move_all_rows() -> None:
-        view = _View(spec, inputs)
-        view.c, view.h = rows.c, rows.h
+        view = _View(spec, inputs, numbers=(rows.c, rows.h))
         view.store(*view.rounded(*view.weights_first(*view.updated(tf.zeros_like(view.w)))))
 
     if not spec.lazy:

@@ -60,8 +60,8 @@ def when(condition: Tensor | None, action: Callable[..., Any]) -> Callable[..., 
     return action if condition is None else guarded
 
 
-def once_if(condition: Tensor, action: Callable[[], Any]) -> Tensor:
-    """Runs `action` if `condition` holds, for rare passes over a table. Returns False, but only afterwards.
+def once_if(condition: Tensor | None, action: Callable[[], Any]) -> Tensor:
+    """Runs `action`, which writes to tables, if `condition` holds or is None. Returns False, but only afterwards.
 
     It is a loop of at most one turn. Where XLA copies a table for a branch, it does so even if the branch is not taken.
     """
@@ -70,7 +70,7 @@ def once_if(condition: Tensor, action: Callable[[], Any]) -> Tensor:
         action()
         return [tf.constant(False)]
 
-    return tf.while_loop(tf.identity, turn, [condition])[0]
+    return (turn(None) if condition is None else tf.while_loop(tf.identity, turn, [condition]))[0]
 
 
 def in_branch() -> bool:

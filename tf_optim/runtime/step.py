@@ -11,7 +11,7 @@ from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from . import accumulation, all_rows, monitoring, overwrite, skipping
 from .gradients import gradient_norms, merge_repeated_rows
-from .launch import when
+from .launch import once_if, when
 from .replicas import Gradients, Replicas
 from .sparse import Rows
 from .updates import UpdateStep
@@ -61,11 +61,11 @@ def apply_step(
     due = None
     if accumulating:
         due = accumulation.is_last_micro_batch(state, replicas, finite)
-        when(finite, accumulation.add)(state, replicas, gradients, unscale)
+        once_if(finite, lambda: accumulation.add(state, replicas, gradients, unscale))
         accumulation.update_and_clear(state, replicas, due, gradients, update)
     else:
         dense = [each for each, copies in gradients.items() if not isinstance(copies[0], Rows)]
-        all_rows.catch_up_if_behind(state, replicas, dense, True if finite is None else finite)
+        all_rows.catch_up(state, replicas, dense, True if finite is None else finite)
         when(finite, update)(gradients, unscale, norms)
     overwrite.assign(state, replicas, new_values, finite, due)
 

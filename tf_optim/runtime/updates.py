@@ -14,8 +14,8 @@ from ..state.parameter import Parameter
 from ..update import results
 from ..update.config import StaticConfig
 from . import kernels
-from .dispatch import Dispatcher
-from .frozen import frozen_config, update_without_gradients
+from .dispatch import Dispatcher, run_without_gradients
+from .frozen import frozen_config
 from .kernels import KernelOutputs
 from .launch import launch_all, uncompiled, when
 from .replicas import Gradients, Replicas
@@ -104,9 +104,9 @@ class UpdateStep:
         jobs = {each: self.dispatcher.jobs(each, None, config) for each, config in self._remaining.items()}
         self.dispatcher.run(kernels.update, jobs)
         others = (each for each in self.state.parameters.values() if each not in self.gradients)
-        if idle := [each for each in others if each.config.average or each.config.lookahead]:
-            configs = {each: each.config if each.variable.trainable else frozen_config(each) for each in idle}
-            update_without_gradients(self.state, self.replicas, configs)
+        idle = (each for each in others if each.config.average or each.config.lookahead)
+        configs = {each: each.config if each.variable.trainable else frozen_config(each) for each in idle}
+        run_without_gradients(self.state, self.replicas, kernels.update, configs, configs.get)
 
     def _warn_if_all_rows_are_touched(self, parameter: Parameter) -> None:
         causes = [f"of {cause}" for cause in parameter.config.touches_all_rows]

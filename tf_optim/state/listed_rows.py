@@ -12,6 +12,7 @@ from ..scopes import Strategy, scope
 from .variables import common_name, new_variable, valid_name
 
 LISTED = "listed_rows"
+ID_BYTES = tf.int64.size  # for each row, beside the mask
 
 
 class ListedRows(keras.Variable):
