@@ -9,6 +9,7 @@ import tensorflow as tf
 from helpers import assert_close, assert_same, make_gradients, make_variables, named, slices, train, values
 
 import tf_optim
+from tf_optim.mode import Mode
 from tf_optim.runtime import sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
@@ -152,7 +153,7 @@ def test_only_what_would_overflow_is_skipped(options, dtype, gradient, skipped):
 
 def test_row_ids_beyond_32_bits_stay_apart():
     """A table that large takes 17 GB, so this stops short of the table."""
-    rows = sparse.merge(slices([2**32 + 7, 7, 2**32 + 7], [1, 10, 100]), (2**32 + 8,), tf.float32, "xla")
+    rows = sparse.merge(slices([2**32 + 7, 7, 2**32 + 7], [1, 10, 100]), (2**32 + 8,), tf.float32, Mode("xla"))
     listed = dict(zip(rows.ids.numpy().tolist(), rows.values.numpy().tolist(), strict=True))
     assert listed == {2**32 + 7: 101, 7: 10, sparse.NO_ROW: 0}
 

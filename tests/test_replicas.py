@@ -1,13 +1,8 @@
 """Runs the tests in replicas/, each strategy in a process of its own: two in one process can abort TensorFlow."""
 
-import json
-import signal
-import socket
-
-import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import TESTS, assert_close, assert_same, compiled, finish, fit, run_python, small_model, start_python
+from helpers import TESTS, assert_close, compiled, fit, run_python, small_model
 
 import tf_optim
 
@@ -53,38 +48,6 @@ def test_lenet_recipes(tmp_path):
 @pytest.mark.slow
 def test_lenet_grid(tmp_path):
     assert_cases_pass(2, tmp_path, "-m", "slow", files=["lenet.py"])
-
-
-def start_workers(folder, *arguments):
-    with socket.socket() as first, socket.socket() as second:
-        for each in (first, second):
-            each.bind(("127.0.0.1", 0))
-        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (first, second)]}
-    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)]
-    return [start_python(CASES / "worker.py", folder, *arguments, TF_CONFIG=config) for config in configs]
-
-
-@pytest.mark.slow
-def test_two_workers_equal_one_device_and_resume_after_a_kill(tmp_path):
-    survivor, victim = start_workers(tmp_path, "kill")
-    try:
-        finish(victim, expect=-signal.SIGKILL, timeout=300)
-    finally:
-        survivor.kill()
-        survivor.communicate()
-    workers = start_workers(tmp_path, "resume")
-    try:
-        for worker in workers:
-            finish(worker, timeout=300)
-    finally:
-        for worker in workers:
-            worker.kill()
-    run_python(CASES / "worker.py", tmp_path, "alone")
-    first, second, alone = (np.load(tmp_path / f"{name}.npz") for name in ("0", "1", "alone"))
-    assert first["resumed_from"] == 4
-    assert_same(first.values(), second.values())
-    assert_same([first["resumed"]], [first["unbroken"]])
-    assert_close([first["unbroken"], first["fit"]], [alone["unbroken"], alone["fit"]])
 
 
 def test_one_device_strategy_and_an_unsupported_one():

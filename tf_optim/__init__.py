@@ -3,7 +3,7 @@
 from . import _backend  # noqa: F401  (first, so that its message comes before any other failure)
 
 # isort: split
-from . import algorithms, callbacks, ops, schedules
+from . import algorithms, callbacks, distribute, ops, schedules
 from .algorithms import *  # noqa: F403
 from .convert import from_keras
 from .factory import create_optimizer
@@ -19,6 +19,7 @@ __all__ = [
     "Optimizer",
     "callbacks",
     "create_optimizer",
+    "distribute",
     "find_learning_rate",
     "from_keras",
     "list_optimizers",

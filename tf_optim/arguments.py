@@ -54,13 +54,16 @@ class Number:
 @dataclass(frozen=True)
 class Flag:
     optional: bool = False
+    auto: bool = False
 
     def __str__(self) -> str:
+        if self.auto:
+            return 'True, False or "auto"'
         return "True, False or None" if self.optional else "True or False"
 
     def check(self, name: str, value: Any) -> Any:
-        if value is None and self.optional:
-            return None
+        if (value is None and self.optional) or (self.auto and isinstance(value, str) and value == "auto"):
+            return value
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"`{name}` must be {self}; got {value!r}.")
         return bool(value)
@@ -83,6 +86,7 @@ class Choice:
 Range: TypeAlias = Number | Flag | Choice
 
 FLAG = Flag()
+JIT_COMPILE = Flag(auto=True)
 NON_NEGATIVE = Number()
 POSITIVE = Number(ends="()")
 NON_POSITIVE = Number(-math.inf, 0.0, "(]")
@@ -117,7 +121,7 @@ COMMON: Mapping[str, tuple[Range, Any]] = {
     "skip_nonfinite": (FLAG, False),
     "state_dtype": (Choice((None, "float32", "bfloat16")), None),
     "shard_state": (FLAG, False),
-    "jit_compile": (FLAG, True),
+    "jit_compile": (JIT_COMPILE, "auto"),
     "adaptive_clip": (optional(POSITIVE), None),
     "cautious": (FLAG, False),
     "lookahead_steps": (optional(COUNT), None),

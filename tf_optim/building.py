@@ -45,7 +45,7 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
         _warn_of_older_traces(state, records)
 
         if not state.parameters:
-            state.scalars.move(parameters[0].strategy, parameters[0].value.device)
+            state.move(parameters[0].strategy, parameters[0].value.device)
         detached(_allocate, state, parameters, records, steps)
         state.write_tables(parameters)
 

@@ -21,7 +21,7 @@ from .saving.checkpoint import CheckpointState
 from .saving.loader import warn_of_other_state
 from .schema import LARGEST_COUNT, InvalidConfigError
 from .scopes import current_strategy
-from .state.variables import Scalars, common_name
+from .state.variables import Scalars, common_name, default_device
 from .versions import FORMAT_VERSION, check_version
 
 # The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.
@@ -49,7 +49,7 @@ def _in_a_checkpoint(scalars: Scalars) -> Mapping[str, CheckpointState]:
 
     def state(name: str) -> CheckpointState:
         return CheckpointState(
-            lambda: {"VARIABLE_VALUE": tf.convert_to_tensor(scalars[name].value)},
+            lambda: {"VARIABLE_VALUE": tf.convert_to_tensor(scalars[name])},
             lambda restored: scalars.assign(_checked({name: restored["VARIABLE_VALUE"]})),
         )
 
@@ -130,11 +130,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: Any) -> Any:
-        if not self.built and (strategy := current_strategy()):  # before a trace can capture the unmirrored scale
-            self._scalars.move(strategy)
+        if not self.built:  # a trace keeps the scale where it is, so this is the last chance to bring it to the step
+            self._scalars.move(current_strategy(), default_device())
         loss = tf.convert_to_tensor(loss)
         loss = tf.cast(loss, tf.float32) if loss.dtype == tf.float16 else loss
-        return loss * tf.cast(self.dynamic_scale.value, loss.dtype)
+        return loss * tf.cast(tf.convert_to_tensor(self.dynamic_scale), loss.dtype)
 
     def _adjust(self, replicas: Replicas, finite: tf.Tensor) -> None:
         counter, scale = (replicas.read(self._scalars[name].value) for name in _STATE)

@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from . import building, plan, rates, registry, summary
+from . import building, devices, plan, rates, registry, summary
 from .arguments import COMMON, POSITIONAL, Range, check_combination, unknown
 from .groups import LayerDecay, ParameterGroups
 from .groups import config as group_configs
 from .rule import Rule, Settings
-from .runtime import evaluation
+from .runtime import bad_rows, evaluation
 from .runtime.checks import checked_gradients
 from .runtime.frozen import replay_missed_steps
 from .runtime.launch import in_branch
@@ -25,8 +25,7 @@ from .runtime.step import apply_step
 from .saving.containers import SavesState
 from .saving.saver import PARTLY_RESTORED
 from .schema import InvalidConfigError
-from .scopes import detached
-from .state.monitor import Monitor
+from .scopes import detached, warn_if_fit_cannot_work
 from .state.optimizer_state import OptimizerState
 from .state.settings import add_exclusions, change_settings, set_learning_rate
 from .state.variables import common_name
@@ -52,8 +51,9 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         grad_centralization: subtracts each output unit's mean gradient.
         skip_nonfinite: a step with a NaN or infinite gradient changes nothing and counts in `skipped_steps`.
         state_dtype: "bfloat16" halves the state, with stochastic rounding.
-        shard_state: under `MirroredStrategy`, keeps each shard of the state on one replica only.
-        jit_compile: False runs the update without XLA, for debugging.
+        shard_state: keeps each shard of the state on one replica only, of all workers'.
+        jit_compile: "auto" uses XLA on each device where it works; True also warns where it does not. False runs the
+            update without it, for debugging.
         adaptive_clip: limits each unit's gradient norm to this multiple of its weights' norm.
         cautious: drops the parts of a step that go up the gradient.
         lookahead_steps, lookahead_alpha: Lookahead's period, and the step of its slow weights.
@@ -98,6 +98,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
             super().__init__(learning_rate=lambda: 0.0, name=name)
         for setting in COMMON:
             self.__dict__.pop(setting, None)
+        warn_if_fit_cannot_work()
         self._adopt_state(OptimizerState(self.name, registry.algorithm_of(self), settings, rate, groups))
 
     @classmethod
@@ -168,7 +169,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
     def iterations(self) -> Any:
         """The update steps taken: skipped steps and unfinished accumulations do not count."""
         calls, accumulation = self._opt_state.scalars["iteration"], self._opt_state.accumulation_steps
-        return calls if accumulation == 1 else calls.value // accumulation
+        return calls if accumulation == 1 else tf.convert_to_tensor(calls) // accumulation
 
     @property
     def skipped_steps(self) -> keras.Variable:
@@ -211,8 +212,9 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         self.built, state.applied, state.applied_in_branch = True, True, in_branch()
         # An empty variable has nothing to update, and a mean over it would put NaN into its state.
         gradients = {state.parameters[own]: g for own, g in given.items() if state.parameters[own].config.size}
-        step = functools.partial(apply_step, state, state.learning_rates(), loss_scale)
-        with tf.control_dependencies(checks):
+        lacks_float64 = not all(devices.has_float64(parameter.value.device) for parameter in gradients)
+        with tf.control_dependencies(checks), devices.float64_on_host(lacks_float64):
+            step = functools.partial(apply_step, state, state.learning_rates(), loss_scale)
             run_on_replicas(state.strategy, gradients, step)
 
     @tf.autograph.experimental.do_not_convert
@@ -269,6 +271,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         """
         state = self._opt_state
         warn_if_stuck(state, finalizing=True)
+        bad_rows.warn(state)
         if var_list:
             building.claim_deferred(state, var_list)
         evaluation.finalize(state, [state.parameters[key(v)] for v in var_list if key(v) in state.parameters])
@@ -329,8 +332,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
 
     def set_monitoring(self, enabled: bool) -> None:
         """Whether steps that are traced or run eagerly from now on measure themselves for `monitor_logs`."""
-        state = self._opt_state
-        state.monitor = Monitor(state.groups.names, state.strategy, state.scalars.device) if enabled else None
+        self._opt_state.set_monitoring(enabled)
 
     def monitor_logs(self) -> dict[str, float]:
         """The logs of `callbacks.OptimizerMonitor` for the steps since the last call; none without monitoring."""

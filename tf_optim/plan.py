@@ -10,6 +10,7 @@ import tensorflow as tf
 from . import building
 from .rule import MatrixView
 from .runtime.sharding import shard_bytes
+from .scopes import local_replicas
 from .state.listed_rows import ID_BYTES, LISTED
 from .state.optimizer_state import OptimizerState
 from .state.parameter import Parameter
@@ -28,9 +29,9 @@ def _bytes_by_device(parameter: Parameter) -> dict[str, int]:
         for slot in parameter.accumulator_specs
     )
     sizes = Counter(dict.fromkeys(devices, accumulators))
-    for shard in parameter.shards:
-        for device in devices if shard.owner is None else [devices[shard.owner]]:
-            sizes[device] += shard_bytes(parameter.config, shard)
+    for replica, device in zip(local_replicas(strategy), devices, strict=True):
+        own = (shard for shard in parameter.shards if shard.owner in (None, replica))
+        sizes[device] += sum(shard_bytes(parameter.config, shard) for shard in own)
     return {device: size for device, size in sizes.items() if size or not parameter.sharded}
 
 

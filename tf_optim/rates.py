@@ -50,7 +50,7 @@ def evaluate(rate: Rate, step: keras.Variable) -> Any:
         return rate
     if not _takes_step(rate):
         return rate()
-    count = tf.convert_to_tensor(step.value)
+    count = tf.convert_to_tensor(step)
     try:
         return rate(count)
     except (TypeError, tf.errors.InvalidArgumentError):  # TensorFlow will not mix integers and floats: `0.9**step`

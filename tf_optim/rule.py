@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import tensorflow as tf
 
+from . import mode
 from .parameter_info import MatrixView, ParameterInfo, Shape
 
 __all__ = [
@@ -206,8 +207,12 @@ def after(first: Tensor, value: Tensor, h: Settings) -> Tensor:
 def norm64(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """The L2 norm in float64. It is finite exactly when all of `x` is. `axes` stay in the result, with size 1."""
     keep = axes is not None
-    if x.dtype != tf.float64:
+    if x.dtype != tf.float64 and mode.current().float64:
         return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), axes, keep))
+    if x.dtype != tf.float64:  # only the two factors of the norm go to the host
+        x = tf.cast(x, tf.float32)
+        unit = tf.clip_by_value(tf.reduce_max(tf.abs(x), axes, keep), 1e-30, 1e30)
+        return tf.cast(unit, tf.float64) * tf.cast(tf.sqrt(tf.reduce_sum(tf.square(x / unit), axes, keep)), tf.float64)
     largest = tf.maximum(tf.reduce_max(tf.abs(x), axes, keep), 1.0)
     unit = tf.minimum(largest, 1e300)  # its reciprocal stays a normal number
     return unit * tf.sqrt(tf.reduce_sum(tf.square(x / unit), axes, keep))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeAlias, TypeVar
@@ -73,5 +74,25 @@ def scope(strategy: Strategy, device: str = "") -> contextlib.AbstractContextMan
     return placing
 
 
+def local_replicas(strategy: Strategy) -> range:
+    """The numbers of this worker's replicas among all workers'."""
+    if strategy is None:
+        return range(1)
+    numbers = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
+    local = strategy.experimental_local_results(numbers)
+    return range(local[0], local[-1] + 1)
+
+
 def spans_workers(strategy: Strategy) -> bool:
     return strategy is not None and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+
+
+def warn_if_fit_cannot_work() -> None:
+    """Keras fails before it calls the optimizer, so the constructor is the last place to say so."""
+    strategy = current_strategy()
+    if strategy and spans_workers(strategy) and type(strategy) is tf.distribute.MultiWorkerMirroredStrategy:
+        warnings.warn(
+            "Keras's `fit` fails under tf.distribute.MultiWorkerMirroredStrategy, though a custom loop works. Both "
+            "work under tf_optim.distribute.MultiWorkerMirroredStrategy.",
+            stacklevel=4,
+        )

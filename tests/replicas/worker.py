@@ -1,4 +1,7 @@
-"""One worker of two, or a lone process: `worker.py FOLDER kill|resume|alone`."""
+"""A worker of $REPLICAS logical CPUs, or without $TF_CONFIG a lone device: `worker.py FOLDER TASK...`.
+
+A task is a function of this file, with its arguments after colons. Its result goes into FOLDER/<worker>.npz.
+"""
 
 import json
 import os
@@ -7,68 +10,75 @@ import sys
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 
-folder, phase = sys.argv[1:]
-strategy = tf.distribute.get_strategy() if phase == "alone" else tf.distribute.MultiWorkerMirroredStrategy()
-name = phase if phase == "alone" else str(json.loads(os.environ["TF_CONFIG"])["task"]["index"])
+import tf_optim
 
-from helpers import seeded, small_data, small_model  # noqa: E402  (the strategy must come before any operation)
+folder, *tasks = sys.argv[1:]
+strategy, name = tf.distribute.get_strategy(), "alone"
+if "TF_CONFIG" in os.environ:
+    replicas = [tf.config.LogicalDeviceConfiguration()] * int(os.environ["REPLICAS"])
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], replicas)
+    strategy = tf_optim.distribute.MultiWorkerMirroredStrategy()
+    name = str(json.loads(os.environ["TF_CONFIG"])["task"]["index"])
 
-import tf_optim  # noqa: E402
+import fits  # noqa: E402  (the strategy must come before any operation)
+import pytest  # noqa: E402
+from helpers import slots  # noqa: E402
 
 
-def run(stop, restore=False, kill=False):
+def new_model(case, sharded=True):
     with strategy.scope():
-        model = seeded(
-            keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(9, 3), keras.layers.Dense(1)])
-        )
-        optimizer = tf_optim.AdamW(
-            0.05, lazy=True, global_clipnorm=0.5, gradient_accumulation_steps=2, skip_nonfinite=True
-        )
-    checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer)
-    if restore:
-        checkpoint.read(f"{folder}/0/checkpoint").expect_partial()
-    start = 2 * int(optimizer.iterations)
+        return fits.new_model(fits.OPTIMIZERS[case](shard_state=bool(sharded)))
 
-    def replica_step(ids, targets):
-        index, count = tf.distribute.get_replica_context().replica_id_in_sync_group, strategy.num_replicas_in_sync
-        ids, targets = (tf.reshape(x, (count, -1))[index] for x in (ids, targets))
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum((model(ids)[:, 0] - targets) ** 2)
-        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
-    step = tf.function(lambda *batch: strategy.run(replica_step, batch))
-    for i in range(start, stop):
-        rng = np.random.default_rng(i)
-        step(tf.constant(rng.integers(9, size=4), tf.int32), tf.constant(rng.normal(size=4), tf.float32))
-        if kill and i == 3:
-            checkpoint.write(f"{folder}/{name}/checkpoint")
-        if kill and i == 5 and name == "1":
+def fit(case, sharded=""):
+    return fits.run(new_model(case, sharded), callbacks=[tf_optim.callbacks.OptimizerMonitor()] * (case == "lazy"))
+
+
+def share_of_state():
+    model = new_model("lazy")
+    model.optimizer.build(model.trainable_variables)
+    held = sum(
+        copy.numpy().nbytes
+        for slot in slots(model.optimizer)
+        for copy in strategy.experimental_local_results(slot.value)
+    )
+    assert held == sum(line["bytes"] for line in model.optimizer.plan())
+    if name == "0":
+        model.summary(print_fn=lambda *_, **__: None)  # needs no other worker
+    return held / (8 * model.count_params())
+
+
+def with_backup(kill_in=""):
+    def kill(batch, logs):
+        if kill_in and name == "1" and len(epochs) == int(kill_in) and batch == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-    step(tf.range(4), tf.constant([0, 0, 0, np.inf]))  # reaches the second worker only
-    assert int(optimizer.skipped_steps) == 1
-    return start, np.concatenate([w.ravel() for w in model.get_weights()])
+
+    epochs = []
+    count = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, _: epochs.append(epoch), on_train_batch_end=kill
+    )
+    backup = keras.callbacks.BackupAndRestore(f"{folder}/backup_{name}", delete_checkpoint=False)
+    return [*fits.run(new_model("accumulation"), 3, [backup, count]), epochs[0]]
 
 
-def fit():
-    with strategy.scope():
-        model = small_model()
-        model.compile(optimizer=tf_optim.Adam(0.05), loss="mse")
-    batches = strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensor_slices(small_data()).batch(4))
-    # The way around Keras's `fit` that docs/devices.md gives.
-    step = tf.function(lambda batch: strategy.run(model.train_step, args=(batch,)))
-    for batch in batches:
-        step(batch)
-    return np.concatenate([w.ravel() for w in model.get_weights()])
+def out_of_step():
+    model = new_model("lazy")
+    model.optimizer.iterations.assign(int(name))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="did not load the same state"):
+        fits.run(model)
+    return 0
 
 
-if phase == "kill":
-    run(10, kill=True)
-results = {"unbroken": run(10)[1], "fit": fit()}
-if phase == "resume":
-    results["resumed_from"], results["resumed"] = run(10, restore=True)
-    with strategy.scope(), pytest.raises(ValueError, match="several workers"):
-        tf_optim.Adam(shard_state=True).build(small_model().weights)
-np.savez(f"{folder}/{name}.npz", **results)
+def float16_overflow():
+    """The last example reaches the last worker only."""
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    model, (x, y, _) = new_model("lazy"), fits.data(12, 0)
+    keras.mixed_precision.set_global_policy("float32")
+    y[:], y[-1] = model.predict(x, verbose=0), np.inf
+    model.fit(x, y, batch_size=12, epochs=2, shuffle=False, verbose=0)
+    return [model.optimizer.dynamic_scale.numpy(), *np.concatenate([w.ravel() for w in model.get_weights()])]
+
+
+np.savez(f"{folder}/{name}.npz", **{task: globals()[task.split(":")[0]](*task.split(":")[1:]) for task in tasks})

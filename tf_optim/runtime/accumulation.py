@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from ..mode import Mode
 from ..rule import Shape, Tensor
 from ..state.listed_rows import LISTED
 from ..state.optimizer_state import OptimizerState
@@ -15,7 +16,7 @@ from ..state.parameter_state import ACCUMULATOR
 from ..update.stages import by_row
 from . import all_rows, sparse
 from .gradients import merge_repeated_rows
-from .launch import Job, Mode, launch, launch_all, mode_of, once_if, read, write
+from .launch import Job, launch, launch_all, once_if, read, write
 from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
 
@@ -33,20 +34,19 @@ def is_last_micro_batch(state: OptimizerState, replicas: Replicas, finite: Tenso
 
 
 def add(state: OptimizerState, replicas: Replicas, gradients: Gradients, scale: Tensor) -> None:
-    mode, dense, rows = mode_of(state.settings), [], []
+    dense, rows = [], []
     for parameter, copies in gradients.items():
-        for job, g in zip(_jobs(replicas, parameter, mode), copies, strict=True):
+        for job, g in zip(_jobs(state, replicas, parameter), copies, strict=True):
             if isinstance(g, Rows):
                 rows.append(job._replace(tensors=[scale, *g, *job.tensors]))
             else:
                 dense.append(job._replace(tensors=[scale, g, *job.tensors]))
-    launch_all(_add, dense, mode)
-    launch_all(_add_rows, rows, mode)
+    launch_all(_add, dense)
+    launch_all(_add_rows, rows)
 
 
 def clear(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter]) -> None:
-    mode = mode_of(state.settings)
-    launch_all(_clear, [job for parameter in parameters for job in _jobs(replicas, parameter, mode)], mode)
+    launch_all(_clear, [job for parameter in parameters for job in _jobs(state, replicas, parameter)])
 
 
 def update_and_clear(
@@ -56,7 +56,7 @@ def update_and_clear(
 
     It cannot return them instead, since a lazy table's come in one of two forms, which only the running step picks.
     """
-    mode, mean = mode_of(state.settings), tf.constant(1 / state.accumulation_steps, tf.float64)
+    mean = tf.constant(1 / state.accumulation_steps, tf.float64)
     capacities = {
         parameter: [_capacity(parameter, g, state.accumulation_steps) for g in copies]
         for parameter, copies in last.items()
@@ -69,7 +69,7 @@ def update_and_clear(
 
     def by_rows() -> None:
         local = {
-            each: _drain_rows(replicas, each, capacities[each], mode)
+            each: _drain_rows(state, replicas, each, capacities[each])
             if each in capacities
             else _read(replicas, each, ACCUMULATOR)
             for each in last
@@ -117,15 +117,15 @@ def _rows_fit(replicas: Replicas, parameter: Parameter, capacities: Sequence[int
 
 
 def _drain_rows(
-    replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor], mode: Mode
+    state: OptimizerState, replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor]
 ) -> list[tf.IndexedSlices]:
     """Each replica's listed rows, which are then cleared."""
-    drained, jobs = [], _jobs(replicas, parameter, mode)
+    drained, jobs = [], _jobs(state, replicas, parameter)
     for job, capacity in zip(jobs, capacities, strict=True):
         with tf.device(job.device):
             places = tf.cast(tf.range(capacity), tf.int64)
-            ids, values = launch(_take_rows, job.static, [places, *job.tensors], mode)
-            launch(_clear_rows, job.static, [ids, values, *job.tensors], mode)
+            ids, values = launch(_take_rows, job.static, [places, *job.tensors], job.mode)
+            launch(_clear_rows, job.static, [ids, values, *job.tensors], job.mode)
             drained.append(tf.IndexedSlices(values, ids, tf.constant(parameter.info.shape, tf.int64)))
     return drained
 
@@ -142,13 +142,14 @@ def _copies(replicas: Replicas, variable: tf.Variable) -> list[Tensor]:
     return values
 
 
-def _jobs(replicas: Replicas, parameter: Parameter, mode: Mode) -> list[Job]:
+def _jobs(state: OptimizerState, replicas: Replicas, parameter: Parameter) -> list[Job]:
     """For each replica, a job whose tensors are the handles of its sum, and of `_Listed` if it has one."""
-    config, state = parameter.config, parameter.state
-    variables = [*(each.value for each in state.accumulators.values()), *state.unsaved_variables]
-    copies = zip(*map(replicas.copies, variables), strict=True)
-    static = (config.shape, config.compute_dtype, mode)
-    return [Job(static, [each.handle for each in own], own[0].device, config.size) for own in copies]
+    config, jobs = parameter.config, []
+    variables = [*(each.value for each in parameter.state.accumulators.values()), *parameter.state.unsaved_variables]
+    for own in zip(*map(replicas.copies, variables), strict=True):
+        mode, handles = state.mode(own[0].device), [each.handle for each in own]
+        jobs.append(Job((config.shape, config.compute_dtype, mode), handles, own[0].device, config.size, mode))
+    return jobs
 
 
 # The kernels.

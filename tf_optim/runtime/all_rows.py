@@ -25,7 +25,10 @@ def catch_up(state: OptimizerState, replicas: Replicas, parameters: Iterable[Par
     """All tables among `parameters`, if any is behind. A variable whose gradients are always dense never is."""
     if tables := tables_in(parameters):
         behind = [_is_behind(replicas, each, slots) for each in tables for slots in each.state.shards.values()]
-        catch_up_if(tf.reduce_any(behind) & when, state, replicas, tables)
+        any_behind = tf.reduce_any(tf.stack([False, *behind]))
+        if replicas.spans_workers and any(each.sharded for each in tables):
+            any_behind = ~replicas.everywhere([~any_behind] * len(replicas.local))
+        catch_up_if(any_behind & when, state, replicas, tables)
 
 
 def catch_up_if(condition: Tensor, state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter]) -> None:

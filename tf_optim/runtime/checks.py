@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .. import devices
 from ..rule import Shape, Tensor
 from ..structure.variables import path_of, storage
 from ..update.precision import FLOATS, compute_dtype
@@ -97,7 +98,7 @@ def checked_gradients(grads: Sequence[Any], variables: Sequence[Any]) -> tuple[d
         value, path = storage(variable), path_of(variable)
         check_trainable(value, path)
         gradient = gradients[id(value)] = checked_gradient(gradient, tuple(value.shape), value.dtype, path, checks)
-        if isinstance(gradient, tf.IndexedSlices):
+        if isinstance(gradient, tf.IndexedSlices) and (tf.executing_eagerly() or devices.is_cpu(value.device)):
             checks.append(sparse.assert_in_range(gradient.indices, tuple(value.shape), path))
     if variables and not gradients:
         raise ValueError(f"No gradients provided for any variable: {list(map(path_of, variables))}.")

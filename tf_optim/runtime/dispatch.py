@@ -15,9 +15,10 @@ from ..update.coefficients import Coefficients, Features
 from ..update.config import StaticConfig
 from . import kernels
 from .kernels import KernelInputs, KernelOutputs, KernelSpec
-from .launch import Body, Job, launch, launch_all, mode_of, uncompiled, write
+from .launch import Body, Job, launch, write
 from .replicas import Replicas
 from .sparse import Gradient, Masked, Rows
+from .workers import launch_everywhere
 
 
 class Dispatcher:
@@ -25,10 +26,10 @@ class Dispatcher:
 
     def __init__(self, state: OptimizerState, replicas: Replicas, parameters: Sequence[Parameter]) -> None:
         self.state, self.replicas, self.parameters = state, replicas, parameters
-        self.mode, self.members = mode_of(state.settings), by_algorithm(parameters)
+        self.members = by_algorithm(parameters)
         self._matrices: dict[Algorithm, Tensor] = {}  # a row of coefficients for each of the algorithm's members
         self._shared: dict[Algorithm, tuple[str, ...]] = dict.fromkeys(self.members, ())
-        self._rows: dict[Parameter, Tensor] = {}
+        self._rows: dict[tuple[Algorithm, str, tf.DType], dict[Parameter, Tensor]] = {}  # on each device
 
     def compute_coefficients(
         self,
@@ -67,26 +68,34 @@ class Dispatcher:
                 own_norms = tf.gather(norms, places)
             with tf.device(table.device):  # these few operations cost less than a launch of XLA
                 tensors = [hyperparameters, rates, steps, unscale, own_norms]
-                self._keep(
-                    algorithm, launch(coefficients.compute, (algorithm, features), tensors, uncompiled(self.mode))
-                )
+                mode = state.mode(table.device).uncompiled
+                self._matrices[algorithm] = launch(coefficients.compute, (algorithm, features), tensors, mode)
 
-    def _keep(self, algorithm: Algorithm, matrix: Tensor) -> None:
-        # Each job takes its row as an argument of its own. The loops for like tensors are then equal, and XLA
-        # compiles them once for each launch; rows sliced inside a kernel would make them all differ.
-        self._matrices[algorithm] = matrix
-        self._rows.update(zip(self.members[algorithm], tf.unstack(matrix), strict=True))
+    def _row(self, parameter: Parameter, device: str, dtype: tf.DType = tf.float64) -> Tensor:
+        """The parameter's coefficients. They reach each device as one matrix.
+
+        Each job takes its row as an argument of its own. The loops for like tensors are then equal, and XLA compiles
+        them once for each launch; rows sliced inside a kernel would make them all differ.
+        """
+        algorithm = parameter.config.algorithm
+        if (key := (algorithm, device, dtype)) not in self._rows:
+            matrix = tf.cast(self._matrices[algorithm], dtype)
+            with tf.device(device):
+                self._rows[key] = dict(zip(self.members[algorithm], tf.unstack(matrix), strict=True))
+        return self._rows[key][parameter]
 
     def share(self, algorithm: Algorithm, scalars: Mapping[str, Tensor]) -> None:
         """Lets all of the algorithm's kernels read `scalars` from here on."""
         columns = tf.tile(tf.stack(list(scalars.values()))[None], [len(self.members[algorithm]), 1])
         self._shared[algorithm] += tuple(scalars)
-        self._keep(algorithm, tf.concat([self._matrices[algorithm], columns], 1))
+        self._matrices[algorithm] = tf.concat([self._matrices[algorithm], columns], 1)
+        self._rows.clear()
 
     def settings(self, parameter: Parameter) -> Settings:
         """The numbers that the parameter's rule sees, in float64."""
         algorithm = parameter.config.algorithm
-        return coefficients.split(algorithm, self._rows[parameter], self._shared[algorithm])[1]
+        row = self._matrices[algorithm][self.members[algorithm].index(parameter)]
+        return coefficients.split(algorithm, row, self._shared[algorithm])[1]
 
     def coefficients(self, parameters: Sequence[Parameter]) -> Coefficients:
         """Each as a vector over `parameters`."""
@@ -96,7 +105,8 @@ class Dispatcher:
 
     def spec(self, parameter: Parameter, gradient: Gradient | None, monitored: bool = False) -> KernelSpec:
         config, shared = parameter.config, self._shared[parameter.config.algorithm]
-        spec = KernelSpec(config, self.mode, shared=shared, sharded=parameter.sharded, monitored=monitored)
+        mode = self.state.mode(self.replicas.copies(parameter.value)[0].device)
+        spec = KernelSpec(config, mode, shared=shared, sharded=parameter.sharded, monitored=monitored)
         if isinstance(gradient, Masked):
             return spec._replace(gradient="masked", lazy=True)
         if isinstance(gradient, Rows):
@@ -113,22 +123,27 @@ class Dispatcher:
         """One job for each replica, or for each shard. `config` is the parameter's own with some stages left out."""
         spec = self.spec(parameter, gradients[0] if gradients else None, monitored)
         spec = spec if config is None else spec._replace(config=config)
-        weights, jobs = self.replicas.copies(parameter.value), []
-        if spec.sharded and len(weights) == 1:
+        weights, local, jobs = self.replicas.copies(parameter.value), self.replicas.local, []
+        if spec.sharded and len(local) == 1 and not self.replicas.spans_workers:
             raise RuntimeError("shard_state=True cannot run inside a step that XLA compiles per replica.")
-        for shard, slots in parameter.state.shards.items():
-            copies = {name: self.replicas.copies(slot.value) for name, slot in slots.items()}
+        dtype = tf.float64 if spec.mode.float64 or spec.config.catch_up else tf.float32
+        for shard in parameter.shards:
             static = spec._replace(span=shard.span) if shard.span else spec
-            for replica in range(len(weights)) if shard.owner is None else [shard.owner]:
+            if shard in parameter.state.shards:
+                copies = {name: self.replicas.copies(x.value) for name, x in parameter.state.shards[shard].items()}
+                owners = range(len(weights)) if shard.owner is None else [local.index(shard.owner)]
+            else:  # another worker's job is only traced, for which any handles will do
+                copies, owners = {slot.name: weights for slot in parameter.config.slots}, [0]
+            for replica in owners:
                 handles = {name: each[0 if spec.sharded else replica].handle for name, each in copies.items()}
-                gradient = gradients[replica] if gradients else None
-                inputs = KernelInputs(self._rows[parameter], weights[replica].handle, handles, gradient)
-                jobs.append(Job(static, inputs.flatten(), weights[replica].device, spec.config.size))
+                gradient, device = gradients[replica] if gradients else None, weights[replica].device
+                inputs = KernelInputs(self._row(parameter, device, dtype), weights[replica].handle, handles, gradient)
+                jobs.append(Job(static, inputs.flatten(), device, spec.config.size, spec.mode, shard.owner))
         return jobs
 
     def run(self, body: Body, jobs: Mapping[Parameter, Sequence[Job]]) -> dict[Parameter, list[KernelOutputs]]:
         """Runs the jobs, and sends the shards' new weights to all replicas. Returns the outputs of each shard."""
-        results = iter(launch_all(body, [job for each in jobs.values() for job in each], self.mode))
+        results = iter(launch_everywhere(body, [job for each in jobs.values() for job in each], self.replicas))
         outputs = {p: [next(results) for _ in each][: len(p.shards)] for p, each in jobs.items()}
         for parameter, shards in outputs.items():
             if shards[0].weights:
@@ -142,7 +157,8 @@ class Dispatcher:
                 if len(whole) == 1:
                     write(copy.handle, whole[0])
                 else:
-                    launch(kernels.receive_rows, (parameter.info.shape, self.mode), [copy.handle, *whole], self.mode)
+                    mode = self.state.mode(copy.device)
+                    launch(kernels.receive_rows, (parameter.info.shape, mode), [copy.handle, *whole], mode)
 
 
 def run_without_gradients(

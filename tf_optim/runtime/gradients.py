@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from ..rule import Tensor, norm64
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from . import sparse
-from .launch import Job, launch_all, mode_of
+from .launch import Job, launch_all
 from .replicas import Gradients, Replicas
 
 # A CPU sums float32 squares in half the time of float64 ones, which repays a branch from this many weights on.
@@ -24,10 +26,9 @@ def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gr
     """
 
     def merge(parameter: Parameter, replica: int) -> sparse.Rows:
-        config = parameter.config
-        with tf.device(replicas.copies(parameter.value)[replica].device):
-            gradient = gradients[parameter][replica]
-            return sparse.merge(gradient, config.shape, config.compute_dtype, mode_of(state.settings))
+        config, device = parameter.config, replicas.copies(parameter.value)[replica].device
+        with tf.device(device):
+            return sparse.merge(gradients[parameter][replica], config.shape, config.compute_dtype, state.mode(device))
 
     merged = dict(gradients)
     for parameter, copies in gradients.items():
@@ -44,28 +45,34 @@ def _gradient_norm(in_float32: bool, values: Tensor) -> Tensor:
     return tf.sqrt(tf.cast(tf.reduce_sum(tf.square(tf.cast(values, tf.float32))), tf.float64))
 
 
-def _norm_job(values: Tensor, device: str, weights: int) -> Job:
-    on_cpu = tf.DeviceSpec.from_string(device).device_type == "CPU"
-    in_float32 = on_cpu and values.dtype != tf.float64 and (values.shape.num_elements() or 0) >= FLOAT32_NORM_FROM
-    return Job(in_float32, [values], device, weights)
+def _norm_job(state: OptimizerState, values: Tensor, device: str, weights: int) -> Job:
+    mode = state.mode(device)
+    in_float32 = mode.cpu and values.dtype != tf.float64 and (values.shape.num_elements() or 0) >= FLOAT32_NORM_FROM
+    return Job(in_float32, [values], device, weights, mode)
 
 
 def gradient_norms(state: OptimizerState, replicas: Replicas, gradients: Gradients, replica: int = 0) -> Tensor:
     """The float64 norm of each gradient on one replica. It is finite exactly when the gradient is."""
-    mode = mode_of(state.settings)
     jobs = [
-        _norm_job(sparse.values_of(copies[replica]), replicas.copies(each.value)[replica].device, each.config.size)
+        _norm_job(
+            state, sparse.values_of(copies[replica]), replicas.copies(each.value)[replica].device, each.config.size
+        )
         for each, copies in gradients.items()
     ]
     if not jobs:
         return tf.zeros([0], tf.float64)
-    norms = tf.stack(launch_all(_gradient_norm, jobs, mode))
+    with tf.device(jobs[0].device):  # they leave the replica as one tensor
+        return _norms(jobs)
+
+
+def _norms(jobs: Sequence[Job]) -> Tensor:
+    norms = tf.stack(launch_all(_gradient_norm, jobs))
     places = [place for place, job in enumerate(jobs) if job.static]
     if not places:
         return norms
 
     def in_float64() -> Tensor:
-        exact = launch_all(_gradient_norm, [jobs[place]._replace(static=False) for place in places], mode)
+        exact = launch_all(_gradient_norm, [jobs[place]._replace(static=False) for place in places])
         return tf.tensor_scatter_nd_update(norms, [[place] for place in places], tf.stack(exact))
 
     rough, (low, high) = tf.gather(norms, places), FLOAT32_NORM_RANGE

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from .. import devices
+from ..arguments import JIT_COMPILE
+from ..mode import Mode
 from ..rule import Settings, Shape, State, Tensor
 from ..structure.variables import storage
 from ..update.precision import compute_dtype
@@ -30,6 +33,7 @@ class _Call(NamedTuple):
     dtype: tf.DType
     is_sparse: bool
     lazy: bool
+    mode: Mode
 
 
 def _kernel(call: _Call, scalars: Tensor, *tensors: Tensor) -> Tensor | None:
@@ -39,12 +43,12 @@ def _kernel(call: _Call, scalars: Tensor, *tensors: Tensor) -> Tensor | None:
     stored = {name: read(handle, call.dtype, call.shape) for name, handle in handles.items()}
     g, ids = tensors[-1], tensors[-2] if call.is_sparse and call.lazy else None
     if call.is_sparse and not call.lazy:
-        g = sparse.masked(sparse.Rows(*tensors[-2:]), call.shape, "xla").values
+        g = sparse.masked(sparse.Rows(*tensors[-2:]), call.shape, call.mode).values
     values = {name: tf.cast(x if ids is None else sparse.take(x, ids), dtype) for name, x in stored.items()}
     new = {name: tf.cast(x, call.dtype) for name, x in call.update(values, tf.cast(g, dtype), h).items()}
     result = new.pop(RESULT, None)
     for name, value in new.items():
-        write(handles[name], value if ids is None else sparse.put(stored[name], ids, value, "xla"))
+        write(handles[name], value if ids is None else sparse.put(stored[name], ids, value, call.mode))
     return result
 
 
@@ -69,9 +73,10 @@ def run(
     grad: Any,
     settings: Mapping[str, Any],
     flags: Mapping[str, Any],
+    jit_compile: bool | str,
     lazy: bool = True,
 ) -> Any:
-    """Checks everything, then updates `variables` in one XLA kernel. With `lazy`, sparse means listed rows only."""
+    """Checks everything, then updates `variables` in one kernel. With `lazy`, sparse means listed rows only."""
     held = {name: storage(variable, f"`{name}`") for name, variable in variables.items()}
     for name, value in held.items():
         if isinstance(value, tf.distribute.DistributedValues):
@@ -89,7 +94,9 @@ def run(
     for name, flag in flags.items():
         if not isinstance(flag, bool | np.bool_):
             raise TypeError(f"`{name}` must be True or False; got {flag!r}.")
-    scalars = tf.stack([_scalar(name, value) for name, value in settings.items()])
+    mode = devices.mode_of(JIT_COMPILE.check("jit_compile", jit_compile), model.device)
+    with devices.float64_on_host(not mode.float64):
+        scalars = tf.stack([_scalar(name, value) for name, value in settings.items()])
 
     checks: list[Any] = []
     gradient = checked_gradient(grad, shape, model.dtype, f"`{first}` (`grad`)", checks)
@@ -101,10 +108,10 @@ def run(
         checks.append(sparse.assert_in_range(gradient.indices, shape, f"`{first}`"))
     if is_sparse and not shape[0]:
         return gradient
-    call = _Call(update, tuple(held), tuple(settings), tuple(flags.items()), shape, model.dtype, is_sparse, lazy)
+    call = _Call(update, tuple(held), tuple(settings), tuple(flags.items()), shape, model.dtype, is_sparse, lazy, mode)
     with tf.control_dependencies([check for check in checks if check is not None]), tf.device(model.device):
-        parts = sparse.merge(gradient, shape, compute_dtype(model.dtype), "xla") if is_sparse else [gradient]
-        result = launch(_kernel, call, [scalars, *(value.handle for value in held.values()), *parts], "xla")
+        parts = sparse.merge(gradient, shape, compute_dtype(model.dtype), mode) if is_sparse else [gradient]
+        result = launch(_kernel, call, [scalars, *(value.handle for value in held.values()), *parts], mode)
     if result is None or not is_sparse:
         return result
     listed = tf.reverse(tf.where(parts[0] >= 0)[:, 0], [0])  # `merge` sorts ids in descending order

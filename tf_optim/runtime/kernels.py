@@ -7,13 +7,14 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
+from ..mode import Mode
 from ..rule import Result, Settings, Shape, State, Tensor, after, norm64
 from ..update import coefficients, history, precision, stages
 from ..update.catch_up import CatchUp
 from ..update.config import SlotSpec, StaticConfig
 from ..update.precision import COMPENSATION
 from . import sparse
-from .launch import Mode, read, when, write
+from .launch import read, when, write
 from .sparse import Gradient, Masked, Rows
 
 
@@ -34,7 +35,9 @@ class KernelSpec(NamedTuple):
         """Whether a sparse gradient can stay sparse. Otherwise the kernel scatters it into a dense one."""
         if self.gradient != "rows" or not self.config.rowwise:
             return False
-        return not self.config.lookahead if self.lazy else not (self.sharded or self.monitored)
+        if self.lazy:
+            return not self.config.lookahead
+        return self.mode.cpu and not (self.sharded or self.monitored)  # moving the other rows takes a branch
 
 
 class KernelInputs(NamedTuple):

@@ -9,15 +9,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from ..devices import float64_on_host
+from ..mode import Mode, using
 from ..rule import Shape, Tensor
 from ..scopes import detached
 
-Mode: TypeAlias = Literal["xla", "graph", "python"]
 Body: TypeAlias = Callable[..., Any]  # (static, *tensors) -> tensors
 Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...]], ...]
 
@@ -25,14 +26,6 @@ Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...]], ...]
 # with the tensors in a launch, hence the second limit.
 LAUNCH_WEIGHTS = 1 << 18
 LAUNCH_TENSORS = 16
-
-
-def mode_of(settings: Mapping[str, Any]) -> Mode:
-    return "xla" if settings["jit_compile"] else "python"
-
-
-def uncompiled(mode: Mode) -> Mode:
-    return "graph" if mode == "xla" else mode
 
 
 def read(handle: Tensor, dtype: tf.DType, shape: Shape) -> Tensor:
@@ -85,18 +78,20 @@ def _signature(tensors: Sequence[Tensor]) -> Signature:
 @functools.lru_cache(maxsize=2048)
 def _traced(body: Body, static: Hashable, signature: Signature, mode: Mode) -> Any:
     def kernel(*tensors: Tensor) -> Any:
-        return body(static, *tensors)
+        with using(mode), float64_on_host(not mode.float64):
+            return body(static, *tensors)
 
     kernel.__name__ = f"tf_optim_{body.__name__.lstrip('_')}"
-    function = tf.function(kernel, jit_compile=(mode == "xla") or None, autograph=False)
+    function = tf.function(kernel, jit_compile=(mode.runs_as == "xla") or None, autograph=False)
     specs = [tf.TensorSpec(shape, dtype) for dtype, shape in signature]
     return detached(lambda: function.get_concrete_function(*specs))
 
 
 def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode) -> Any:
     """`body(static, *tensors)`, traced once for each `static` and each set of shapes."""
-    if mode == "python":
-        return body(static, *tensors)
+    if mode.runs_as == "python":
+        with using(mode):
+            return body(static, *tensors)
     return _traced(body, static, _signature(tensors), mode)(*tensors)
 
 
@@ -107,6 +102,14 @@ class Job(NamedTuple):
     tensors: Sequence[Tensor]
     device: str
     size: int  # of the variable
+    mode: Mode
+    owner: int | None = None  # of a shard: its replica, which may be another worker's
+
+
+def zero_outputs(body: Body, job: Job) -> Any:
+    """What the job would return, as zeros. An axis whose length only a run can tell is empty."""
+    outputs = _traced(body, job.static, _signature(job.tensors), job.mode._replace(runs_as="graph")).structured_outputs
+    return tf.nest.map_structure(lambda x: x if x is None else tf.zeros([n or 0 for n in x.shape], x.dtype), outputs)
 
 
 def _several(static: tuple[Body, tuple[tuple[Hashable, int], ...], Mode], *tensors: Tensor) -> list[Any]:
@@ -141,18 +144,18 @@ def _launches(jobs: Sequence[Job]) -> list[list[int]]:
     return launches
 
 
-def launch_all(body: Body, jobs: Sequence[Job], mode: Mode) -> list[Any]:
+def launch_all(body: Body, jobs: Sequence[Job]) -> list[Any]:
     """The result of `body` for each job. Unless in Python, all are traced first: an error then leaves all unwritten."""
     results: list[Any] = [None] * len(jobs)
-    if mode == "python":
+    if jobs and jobs[0].mode.runs_as == "python":
         for index, job in enumerate(jobs):
             with tf.device(job.device):
-                results[index] = body(job.static, *job.tensors)
+                results[index] = launch(body, job.static, job.tensors, job.mode)
         return results
     launches = []
     for indices in _launches(jobs):
         chosen = [jobs[index] for index in indices]
-        tensors = [x for job in chosen for x in job.tensors]
+        tensors, mode = [x for job in chosen for x in job.tensors], chosen[0].mode
         if len(chosen) == 1:
             kernel = _traced(body, chosen[0].static, _signature(tensors), mode)
         else:

@@ -30,7 +30,7 @@ def record(monitor: Monitor, step: UpdateStep) -> None:
     step_norm, weight_norm = tf.unstack(norm_by_group(tf.stack(squares)), axis=1)
     present = tf.constant(np.bincount(members, minlength=groups) > 0)
     steps = tf.cast(present, tf.float64)
-    old = GroupSums(*tf.unstack(step.replicas.read(monitor.sums), axis=1))
+    old = GroupSums(*tf.unstack(step.replicas.read(monitor.sums.value), axis=1))
     new = GroupSums(
         steps=old.steps + steps,
         learning_rate=tf.where(present, tf.math.unsorted_segment_max(c.lr, members, groups), old.learning_rate),
@@ -38,4 +38,4 @@ def record(monitor: Monitor, step: UpdateStep) -> None:
         update_ratio=old.update_ratio + tf.math.divide_no_nan(step_norm, weight_norm),
         clipped=old.clipped + steps * tf.cast(clipped, tf.float64),
     )
-    step.replicas.assign(monitor.sums, tf.stack(list(new), axis=1))
+    step.replicas.assign(monitor.sums.value, tf.stack(list(new), axis=1))

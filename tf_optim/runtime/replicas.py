@@ -10,11 +10,11 @@ from typing import TypeAlias, TypeVar
 import tensorflow as tf
 
 from ..rule import Tensor
-from ..scopes import Strategy, current_strategy, spans_workers
+from ..scopes import Strategy, current_strategy, local_replicas, spans_workers, strategy_of
 from ..state.parameter import Parameter
 from ..update.precision import HALF
 from .launch import read, write
-from .sparse import Gradient
+from .sparse import NO_ROW, Gradient, Summand, length
 
 Key = TypeVar("Key")
 Gradients: TypeAlias = Mapping[Parameter, Sequence[Gradient]]  # each variable's gradient on each local replica
@@ -23,8 +23,21 @@ Gradients: TypeAlias = Mapping[Parameter, Sequence[Gradient]]  # each variable's
 class Replicas:
     """One device. Subclasses stand for more; lists hold one item for each copy that this code drives."""
 
+    local = range(1)  # the numbers of the replicas that this code drives
+    spans_workers = False
+
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
+        """A counter that was in use before the optimizer met its model may be mirrored though the model is not."""
+        if isinstance(variable, tf.distribute.DistributedValues) and not tf.distribute.has_strategy():
+            return all_replicas(strategy_of(variable)).copies(variable)
         return (variable,)
+
+    def zeros_like(self, x: Summand, replica: int) -> Summand:
+        """On the device of that one of the `local` replicas."""
+        if isinstance(x, tf.IndexedSlices):
+            values, ids = tf.zeros((0, *x.values.shape[1:]), x.dtype), tf.zeros([0], x.indices.dtype)
+            return tf.IndexedSlices(values, ids, x.dense_shape)
+        return tf.zeros(x.shape, x.dtype)
 
     def read(self, variable: tf.Variable) -> Tensor:
         """The value of a variable whose copies are equal."""
@@ -35,7 +48,7 @@ class Replicas:
             with tf.device(copy.device):
                 write(copy.handle, value)
 
-    def sum(self, values: Mapping[Key, Sequence[Gradient]]) -> Mapping[Key, Sequence[Gradient]]:
+    def sum(self, values: Mapping[Key, Sequence[Summand]]) -> Mapping[Key, Sequence[Summand]]:
         """For each key, the sum over all replicas, on each copy. Sparse stays sparse."""
         return values
 
@@ -53,13 +66,18 @@ class _InReplica(Replicas):
     def __init__(self, context: tf.distribute.ReplicaContext) -> None:
         self.context = context
 
+    def assign(self, variable: tf.Variable, value: Tensor) -> None:
+        if not isinstance(variable, tf.distribute.DistributedValues):
+            raise RuntimeError("XLA compiles this step per replica, so create the optimizer in the strategy's scope.")
+        super().assign(variable, value)
+
     def _stacked(self, x: Tensor) -> Tensor:
         """Every replica's `x`, by a sum: `all_gather` always needs `merge_call`."""
         own = self.context.replica_id_in_sync_group
         parts = [tf.where(tf.equal(own, i), x, tf.zeros_like(x)) for i in range(self.context.num_replicas_in_sync)]
         return self.context.all_reduce("SUM", tf.stack(parts))
 
-    def sum(self, values: Mapping[Key, Sequence[Gradient]]) -> Mapping[Key, Sequence[Gradient]]:
+    def sum(self, values: Mapping[Key, Sequence[Summand]]) -> Mapping[Key, Sequence[Summand]]:
         def gathered(g: tf.IndexedSlices) -> tf.IndexedSlices:
             return tf.IndexedSlices(*(tf.concat(tf.unstack(self._stacked(x)), 0) for x in (g.values, g.indices)))
 
@@ -78,7 +96,11 @@ class _CrossReplica(Replicas):
     """All of this process's replicas, driven from the cross-replica context."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self.strategy = strategy
+        self.strategy, self.local, self.spans_workers = strategy, local_replicas(strategy), spans_workers(strategy)
+
+    def zeros_like(self, x: Summand, replica: int) -> Summand:
+        with tf.device(self.strategy.extended.worker_devices[replica]):
+            return super().zeros_like(x, replica)
 
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
         return tuple(self.strategy.experimental_local_results(variable))
@@ -93,16 +115,16 @@ class _CrossReplica(Replicas):
             lambda context: placed[context.replica_id_in_sync_group % len(placed)]
         )
 
-    def sum(self, values: Mapping[Key, Sequence[Gradient]]) -> Mapping[Key, Sequence[Gradient]]:
-        if not values:
-            return {}
-        totals = self.strategy.extended.batch_reduce_to(
-            "SUM", [(x, x) for x in map(self._per_replica, values.values())]
-        )
-        return dict(zip(values, map(self.strategy.experimental_local_results, totals), strict=True))
+    def sum(self, values: Mapping[Key, Sequence[Summand]]) -> Mapping[Key, Sequence[Summand]]:
+        totals: dict[Key, Sequence[Gradient]] = {}
+        for dtype in dict.fromkeys(copies[0].dtype for copies in values.values()):  # a collective packs one type
+            own = {key: [_not_empty(x[0]), *x[1:]] for key, x in values.items() if x[0].dtype == dtype}
+            sums = self.strategy.extended.batch_reduce_to("SUM", [(x, x) for x in map(self._per_replica, own.values())])
+            totals.update(zip(own, map(self.strategy.experimental_local_results, sums), strict=True))
+        return {key: totals[key] for key in values}
 
     def everywhere(self, flags: Sequence[Tensor]) -> Tensor:
-        if not spans_workers(self.strategy):
+        if not self.spans_workers:
             return functools.reduce(tf.logical_and, flags)
         return tf.equal(self.sum({"unset": [tf.cast(~flag, tf.float32) for flag in flags]})["unset"][0], 0.0)
 
@@ -131,10 +153,14 @@ def _summable(parameter: Parameter, gradient: Tensor | tf.IndexedSlices) -> Grad
     return tf.cast(gradient, dtype) if gradient.dtype in HALF else gradient
 
 
-def _zeros_like(gradient: Gradient) -> Gradient:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(gradient.values[:0], gradient.indices[:0], gradient.dense_shape)
-    return tf.zeros_like(gradient)
+def _not_empty(gradient: Gradient) -> Gradient:
+    """TensorFlow crashes in a sum of sparse gradients that are all empty."""
+    if not isinstance(gradient, tf.IndexedSlices) or gradient.indices.shape[0]:
+        return gradient
+    padding = [[0, tf.maximum(1 - length(gradient.indices), 0)]]
+    values = tf.pad(gradient.values, padding + [[0, 0]] * (gradient.values.shape.rank - 1))
+    values.set_shape((None, *gradient.values.shape[1:]))
+    return tf.IndexedSlices(values, tf.pad(gradient.indices, padding, constant_values=NO_ROW), gradient.dense_shape)
 
 
 @dataclass(eq=False)
@@ -163,11 +189,10 @@ def run_on_replicas(
     if current is None or tf.distribute.in_cross_replica_context():
         if spans_workers(strategy):
             raise RuntimeError("With several workers, call `apply` inside `strategy.run`.")
-        others = strategy.extended.worker_devices[1:]
         with strategy.scope():
-            return step(
-                _OutsideRun(strategy), {p: [g, *(_zeros_like(g) for _ in others)] for p, g in gradients.items()}
-            )
+            replicas = _OutsideRun(strategy)
+            others = range(1, len(replicas.local))
+            return step(replicas, {p: [g, *(replicas.zeros_like(g, i) for i in others)] for p, g in gradients.items()})
     alone = {parameter: [g] for parameter, g in gradients.items()}
     if strategy.num_replicas_in_sync == 1:
         return step(Replicas(), alone)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..scopes import spans_workers
 from ..state.parameter import Parameter
 from ..state.parameter_state import Shard
 from ..update.config import StaticConfig
@@ -26,8 +25,6 @@ def assign_shards(new: Sequence[Parameter], existing: Iterable[Parameter]) -> No
     strategy = new[0].strategy
     if strategy is None or strategy.num_replicas_in_sync == 1:
         return
-    if spans_workers(strategy):
-        raise ValueError("shard_state=True works within one process, not across several workers.")
     count = strategy.num_replicas_in_sync
     loads = [0] * count
 

@@ -51,8 +51,7 @@ def all_finite(
     """
     limits = tf.constant([_norm_limit(state, parameter) for parameter in gradients], tf.float64) / unscale
     if norms is None:
-        local = range(len(replicas.copies(state.scalars["iteration"].value)))
-        own_norms = (gradient_norms(state, replicas, gradients, replica) for replica in local)
+        own_norms = (gradient_norms(state, replicas, gradients, replica) for replica in range(len(replicas.local)))
         finite = replicas.everywhere([tf.reduce_all(x < limits / state.num_replicas) for x in own_norms])
     else:
         finite = tf.reduce_all(norms < limits)
@@ -70,7 +69,11 @@ def count(state: OptimizerState, replicas: Replicas, finite: Tensor, loss_scale:
         loss_scale.adjust(replicas, finite)
     if tf.executing_eagerly() and streak >= WARN_AFTER_SKIPS:
         state.warn_once(f"{WARN_AFTER_SKIPS} steps in a row were skipped {_CAUSE}")
-    tf.debugging.Assert(streak < FAIL_AFTER_SKIPS, [f"{FAIL_AFTER_SKIPS} steps in a row were skipped {_CAUSE}"])
+
+    def check() -> None:
+        tf.debugging.Assert(streak < FAIL_AFTER_SKIPS, [f"{FAIL_AFTER_SKIPS} steps in a row were skipped {_CAUSE}"])
+
+    tf.cond(finite, lambda: None, check)  # the host knows `finite` already, but would have to wait for `streak`
 
 
 def warn_if_stuck(state: OptimizerState, finalizing: bool = False) -> None:

@@ -6,8 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from ..mode import Mode
 from ..rule import Shape, Tensor
-from .launch import Mode, launch
+from ..update.stages import by_row
+from .launch import launch
 
 FEWEST_ROWS = 16
 NO_ROW = -1
@@ -27,22 +29,28 @@ class Masked(NamedTuple):
     values: Tensor
 
 
-Gradient: TypeAlias = Tensor | tf.IndexedSlices | Rows | Masked
+Summand: TypeAlias = Tensor | tf.IndexedSlices  # the forms that replicas can sum
+Gradient: TypeAlias = Summand | Rows | Masked
 
 
 def values_of(gradient: Gradient) -> Tensor:
     return gradient.values if isinstance(gradient, Rows | Masked) else gradient
 
 
+def outside(ids: Tensor, shape: Shape) -> Tensor:
+    """For each id, whether a variable of that shape lacks the row."""
+    ids = ids if shape[0] <= ids.dtype.max else tf.cast(ids, tf.int64)
+    return (ids < 0) | (ids >= shape[0])
+
+
 def assert_in_range(ids: Tensor, shape: Shape, name: str) -> tf.Operation | None:
     """Fails on a row that the variable lacks. XLA drops asserts, so this runs outside the kernels."""
-    ids = ids if shape[0] <= ids.dtype.max else tf.cast(ids, tf.int64)
-    outside = (ids < 0) | (ids >= shape[0])
+    bad = outside(ids, shape)
     message = f"The gradient of {name} lists a row out of range [0, {shape[0]}):"
-    culprit = tf.reduce_max(tf.where(outside, ids, ids.dtype.min))
+    culprit = tf.reduce_max(tf.where(bad, ids, ids.dtype.min))
     if tf.executing_eagerly():
-        return tf.debugging.Assert(~tf.reduce_any(outside), [message, culprit])
-    return tf.raw_ops.Assert(condition=~tf.reduce_any(outside), data=[message, culprit])  # spares a branch
+        return tf.debugging.Assert(~tf.reduce_any(bad), [message, culprit])
+    return tf.raw_ops.Assert(condition=~tf.reduce_any(bad), data=[message, culprit])  # spares a branch
 
 
 def padded_size(count: int | Tensor) -> int | Tensor:
@@ -58,21 +66,40 @@ def length(x: Tensor) -> int | Tensor:
     return tf.shape(x)[0] if x.shape[0] is None else x.shape[0]
 
 
-def _merge(static: tuple[int, tf.DType], ids: Tensor, values: Tensor) -> Rows:
-    rows, dtype = static
-    count = tf.shape(ids)[0]
+def _merge(static: tuple[int, tf.DType, Mode], ids: Tensor, values: Tensor) -> Rows:
+    rows, dtype, mode = static
     ids = ids if rows <= tf.int32.max else tf.cast(ids, tf.int64)
     ids = tf.cast(tf.where((ids >= 0) & (ids < rows), ids, NO_ROW), tf.int32 if rows <= tf.int32.max else tf.int64)
     # `tf.unique` would be simpler, but its result has no static size.
-    ordered, order = tf.math.top_k(ids, count)
-    fresh = tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)
-    segments = tf.where(ordered >= 0, tf.cumsum(tf.cast(fresh, tf.int32)), NO_ROW)
-    unique = tf.maximum(tf.math.unsorted_segment_max(ordered, segments, count), NO_ROW)
-    places = tf.tensor_scatter_nd_update(segments, order[:, None], segments)
-    summed = tf.math.unsorted_segment_sum(tf.cast(values, dtype), places, count)
+    ordered, order = tf.math.top_k(ids, tf.shape(ids)[0])
+    unique, summed = (_sum_by_scatter if mode.cpu else _sum_by_scan)(ordered, order, tf.cast(values, dtype))
     unique.set_shape(ids.shape)
     summed.set_shape(values.shape)
     return Rows(unique, summed)
+
+
+def _sum_by_scatter(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
+    count, fresh = tf.shape(ordered)[0], tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)
+    segments = tf.where(ordered >= 0, tf.cumsum(tf.cast(fresh, tf.int32)), NO_ROW)
+    unique = tf.maximum(tf.math.unsorted_segment_max(ordered, segments, count), NO_ROW)
+    places = tf.tensor_scatter_nd_update(segments, order[:, None], segments)
+    return Rows(unique, tf.math.unsorted_segment_sum(values, places, count))
+
+
+def _sum_by_scan(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
+    """A GPU's scatter adds in no fixed order. Here each row adds the sum 1, 2, 4, … places before it, if of its id."""
+    count = tf.shape(ordered)[0]
+    places, turns = tf.range(count), tf.reduce_sum(tf.cast(2 ** tf.range(31) < count, tf.int32))
+
+    def turn(index: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+        earlier = places - tf.bitwise.left_shift(1, index)
+        same = (earlier >= 0) & tf.equal(take(ordered, earlier), ordered)
+        return index + 1, tf.ensure_shape(tf.where(by_row(same, sums), sums + take(sums, earlier), sums), values.shape)
+
+    start = tf.ensure_shape(tf.gather(values, order), values.shape)
+    sums = tf.while_loop(lambda index, _: index < turns, turn, (0, start))[1]
+    last = tf.concat([tf.not_equal(ordered[1:], ordered[:-1]), [True]], 0) & (ordered >= 0)
+    return Rows(tf.where(last, ordered, NO_ROW), tf.where(by_row(last, sums), sums, tf.zeros_like(sums)))
 
 
 def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode) -> Rows:
@@ -84,7 +111,7 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
         places = tf.minimum(tf.range(size), count)
         ids = tf.gather(tf.pad(ids, [[0, 1]], constant_values=NO_ROW), places)
         values = tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(shape) - 1)), places)
-    return Rows(*launch(_merge, (shape[0], dtype), [ids, values], mode))
+    return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
 
 
 def within(ids: Tensor, start: int, stop: int) -> Tensor:
@@ -114,8 +141,11 @@ def put(table: Tensor, ids: Tensor, values: Tensor, mode: Mode) -> Tensor:
     TensorFlow's resource scatter ops are no substitute: they switch a variable to copy-on-read, after which
     every `keras.layers.Embedding` lookup copies the table.
     """
-    if mode != "xla":
+    if mode.runs_as != "xla":
         ids, values = tf.boolean_mask(ids, ids >= 0), tf.boolean_mask(values, ids >= 0)
+    elif not mode.cpu:
+        # Under `enable_op_determinism`, XLA makes a loop over rows of any scatter but those whose order cannot matter.
+        return tf.tensor_scatter_nd_max(tf.tensor_scatter_nd_min(table, ids[:, None], values), ids[:, None], values)
     return tf.tensor_scatter_nd_update(table, ids[:, None], values)
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..rule import Tensor
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
-from . import accumulation, all_rows, monitoring, overwrite, skipping
+from . import accumulation, all_rows, bad_rows, monitoring, overwrite, skipping, workers
 from .gradients import gradient_norms, merge_repeated_rows
 from .launch import once_if, when
 from .replicas import Gradients, Replicas
@@ -30,7 +30,9 @@ def apply_step(
     guarded = bool(settings["skip_nonfinite"] or loss_scale or state.num_replicas > 1)
     needs_norms = bool(settings["clipnorm"] or settings["global_clipnorm"] or state.monitor)
 
-    # 1. Set aside the variables that are overwritten instead of trained.
+    # 1. Check what only a running step can tell, and set aside the variables that are overwritten instead of trained.
+    workers.assert_in_step(replicas, state.scalars["iteration"].value, state.num_replicas)
+    bad_rows.record(state, replicas, gradients)
     gradients, new_values = overwrite.separate(replicas, gradients)
 
     # 2. Sum across replicas, which an accumulation leaves to its last micro-batch, and merge repeated rows.

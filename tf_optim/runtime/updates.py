@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import tensorflow as tf
@@ -17,9 +17,10 @@ from . import kernels
 from .dispatch import Dispatcher, run_without_gradients
 from .frozen import frozen_config
 from .kernels import KernelOutputs
-from .launch import launch_all, uncompiled, when
+from .launch import Job, launch_all, when
 from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
+from .workers import launch_everywhere
 
 
 class UpdateStep:
@@ -55,20 +56,28 @@ class UpdateStep:
             old = {key: replicas.read(scalar) for key, scalar in scalars.items()}
             dispatcher.share(algorithm, old)
             jobs = [dispatcher.jobs(parameter, self.gradients[parameter])[0] for parameter in members]
-            sums = tf.unstack(tf.reduce_sum(tf.stack(launch_all(kernels.measure, jobs, dispatcher.mode)), 0))
+            sums = tf.unstack(tf.reduce_sum(tf.stack(launch_everywhere(kernels.measure, jobs, replicas)), 0))
             new = algorithm.rule.reduction.combine(sums, dispatcher.settings(members[0]))
             for key, value in results.checked_state(algorithm, "combine", new, old).items():
                 replicas.assign(scalars[key], value)
             dispatcher.share(algorithm, {f"next_{key}": value for key, value in new.items()})
 
     def refresh_preconditioners(self) -> None:
+        """One branch tells whether any is due, so that an ordinary step waits for a device once."""
+        by_device: dict[str, list[tuple[Tensor, list[Job]]]] = {}
         for parameter, gradients in self.gradients.items():
-            slots = parameter.state.shards[parameter.shards[0]]
+            slots = parameter.state.shards.get(parameter.shards[0], {})
             if parameter.config.rule.refresh and REFRESH_IN in slots:
-                due = self.replicas.read(slots[REFRESH_IN].value) <= 0
-                due = due & self._used[parameter] if parameter in self._used else due
-                jobs = self.dispatcher.jobs(parameter, gradients)
-                when(due, launch_all)(kernels.refresh, jobs, uncompiled(self.dispatcher.mode))
+                jobs = [job._replace(mode=job.mode.uncompiled) for job in self.dispatcher.jobs(parameter, gradients)]
+                jobs = [job for job in jobs if job.owner is None or job.owner in self.replicas.local]
+                with tf.device(jobs[0].device):
+                    due = self.replicas.read(slots[REFRESH_IN].value) <= 0
+                    due = due & self._used[parameter] if parameter in self._used else due
+                by_device.setdefault(jobs[0].device, []).append((due, jobs))
+        for device, refreshes in by_device.items():
+            with tf.device(device):
+                any_is_due = tf.reduce_any([due for due, _ in refreshes])
+            when(any_is_due, _refresh)(refreshes)
 
     def update_weights(self) -> None:
         dispatcher, monitored, jobs = self.dispatcher, self.state.monitor is not None, {}
@@ -120,6 +129,11 @@ class UpdateStep:
             causes.append("it has the name of a layer's dense weight. Give it another name")
         for cause in causes:
             self.state.warn_once(f"{parameter.info.path} is lazy, but every step touches all its rows because {cause}.")
+
+
+def _refresh(refreshes: Iterable[tuple[Tensor, list[Job]]]) -> None:
+    for due, jobs in refreshes:
+        when(due, launch_all)(kernels.refresh, jobs)
 
 
 def _constrain(replicas: Replicas, parameter: Parameter) -> None:

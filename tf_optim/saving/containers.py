@@ -111,4 +111,5 @@ class SavesState:
         trained = [parameter.variable for parameter in state.parameters.values()]
         added = [each.variable for each in state.added.live]
         live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values(), *added]
+        live += [state.table_with_bad_rows()] if state.table_numbers else []
         return {f"variable_{i}": variable for i, variable in enumerate(live)}

@@ -33,9 +33,13 @@ def read(state: OptimizerState) -> Any:
 
 
 def shape(state: OptimizerState) -> Shape:
-    """That of `read`, without the copy: `model.summary()` asks for it."""
+    """That of `read`, without the copy: `model.summary()` asks for it, perhaps on one worker only."""
+
+    def unread(own: ParameterState, name: str) -> tf.TensorSpec:
+        return tf.TensorSpec(own.specs[name].shape, own.specs[name].dtype)
+
     with tf.init_scope():
-        extra = _extra(state, saver.take_snapshot(state))
+        extra = _extra(state, saver.take_snapshot(state, unread))
         return (_length(extra),) if extra else ()
 
 

@@ -17,7 +17,9 @@ from .snapshot import SavedState, Snapshot
 
 def _laid_out(snapshot: Snapshot) -> tuple[bytes, dict[str, tf.Tensor]]:
     """The manifest with its `layout`, and the arrays in the types in which they are packed."""
-    tensors = {name: tf.convert_to_tensor(value) for name, value in snapshot.arrays().items()}
+    tensors = {
+        name: x if isinstance(x, tf.TensorSpec) else tf.convert_to_tensor(x) for name, x in snapshot.arrays().items()
+    }
     tensors = {name: x if x.dtype.is_floating else tf.cast(x, tf.int64) for name, x in tensors.items()}
     layout = [[name, x.dtype.name, list(x.shape)] for name, x in tensors.items()]
     return json.dumps({**snapshot.manifest(), "layout": layout}).encode(), tensors

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from ..runtime.skipping import warn_if_stuck
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
+from ..state.parameter_state import ParameterState
 from ..structure.identity import Identity, identify
 from .migration import SET_BACK
 from .snapshot import Record, Snapshot
 
+Reader: TypeAlias = Callable[[ParameterState, str], Any]
 PARTLY_RESTORED = "The last load failed after it had written a part of the optimizer's state. Load again."
 
 
@@ -25,17 +29,19 @@ def save(state: OptimizerState) -> Snapshot:
     return take_snapshot(state)
 
 
-def take_snapshot(state: OptimizerState) -> Snapshot:
+def take_snapshot(state: OptimizerState, read: Reader = ParameterState.read) -> Snapshot:
     """The values are tensors, read when the calling graph runs."""
     parameters, steps = list(state.parameters.values()), state.steps
     identities = identify([parameter.variable for parameter in parameters], fingerprints=tf.executing_eagerly())
     records = [
-        _record(each, identity, each.config.algorithm.name, state.groups.assignments.of(each.variable).excluded, steps)
+        _record(
+            each, identity, each.config.algorithm.name, state.groups.assignments.of(each.variable).excluded, steps, read
+        )
         for each, identity in zip(parameters, identities, strict=True)
     ]
     records += [deferred_record(parameter, steps) for parameter in state.deferred]
     scalars = {
-        name: tf.convert_to_tensor(variable.value)
+        name: tf.convert_to_tensor(variable)
         for name, variable in state.scalars.variables.items()
         if state.rate_is_number or name != "learning_rate"
     }
@@ -44,10 +50,15 @@ def take_snapshot(state: OptimizerState) -> Snapshot:
 
 
 def _record(
-    parameter: Parameter | DeferredParameter, identity: Identity, algorithm: str, excluded: bool, steps: int
+    parameter: Parameter | DeferredParameter,
+    identity: Identity,
+    algorithm: str,
+    excluded: bool,
+    steps: int,
+    read: Reader = ParameterState.read,
 ) -> Record:
     own, backup = parameter.state, parameter.valid_backup(steps)
-    slots = {name: own.read(name) for name in own.specs}
+    slots = {name: read(own, name) for name in own.specs}
     # A user may have set `iterations` back, and the file must load all the same.
     first_step, last_step = min(own.first_step, steps), own.last_step and min(own.last_step, steps)
     record = Record(identity, algorithm, slots, first_step, last_step, excluded, backup.values if backup else {})

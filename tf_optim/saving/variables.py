@@ -133,6 +133,6 @@ class VariableList:
                 self._assigned.add(own)
 
         # Slots that are split otherwise have other paths. This one then differs too, so that the loss is noticed.
-        shards = len(parameter.state.shards)
+        shards = len(parameter.state.all_shards)
         name = valid_name(f"{path}_first_step" if shards == 1 else f"{path}_in_{shards}_shards_first_step")
         return _View(name, lambda: min(getattr(owner(), "first_step", 0), state.steps), write)

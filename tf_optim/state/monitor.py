@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from ..scopes import Strategy, detached, scope
-from .variables import new_variable
+from ..scopes import detached
+from .variables import Movable, Scalars
 
 
 class GroupSums(NamedTuple):
@@ -26,14 +25,9 @@ class GroupSums(NamedTuple):
 class Monitor:
     """Holds a row of `GroupSums` for each group."""
 
-    def __init__(self, groups: Sequence[str], strategy: Strategy, device: str) -> None:
+    def __init__(self, groups: Sequence[str], scalars: Scalars) -> None:
         self.groups, self.shape = groups, (len(groups), len(GroupSums._fields))
-
-        def create() -> tf.Variable:
-            with scope(strategy, device):
-                return new_variable("monitor", self.shape, tf.float64, 0.0).value
-
-        self.sums = detached(create)
+        self.sums = detached(Movable, np.zeros(self.shape), "monitor", "optimizer", scalars.strategy, scalars.device)
 
     def drain(self, groups: Iterable[int]) -> dict[str, float]:
         """The logs of `groups` since the last call: NaN for one that has taken no step."""

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .. import rates
+from .. import devices, rates
 from ..groups import Assignment, ParameterGroups
+from ..mode import Mode
 from ..rule import Tensor
 from ..scopes import Strategy, detached, scope
 from ..update.algorithm import Algorithm
@@ -22,7 +23,7 @@ from .monitor import Monitor
 from .parameter import DeferredParameter, Parameter
 from .parameter_state import ParameterState
 from .reductions import shared_scalars
-from .variables import Scalars
+from .variables import Scalars, new_variable
 
 
 def by_algorithm(parameters: Iterable[Parameter]) -> dict[Algorithm, list[Parameter]]:
@@ -54,7 +55,8 @@ class OptimizerState:
         self.deferred: tuple[DeferredParameter, ...] = ()
         self.tables: dict[Algorithm, tf.Variable] = {}  # of hyperparameters, with a row for each parameter
         self.added = AddedVariables()
-        self.monitor: Monitor | None = None
+        self.monitor: Monitor | None = None  # while monitoring is on
+        self.table_numbers: dict[str, int] = {}  # from 1, by path, for `table_with_bad_rows`
         self.partly_restored = False  # a load has failed after it began to write
         self.undo_wrapper_load: Callable[[], None] | None = None  # Keras loads a wrapper before its inner optimizer
 
@@ -67,6 +69,9 @@ class OptimizerState:
         self.applied = self.applied_in_branch = False
         self.iteration_when_finalized = 0
 
+        self._monitor: Monitor | None = None
+        self._bad_rows: tf.Variable | None = None
+        self._modes: dict[tuple[bool | str, str], Mode] = {}
         self._warned: set[str] = set()
         self._traces: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
@@ -102,6 +107,37 @@ class OptimizerState:
         shared = [scalar for scalars in self.shared_scalars.values() for scalar in scalars.values()]
         leading = ["iteration", *["learning_rate"] * self.rate_is_number, *(x.name for x in shared if not x.appended)]
         return leading, ["skipped_steps", "skipped_in_a_row", *(x.name for x in shared if x.appended)]
+
+    def mode(self, device: str) -> Mode:
+        if (key := (self.settings["jit_compile"], device)) not in self._modes:
+            has_matrices = any(algorithm.rule.refresh for algorithm in self.algorithms)
+            self._modes[key] = devices.mode_of(*key)._replace(tf32=has_matrices and devices.has_tf32(device))
+        return self._modes[key]
+
+    def move(self, strategy: Strategy, device: str) -> None:
+        """Brings the variables that exist before a build to the model's devices."""
+        self.scalars.move(strategy, device)
+        if self._monitor:
+            self._monitor.sums.move(strategy, self.scalars.device)
+
+    def set_monitoring(self, enabled: bool) -> None:
+        """A step that was traced with monitoring goes on adding to the same sums."""
+        if enabled and self._monitor and self._monitor.groups == self.groups.names:
+            self._monitor.drain(())
+        elif enabled:
+            self._monitor = Monitor(self.groups.names, self.scalars)
+        self.monitor = self._monitor if enabled else None
+
+    def table_with_bad_rows(self) -> tf.Variable:
+        """Holds the number of a table whose gradient has listed a row out of range, or 0. It is not saved."""
+
+        def create() -> tf.Variable:
+            with scope(self.strategy, self.scalars.device):
+                return new_variable("table_with_bad_rows", (), tf.int64, 0).value
+
+        if self._bad_rows is None:
+            self._bad_rows = detached(create)
+        return self._bad_rows
 
     def new_parameter(
         self, variable: Any, assignment: Assignment, settings: Mapping[str, Any] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ..rule import Tensor
-from ..scopes import Strategy, scope
+from .. import devices
+from ..rule import Shape, Tensor
+from ..scopes import Strategy, local_replicas, scope, spans_workers
 from ..update.config import SlotSpec
 from .listed_rows import LISTED, ListedRows
 from .variables import new_variable
@@ -22,8 +24,11 @@ WEIGHTS = "weights"  # in a backup
 class Shard(NamedTuple):
     """Where a part of one variable's slots lives."""
 
-    owner: int | None = None  # a replica; None: every replica has a copy
+    owner: int | None = None  # a replica, counted over all workers; None: every replica has a copy
     span: tuple[int, int] | None = None  # rows; None: all
+
+    def shape_of(self, slot: SlotSpec) -> Shape:
+        return (self.span[1] - self.span[0], *slot.shape[1:]) if self.span and slot.per_row else slot.shape
 
 
 class WeightBackup(NamedTuple):
@@ -61,22 +66,24 @@ class ParameterState:
         def create(specs: Sequence[SlotSpec], shard: Shard) -> dict[str, keras.Variable]:
             variables = {}
             for slot in specs:
-                name, shape = f"{path}_{slot.name}", slot.shape
-                if shard.span:
-                    name += f"_{shard.owner}"
-                    shape = (shard.span[1] - shard.span[0], *shape[1:]) if slot.per_row else shape
+                name, shape = f"{path}_{slot.name}" + (f"_{shard.owner}" if shard.span else ""), shard.shape_of(slot)
                 if slot.name == LISTED and slot in accumulators:
                     variables[slot.name] = ListedRows(name, shape[0], strategy)
-                else:
+                    continue
+                on_host = slot.dtype == tf.float64 and strategy is None and not devices.has_float64(device)
+                with tf.device(devices.HOST) if on_host else contextlib.nullcontext():
                     variables[slot.name] = new_variable(name, shape, slot.dtype, slot.initial)
             return variables
 
-        self.shards: dict[Shard, dict[str, keras.Variable]] = {}
+        self.all_shards, local = tuple(shards), local_replicas(strategy)
+        self.shards: dict[Shard, dict[str, keras.Variable]] = {}  # those on this worker
         for shard in shards:
             if strategy is None or shard.owner is None:
                 place = scope(strategy, device)
+            elif shard.owner in local:
+                place = scope(None, strategy.extended.worker_devices[local.index(shard.owner)])
             else:
-                place = scope(None, strategy.extended.worker_devices[shard.owner])
+                continue
             with place:
                 self.shards[shard] = create(slots, shard)
         with scope(strategy, device):
@@ -96,13 +103,23 @@ class ParameterState:
         return [] if listed is None else [listed.ids, listed.count]
 
     def read(self, name: str) -> Tensor:
-        """A slot's value as one device would hold it."""
+        """A slot's value as one device would hold it. Accumulators and shards take all workers to read."""
         if name in self.accumulators:
             with scope(self.strategy):
                 total = tf.convert_to_tensor(self.accumulators[name].value)
             return tf.minimum(total, 1.0) if name == LISTED else total
-        parts = [tf.convert_to_tensor(slots[name].value) for slots in self.shards.values()]
-        return tf.concat(parts, 0) if self.specs[name].per_row and len(parts) > 1 else parts[0]
+        shards = self.all_shards if self.specs[name].per_row else self.all_shards[:1]
+        parts = [self._read_shard(shard, self.specs[name]) for shard in shards]
+        return tf.concat(parts, 0) if len(parts) > 1 else parts[0]
+
+    def _read_shard(self, shard: Shard, slot: SlotSpec) -> Tensor:
+        own = tf.convert_to_tensor(self.shards[shard][slot.name].value) if shard in self.shards else None
+        if self.strategy is None or shard.owner is None or not spans_workers(self.strategy):
+            return own
+        wide = tf.float64 if slot.dtype == tf.float64 else tf.float32
+        with self.strategy.scope(), tf.device("CPU:0"):  # the whole state may not fit on an accelerator
+            summand = tf.zeros(shard.shape_of(slot), wide) if own is None else tf.cast(own, wide)
+            return tf.cast(self.strategy.reduce("SUM", tf.identity(summand), axis=None), slot.dtype)
 
     def write(self, name: str, value: Any) -> None:
         """The inverse of `read`."""

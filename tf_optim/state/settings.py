@@ -31,7 +31,7 @@ def set_learning_rate(state: OptimizerState, value: Any) -> None:
             "Create the optimizer with a number if a callback is to change the rate."
         )
     if not callable(rate):
-        state.scalars["learning_rate"].value.assign(rates.as_float64(value if symbolic else rate))
+        state.scalars["learning_rate"].assign(rates.as_float64(value if symbolic else rate))
         state.rate = rate
     elif rate is not state.rate:
         state.refuse_if_traced("learning_rate")

@@ -3,15 +3,64 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from .. import devices
 from ..rule import Shape
 from ..scopes import Strategy, current_strategy, detached, scope
 from ..weak_type import WeaklyTyped
+
+
+class Movable(keras.Variable):
+    """A small variable that is made before the model is known, and can then move to the model's devices.
+
+    It stays the same object. Once a trace or a caller has its `tf.Variable`, that stays too, where it is.
+    """
+
+    def __init__(self, initial: Any, name: str, owner: str, strategy: Strategy, device: str) -> None:
+        self.owner, self.place, self.pinned = owner, (strategy, device), False
+        with keras.name_scope(owner), scope(strategy, device), common_name():
+            super().__init__(
+                lambda shape, dtype: tf.constant(initial),
+                initial.shape,
+                initial.dtype.name,
+                trainable=False,
+                autocast=False,
+                aggregation="only_first_replica",
+                name=valid_name(name),
+            )
+        self.pinned = False
+
+    def move(self, strategy: Strategy, device: str) -> None:
+        if not self.pinned and (strategy is not self.place[0] or (strategy is None and device != self.place[1])):
+            detached(lambda: Movable.__init__(self, np.asarray(self.numpy()), self.name, self.owner, strategy, device))
+
+    @property
+    def value(self) -> tf.Variable:
+        self.pinned = True
+        return super().value
+
+    def _without_pinning(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        pinned, result = self.pinned, method(*arguments, **keywords)
+        self.pinned = pinned or not tf.executing_eagerly()
+        return result
+
+    def assign(self, value: Any) -> Any:
+        return self._without_pinning(super().assign, value)
+
+    def numpy(self) -> Any:
+        return self._without_pinning(super().numpy)
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> Any:
+        return np.array(self.numpy(), *arguments, **keywords)
+
+    def __tf_tensor__(self, *arguments: Any, **keywords: Any) -> tf.Tensor:
+        return self._without_pinning(super().__tf_tensor__, *arguments, **keywords)
 
 
 class _Scalar(keras.Variable):
@@ -26,6 +75,14 @@ class _Scalar(keras.Variable):
 
 class _Float64(WeaklyTyped, _Scalar):
     """Such as the learning rate, which users multiply with their own tensors."""
+
+
+class _MovableCount(Movable, _Scalar):
+    pass
+
+
+class _MovableFloat64(Movable, _Float64):
+    pass
 
 
 def common_name() -> Any:
@@ -64,26 +121,26 @@ def separate_copies(variable: tf.Variable, strategy: Strategy) -> None:
                 tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
 
 
+def default_device() -> str:
+    """Where a variable that the caller creates would be."""
+    with tf.init_scope():
+        return str(tf.identity(tf.zeros([])).device)
+
+
 class Scalars:
-    """Named scalar variables that can move under the strategy of the variables that they serve."""
+    """Named scalar variables. `strategy` and `device` are those of the variables that they serve, once known."""
 
     def __init__(self, owner: str, values: Mapping[str, int | float]) -> None:
-        self.owner, self.initial = owner, dict(values)
-        self.variables: dict[str, keras.Variable] = {}
-        self.strategy: Strategy = None
-        self._create(values, current_strategy())
+        self.initial, self.strategy = dict(values), current_strategy()
+        self.device = devices.for_float64(detached(default_device))
 
-    def _create(self, values: Mapping[str, int | float], strategy: Strategy, device: str = "") -> None:
-        def create() -> dict[str, keras.Variable]:
-            with keras.name_scope(self.owner), scope(strategy, device):
-                return {
-                    name: new_variable(name, (), tf.int64 if isinstance(value, int) else tf.float64, value)
-                    for name, value in values.items()
-                }
+        def create(name: str, value: float) -> Movable:
+            kind, dtype = (_MovableCount, np.int64) if isinstance(value, int) else (_MovableFloat64, np.float64)
+            return kind(np.array(value, dtype), name, owner, self.strategy, self.device)
 
-        vars(self).update(variables=detached(create), strategy=strategy)  # at once, whatever interrupts
+        self.variables = detached(lambda: {name: create(name, value) for name, value in values.items()})
 
-    def __getitem__(self, name: str) -> keras.Variable:
+    def __getitem__(self, name: str) -> Movable:
         return self.variables[name]
 
     def values(self) -> dict[str, Any]:
@@ -91,13 +148,11 @@ class Scalars:
             return {name: variable.numpy().item() for name, variable in self.variables.items()}
 
     def assign(self, values: Mapping[str, Any]) -> None:
-        detached(lambda: [self[name].value.assign(value) for name, value in values.items()])
+        detached(lambda: [self[name].assign(tf.constant(value, self[name].dtype)) for name, value in values.items()])
 
-    @property
-    def device(self) -> str:
-        return str(detached(lambda: next(iter(self.variables.values())).value.device))
-
-    def move(self, strategy: Strategy, device: str = "") -> None:
-        """An XLA step needs all its variables on one device."""
-        if strategy is not self.strategy or (strategy is None and device != self.device):
-            self._create(self.values(), strategy, device)
+    def move(self, strategy: Strategy, device: str) -> None:
+        """A step that XLA compiles whole needs all its variables on one device."""
+        device = devices.for_float64(device)
+        for variable in self.variables.values():
+            variable.move(strategy, device)
+        vars(self).update(strategy=strategy, device=device)

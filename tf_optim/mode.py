@@ -1,0 +1,37 @@
+"""How a kernel runs, and what its device can do. The few functions whose maths depends on that ask `current()`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Literal, NamedTuple
+
+
+class Mode(NamedTuple):
+    runs_as: Literal["xla", "graph", "python"]
+    cpu: bool = True  # a branch or an assert is cheap. Elsewhere it makes the host wait for the device
+    float64: bool = True
+    tf32: bool = False  # the device rounds the factors of a float32 matrix product
+
+    @property
+    def uncompiled(self) -> Mode:
+        return self._replace(runs_as="graph") if self.runs_as == "xla" else self
+
+
+_OUTSIDE_KERNELS = Mode("python")
+_current = ContextVar("mode", default=_OUTSIDE_KERNELS)
+
+
+def current() -> Mode:
+    """That of the kernel that is being traced or run."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def using(mode: Mode) -> Iterator[None]:
+    token = _current.set(mode)
+    try:
+        yield
+    finally:
+        _current.reset(token)

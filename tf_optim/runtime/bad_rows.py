@@ -1,0 +1,43 @@
+"""Reports rows out of range from a traced step, where XLA drops an assert and a GPU would make the host wait for it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from ..state.optimizer_state import OptimizerState
+from ..state.parameter import Parameter
+from . import sparse
+from .launch import read, write
+from .replicas import Replicas, all_replicas
+
+
+def record(state: OptimizerState, replicas: Replicas, gradients: Mapping[Parameter, Sequence[sparse.Summand]]) -> None:
+    """Each replica notes, in its own copy of the variable, the number of a table that had such a row."""
+    tables = [each for each, copies in gradients.items() if isinstance(copies[0], tf.IndexedSlices)]
+    if not tables or tf.executing_eagerly():
+        return
+    numbers = [state.table_numbers.setdefault(each.info.path, len(state.table_numbers) + 1) for each in tables]
+    for replica, copy in enumerate(replicas.copies(state.table_with_bad_rows())):
+        with tf.device(copy.device):
+            bad = [tf.reduce_any(sparse.outside(gradients[x][replica].indices, x.info.shape)) for x in tables]
+            latest = tf.reduce_max(tf.cast(tf.stack(bad), tf.int64) * tf.constant(numbers, tf.int64))
+            write(copy.handle, tf.maximum(read(copy.handle, tf.int64, ()), latest))
+
+
+def warn(state: OptimizerState) -> None:
+    if not state.table_numbers:
+        return
+    with tf.init_scope():
+        copies = all_replicas(state.strategy).copies(state.table_with_bad_rows())
+        number = max(int(read(copy.handle, tf.int64, ())) for copy in copies)
+        for copy in copies:
+            with tf.device(copy.device):
+                write(copy.handle, tf.zeros([], tf.int64))
+    if number:
+        path = list(state.table_numbers)[number - 1]
+        warnings.warn(
+            f"A gradient of {path} listed a row out of range, which was ignored. Check the ids.", stacklevel=3
+        )
