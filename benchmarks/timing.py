@@ -21,11 +21,14 @@ import numpy as np
 import tensorflow as tf
 
 Step = Callable[[], Any]
+GPUS = tf.config.list_physical_devices("GPU")
 
 
 def seconds(step: Step) -> float:
     start = time.perf_counter()
     step()
+    if GPUS:
+        tf.test.experimental.sync_devices()
     return time.perf_counter() - start
 
 
@@ -39,7 +42,7 @@ def race(steps: Mapping[str, Step], rounds: int = 9, burst: int = 3) -> dict[str
         step()
     for _ in range(rounds):
         for name, step in steps.items():
-            step()
+            seconds(step)
             times[name] += [seconds(step) for _ in range(burst)]
     return {name: 1000 * statistics.median(each) for name, each in times.items()}
 

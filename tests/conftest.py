@@ -29,6 +29,7 @@ CORE = (
         "kinds",
         "saved_views",
         "catch_up",
+        "devices",
     ),
 )
 

@@ -59,7 +59,12 @@ def test_the_cnn_example():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "arguments", "count", "floor"),
-    [("finetune.py", [], 1, 95), ("distributed.py", [], 1, 95), ("embeddings.py", ["--rows", "65536"], 4, 50)],
+    [
+        ("finetune.py", [], 1, 95),
+        ("distributed.py", [], 1, 95),
+        ("distributed.py", ["--workers", "2"], 1, 95),
+        ("embeddings.py", ["--rows", "65536"], 4, 50),
+    ],
 )
 def test_the_other_examples(example, arguments, count, floor):
     accuracies, _ = percentages(example, *arguments)

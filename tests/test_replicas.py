@@ -40,6 +40,16 @@ def test_every_class_and_feature_on_two_replicas(file, tmp_path):
     assert_cases_pass(2, tmp_path, "-k", f"not (saved or {QUICK})", files=[file])
 
 
+def test_a_second_device(tmp_path):
+    assert_cases_pass(2, tmp_path, "-k", "not (transfers or audit or our_strategy) or SGD", files=["second_device.py"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tests", ["transfers", "audit or our_strategy"])
+def test_the_audit_and_our_strategy_on_two_devices(tests, tmp_path):
+    assert_cases_pass(2, tmp_path, "-k", tests, files=["second_device.py"])
+
+
 @pytest.mark.full
 def test_lenet_recipes(tmp_path):
     assert_cases_pass(2, tmp_path, files=["lenet.py"])

@@ -56,7 +56,7 @@ def assert_all_end_as_one_device(workers, expected):
 @pytest.mark.full
 def test_two_workers_with_sharded_state(tmp_path):
     fits = ["fit:lazy:sharded", "fit:mixed:sharded", "fit:accumulation:sharded"]
-    workers = results(2, tmp_path, *fits, "share_of_state", "float16_overflow")
+    workers = results(2, tmp_path, *fits, "share_of_state", "float16_overflow", "several_steps_per_execution")
     assert_all_end_as_one_device(workers, alone(tmp_path, *fits, "float16_overflow"))
     shares = [each["share_of_state"] for each in workers]
     assert sum(shares) == pytest.approx(1)
@@ -84,6 +84,13 @@ def test_a_killed_run_resumes_from_its_backup_on_three_workers_and_on_one(tmp_pa
     )
     assert (unbroken[-1], resumed[-1], on_one[-1]) == (0, 1, 1)  # the first epoch that each has run
     assert_close([resumed[:-1], on_one[:-1]], [unbroken[:-1]] * 2)
+
+
+@pytest.mark.slow
+def test_sharded_state_inside_keras_s_loss_scale_resumes_on_other_numbers_of_workers(tmp_path):
+    expected = results(2, tmp_path, "keras_wrapper:save")[0]["keras_wrapper:save"]
+    resumed = [results(3, tmp_path, "keras_wrapper:load")[0], alone(tmp_path, "keras_wrapper:load")]
+    assert_close([each["keras_wrapper:load"] for each in resumed], [expected] * 2)
 
 
 @pytest.mark.slow

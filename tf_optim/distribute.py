@@ -54,6 +54,9 @@ def _on_all_replicas(flag: Tensor) -> Tensor:
 class _ForKeras(tf.distribute.Strategy):
     """What the two strategies share."""
 
+    def _check(self, model: keras.Model) -> None:
+        """Raises if Keras cannot run the model's steps under this strategy."""
+
     def run(
         self,
         fn: Callable[..., Any],
@@ -67,8 +70,10 @@ class _ForKeras(tf.distribute.Strategy):
         first replica only, so workers that disagreed would wait for each other for ever.
         """
         model = getattr(fn, "__self__", None)
-        trains = isinstance(model, keras.Model) and fn == model.train_step and len(args) == 1 and not kwargs
-        if model is None or not trains or self.num_replicas_in_sync == 1:
+        if not isinstance(model, keras.Model) or self.num_replicas_in_sync == 1:
+            return super().run(fn, args, kwargs, options)
+        self._check(model)
+        if fn != model.train_step or len(args) != 1 or kwargs:
             return super().run(fn, args, kwargs, options)
         sizes, replica = dict[tf.distribute.ReplicaContext, Tensor](), tf.distribute.get_replica_context
 
@@ -102,7 +107,21 @@ class _ForKeras(tf.distribute.Strategy):
 
 
 class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
-    """`tf.distribute.MirroredStrategy`, under which batches need not divide evenly among the replicas."""
+    """`tf.distribute.MirroredStrategy`, under which batches need not divide evenly and `steps_per_execution` works.
+
+    Args:
+        devices: as for TensorFlow's class.
+        cross_device_ops: by default `NcclAllReduce` among whole GPUs, and otherwise `ReductionToOneDevice`.
+            TensorFlow's default, collective operations, fails in a function that is called from a loop.
+    """
+
+    def __init__(self, devices: Sequence[Any] | None = None, cross_device_ops: Any = None) -> None:
+        if cross_device_ops is None:
+            gpus = tf.config.list_logical_devices("GPU")
+            whole = 1 < len(gpus) <= len(tf.config.get_visible_devices("GPU"))
+            nccl = whole and all("GPU" in str(device).upper() for device in devices or gpus)
+            cross_device_ops = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
+        super().__init__(devices, cross_device_ops)
 
 
 class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
@@ -110,3 +129,10 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
 
     Create it before any other TensorFlow operation, and run the same program on all workers.
     """
+
+    def _check(self, model: keras.Model) -> None:
+        if model.steps_per_execution > 1 and not tf.executing_eagerly():
+            raise ValueError(
+                f"`steps_per_execution={model.steps_per_execution}` does not work on several workers, because "
+                "TensorFlow's collective operations fail in Keras's loop over steps. Compile with 1."
+            )

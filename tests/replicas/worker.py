@@ -11,6 +11,7 @@ import sys
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 
 import tf_optim
 
@@ -19,7 +20,13 @@ strategy, name = tf.distribute.get_strategy(), "alone"
 if "TF_CONFIG" in os.environ:
     replicas = [tf.config.LogicalDeviceConfiguration()] * int(os.environ["REPLICAS"])
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], replicas)
+    # TensorFlow gives a worker a replica for each GPU, but only one without GPUs.
+    CollectiveAllReduceExtended._initialize_local_devices = lambda _, resolver, worker: (
+        tuple(f"{worker}/device:CPU:{index}" for index in range(len(replicas))),
+        "CPU",
+    )
     strategy = tf_optim.distribute.MultiWorkerMirroredStrategy()
+    assert len(strategy.extended.worker_devices) == len(replicas)
     name = str(json.loads(os.environ["TF_CONFIG"])["task"]["index"])
 
 import fits  # noqa: E402  (the strategy must come before any operation)
@@ -69,6 +76,27 @@ def out_of_step():
     with pytest.raises(tf.errors.InvalidArgumentError, match="did not load the same state"):
         fits.run(model)
     return 0
+
+
+def several_steps_per_execution():
+    with strategy.scope():
+        model = fits.new_model("adam", steps_per_execution=2)
+    with pytest.raises(ValueError, match="`steps_per_execution=2` does not work on several workers"):
+        fits.run(model)
+    return 0
+
+
+def keras_wrapper(do):
+    """Keras's LossScaleOptimizer saves and loads its inner optimizer's variables too."""
+    with strategy.scope():
+        model = fits.new_model(keras.optimizers.LossScaleOptimizer(fits.OPTIMIZERS["lazy"](shard_state=True)))
+        model.optimizer.build(model.trainable_variables)
+    if do == "save":
+        fits.run(model, 1)
+        model.save_weights(f"{folder}/{name}.weights.h5")
+    else:
+        model.load_weights(f"{folder}/0.weights.h5")
+    return fits.run(model, 1)
 
 
 def float16_overflow():

@@ -7,36 +7,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import mode
 from ..arguments import COUNT, FRACTION, optional, static
 from ..optimizer import Optimizer
 from ..registry import register
 from ..rule import REFRESH_IN, ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
+from . import linalg
 from .adam import MOMENT_RANGES, direction, moments
 
 SIDES, MATRIX_AXES = ("left", "right"), (-2, -1)  # an axis in front of these is a stack
 # Where a factor is singular its eigenvectors are arbitrary, and rounding would pick them. These small terms,
 # relative to the factor's trace, make the choice continuous, so that runs agree across devices.
 NEGLIGIBLE, DAMPING = 1e-9, 0.1  # the second times `noise_floor`
-TF32_BITS = -(1 << 13)  # a mask: the sign, the exponent and 10 bits
-
-
-def _product(a: Tensor, b: Tensor, **transposes: bool) -> Tensor:
-    """To float32's precision also under TF32, by three products. Adam would blow its error up to a full step."""
-    if a.dtype != tf.float32 or not mode.current().tf32:
-        return tf.matmul(a, b, **transposes)
-    a_high, b_high = (tf.bitcast(tf.bitcast(x, tf.int32) & TF32_BITS, tf.float32) for x in (a, b))
-    low = tf.matmul(a - a_high, b, **transposes) + tf.matmul(a_high, b - b_high, **transposes)
-    return tf.matmul(a_high, b_high, **transposes) + low
 
 
 def _gram(g: Tensor, side: str) -> Tensor:
-    return _product(g, g, transpose_a=side == "right", transpose_b=side == "left")
+    return linalg.product(g, g, transpose_a=side == "right", transpose_b=side == "left")
 
 
 def _rotate(x: Tensor, s: State, back: bool = False) -> Tensor:
     """Q_Lᵀ·x·Q_R, or its inverse. A side without a basis is left alone."""
-    product = tf.matmul if back else _product  # nothing magnifies the error of the way back
+    product = tf.matmul if back else linalg.product  # nothing magnifies the error of the way back
     if "left_basis" in s:
         x = product(s["left_basis"], x, transpose_a=not back)
     return product(x, s["right_basis"], transpose_b=back) if "right_basis" in s else x
@@ -74,14 +64,15 @@ def _eigenvectors(factor: Tensor) -> Tensor:
     size = factor.shape[-1]
     # The solvers raise on NaN. It reaches the weights through the moments, as with any other rule.
     factor = tf.where(tf.reduce_all(tf.math.is_finite(factor), MATRIX_AXES, keepdims=True), factor, 0)
-    null = NEGLIGIBLE * tf.linalg.inv(factor + NEGLIGIBLE * tf.eye(size, dtype=factor.dtype))
+    tiny = NEGLIGIBLE * tf.eye(size, batch_shape=factor.shape[:-2], dtype=factor.dtype)
+    null = tf.linalg.cholesky_solve(tf.linalg.cholesky(factor + tiny), tiny)
     ramp = tf.range(1, size + 1, dtype=factor.dtype) / size
-    return tf.linalg.eigh(factor - (null * ramp) @ null)[1][..., ::-1]
+    return linalg.eigenvectors(factor - (null * ramp) @ null)[..., ::-1]
 
 
 def _iterate(factor: Tensor, basis: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
     """One power iteration and a QR decomposition, of the columns sorted by falling eigenvalue; and their order."""
-    product = _product(_unit_trace(factor), basis)
+    product = linalg.product(_unit_trace(factor), basis)
     eigenvalues = tf.maximum(tf.reduce_sum(basis * product, -2), tf.square(h.noise_floor))  # rounding orders nothing
     order = tf.argsort(tf.where(eigenvalues > 0, eigenvalues, 0.0), direction="DESCENDING", stable=True)
     return tf.linalg.qr(_reordered(product + DAMPING * h.noise_floor * basis, order, -1))[0], order

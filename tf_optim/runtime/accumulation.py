@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -74,7 +74,7 @@ def update_and_clear(
             else _read(replicas, each, ACCUMULATOR)
             for each in last
         }
-        gradients = merge_repeated_rows(state, replicas, replicas.sum(local), summed=True)
+        gradients = merge_repeated_rows(state, replicas, replicas.sum(local))
         update({**gradients, **_totals(replicas, possibly_unused, lazy)}, mean, None, possibly_unused)
         clear(state, replicas, [each for each in (*last, *absent) if each not in capacities])
 
@@ -83,8 +83,7 @@ def update_and_clear(
 
     all_rows.catch_up(state, replicas, [x for x in (*last, *possibly_unused) if x not in capacities], due)
     if capacities:
-        fits = zip(*(_rows_fit(replicas, *each) for each in capacities.items()), strict=True)
-        fit = replicas.everywhere([tf.reduce_all(tf.stack(own)) for own in fits])
+        fit = replicas.everywhere([_rows_fit(replicas, replica, capacities) for replica in range(len(replicas.local))])
         overflows = due & ~fit
         all_rows.catch_up_if(overflows, state, replicas, capacities)
         waits = once_if(overflows, by_tables)  # XLA would copy the sums if it could clear them first
@@ -110,10 +109,12 @@ def _capacity(parameter: Parameter, last: sparse.Gradient, micro_batches: int) -
     return min(size, rows) if isinstance(size, int) else tf.minimum(size, min(rows, tf.int32.max))
 
 
-def _rows_fit(replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor]) -> list[Tensor]:
-    """For each replica, whether the rows that it has listed are within its capacity."""
-    counts = _copies(replicas, parameter.state.accumulators[LISTED].count)
-    return [count <= tf.cast(capacity, tf.int64) for count, capacity in zip(counts, capacities, strict=True)]
+def _rows_fit(replicas: Replicas, replica: int, capacities: Mapping[Parameter, Sequence[int | Tensor]]) -> Tensor:
+    """Whether the rows that the replica has listed are within its capacity, in all tables."""
+    counts = [replicas.copies(each.state.accumulators[LISTED].count)[replica] for each in capacities]
+    with tf.device(counts[0].device):
+        limits = [tf.cast(own[replica], tf.int64) for own in capacities.values()]
+        return tf.reduce_all(tf.stack([read(count.handle, tf.int64, ()) for count in counts]) <= tf.stack(limits))
 
 
 def _drain_rows(

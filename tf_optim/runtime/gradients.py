@@ -19,11 +19,8 @@ FLOAT32_NORM_FROM = 1 << 16
 FLOAT32_NORM_RANGE = (1e-10, 1e18)  # of norms whose float32 squares have neither overflowed nor lost a part that counts
 
 
-def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gradients, summed: bool) -> Gradients:
-    """Turns each `tf.IndexedSlices` into `Rows`.
-
-    Gradients that are `summed` are merged once, on the first replica, so that all copies get the very same numbers.
-    """
+def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gradients) -> Gradients:
+    """Turns each `tf.IndexedSlices` into `Rows`. The order of the sums is fixed, so equal copies stay equal."""
 
     def merge(parameter: Parameter, replica: int) -> sparse.Rows:
         config, device = parameter.config, replicas.copies(parameter.value)[replica].device
@@ -34,8 +31,7 @@ def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gr
     for parameter, copies in gradients.items():
         if isinstance(copies[0], tf.IndexedSlices):
             parameter.had_sparse_gradient = True
-            count = len(copies)
-            merged[parameter] = [merge(parameter, 0)] * count if summed else [merge(parameter, i) for i in range(count)]
+            merged[parameter] = [merge(parameter, replica) for replica in range(len(copies))]
     return merged
 
 

@@ -157,10 +157,11 @@ def _not_empty(gradient: Gradient) -> Gradient:
     """TensorFlow crashes in a sum of sparse gradients that are all empty."""
     if not isinstance(gradient, tf.IndexedSlices) or gradient.indices.shape[0]:
         return gradient
-    padding = [[0, tf.maximum(1 - length(gradient.indices), 0)]]
-    values = tf.pad(gradient.values, padding + [[0, 0]] * (gradient.values.shape.rank - 1))
+    missing = tf.maximum(1 - length(gradient.indices), 0)
+    values = tf.pad(gradient.values, [[0, missing]] + [[0, 0]] * (gradient.values.shape.rank - 1))
     values.set_shape((None, *gradient.values.shape[1:]))
-    return tf.IndexedSlices(values, tf.pad(gradient.indices, padding, constant_values=NO_ROW), gradient.dense_shape)
+    ids = tf.concat([gradient.indices, tf.fill([missing], tf.cast(NO_ROW, gradient.indices.dtype))], 0)
+    return tf.IndexedSlices(values, ids, gradient.dense_shape)
 
 
 @dataclass(eq=False)

@@ -109,7 +109,7 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
     size = padded_size(count)
     if not isinstance(size, int) or size != count:
         places = tf.minimum(tf.range(size), count)
-        ids = tf.gather(tf.pad(ids, [[0, 1]], constant_values=NO_ROW), places)
+        ids = tf.gather(tf.concat([ids, [NO_ROW]], 0), places)
         values = tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(shape) - 1)), places)
     return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
 

@@ -37,7 +37,7 @@ def apply_step(
 
     # 2. Sum across replicas, which an accumulation leaves to its last micro-batch, and merge repeated rows.
     gradients = gradients if accumulating else replicas.sum(gradients)
-    gradients = merge_repeated_rows(state, replicas, gradients, summed=not accumulating)
+    gradients = merge_repeated_rows(state, replicas, gradients)
 
     # 3. Decide whether to skip, once for all variables and replicas.
     norms = gradient_norms(state, replicas, gradients) if guarded and not accumulating else None

@@ -16,8 +16,8 @@ from ..update.config import StaticConfig
 from . import kernels
 from .dispatch import Dispatcher, run_without_gradients
 from .frozen import frozen_config
-from .kernels import KernelOutputs
-from .launch import Job, launch_all, when
+from .kernels import KernelInputs, KernelOutputs
+from .launch import Job, launch_all, read, when
 from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
 from .workers import launch_everywhere
@@ -63,21 +63,23 @@ class UpdateStep:
             dispatcher.share(algorithm, {f"next_{key}": value for key, value in new.items()})
 
     def refresh_preconditioners(self) -> None:
-        """One branch tells whether any is due, so that an ordinary step waits for a device once."""
-        by_device: dict[str, list[tuple[Tensor, list[Job]]]] = {}
+        """One branch on each device tells whether any is due there, so that an ordinary step waits for it once."""
+        by_device: dict[str, list[tuple[Tensor, Job]]] = {}
         for parameter, gradients in self.gradients.items():
             slots = parameter.state.shards.get(parameter.shards[0], {})
-            if parameter.config.rule.refresh and REFRESH_IN in slots:
-                jobs = [job._replace(mode=job.mode.uncompiled) for job in self.dispatcher.jobs(parameter, gradients)]
-                jobs = [job for job in jobs if job.owner is None or job.owner in self.replicas.local]
-                with tf.device(jobs[0].device):
-                    due = self.replicas.read(slots[REFRESH_IN].value) <= 0
-                    due = due & self._used[parameter] if parameter in self._used else due
-                by_device.setdefault(jobs[0].device, []).append((due, jobs))
+            if not parameter.config.rule.refresh or REFRESH_IN not in slots:
+                continue
+            spec = self.dispatcher.spec(parameter, gradients[0])
+            for job in self.dispatcher.jobs(parameter, gradients):
+                if job.owner is None or job.owner in self.replicas.local:
+                    countdown = KernelInputs.unflatten(spec, job.tensors).slots[REFRESH_IN]
+                    with tf.device(job.device):
+                        due = read(countdown, slots[REFRESH_IN].value.dtype, ()) <= 0
+                        due = due & self._used[parameter] if parameter in self._used else due
+                    by_device.setdefault(job.device, []).append((due, job._replace(mode=job.mode.uncompiled)))
         for device, refreshes in by_device.items():
             with tf.device(device):
-                any_is_due = tf.reduce_any([due for due, _ in refreshes])
-            when(any_is_due, _refresh)(refreshes)
+                when(tf.reduce_any([due for due, _ in refreshes]), _refresh)(refreshes)
 
     def update_weights(self) -> None:
         dispatcher, monitored, jobs = self.dispatcher, self.state.monitor is not None, {}
@@ -131,9 +133,9 @@ class UpdateStep:
             self.state.warn_once(f"{parameter.info.path} is lazy, but every step touches all its rows because {cause}.")
 
 
-def _refresh(refreshes: Iterable[tuple[Tensor, list[Job]]]) -> None:
-    for due, jobs in refreshes:
-        when(due, launch_all)(kernels.refresh, jobs)
+def _refresh(refreshes: Iterable[tuple[Tensor, Job]]) -> None:
+    for due, job in refreshes:
+        when(due, launch_all)(kernels.refresh, [job])
 
 
 def _constrain(replicas: Replicas, parameter: Parameter) -> None:

@@ -1,0 +1,118 @@
+"""What needs two devices besides a plain step on both: placement, transfers, and our own MirroredStrategy."""
+
+import audit
+import fits
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from devices import KIND, strategy
+from helpers import assert_close, make_variables, slices, small_model
+from tensorflow.python.eager import context
+
+import tf_optim
+from tf_optim.runtime import launch
+
+FIRST, SECOND = f"{KIND}:0", f"{KIND}:1"
+ours = tf_optim.distribute.MirroredStrategy([FIRST, SECOND])
+PLACES = {"second device": lambda: tf.device(SECOND), "mirrored": strategy.scope}
+CASES = pytest.mark.parametrize("case", audit.ALGORITHMS + audit.OPTIONS, ids=str)
+
+
+@pytest.mark.parametrize("wrapper", [keras.optimizers.LossScaleOptimizer, tf_optim.LossScaleOptimizer])
+def test_a_loss_scale_that_was_traced_before_the_build(wrapper):
+    with tf.device(SECOND):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    model.compile(optimizer=wrapper(tf_optim.SGD(1.0), dynamic_growth_steps=2), loss=lambda _, y: y)
+    model.fit(np.ones((8, 1)), np.ones((8, 1)), batch_size=1, verbose=0)
+    assert model.get_weights()[0] == -8
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_variables_that_were_handed_out_before_the_build_stay_live(place):
+    optimizer = tf_optim.SGD(1.0)
+    rate, iterations, skipped = optimizer.learning_rate, optimizer.iterations, optimizer.skipped_steps
+    optimizer.set_monitoring(True)
+    with PLACES[place]():
+        w = keras.Variable(0.0, name="w")
+    step = tf.function(lambda: optimizer.apply([tf.constant(1.0)], [w]))
+    step()
+    rate.assign(0.25)
+    step()
+    assert (w.numpy(), iterations.numpy()) == (-1.25, 2)
+    iterations.assign(7)
+    skipped.assign(3)
+    assert optimizer.iterations.numpy() == 7
+    logs = optimizer.monitor_logs()
+    assert (logs["skipped_steps"], logs["default/gradient_norm"]) == (3, 1)
+
+
+@pytest.fixture
+def own_work(monkeypatch):
+    """A step as on GPUs, with a launch for each variable as if all were large, and without TensorFlow's all-reduce."""
+    monkeypatch.setattr(strategy.extended, "batch_reduce_to", lambda _, pairs: [value for value, _ in pairs])
+    monkeypatch.setattr(launch, "LAUNCH_TENSORS", 1)
+    with audit.as_on_a_gpu():
+        yield
+
+
+def transfers(case, layers):
+    with strategy.scope():
+        optimizer, variables = case.build(layers)
+
+        def step():
+            ones = [tf.ones(x.shape, x.dtype) for x in variables]
+            rows = [tf.IndexedSlices(x[:2], tf.constant([0, 1])) for x in ones[2::3]]
+            ones[2::3] = rows
+            optimizer.apply(ones, variables)
+
+        traced = tf.function(lambda: strategy.run(step)).get_concrete_function()
+    context.enable_run_metadata()
+    traced()
+    graphs = [graph for each in context.export_run_metadata().function_graphs for graph in each.partition_graphs]
+    context.disable_run_metadata()
+    return sum(node.op in ("_Send", "_HostSend") for graph in graphs for node in graph.node)
+
+
+@CASES
+def test_transfers_do_not_grow_with_the_variables(case, own_work):
+    assert 0 < transfers(case, 3) <= transfers(case, 2)
+
+
+@CASES
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow lists no GPU kernels")
+def test_the_audit_of_two_replicas(case, own_work):
+    with strategy.scope():
+        step = audit.Step(*case.build(layers=3))
+    assert step.without_kernel() == set()
+    assert len(step.waits()) <= case.waits[1]
+
+
+@pytest.mark.parametrize(("case", "steps"), [("dense", 1), ("accumulation", 2)])
+def test_our_strategy_with_uneven_batches_and_several_steps_per_execution(case, steps):
+    with ours.scope():
+        model = fits.new_model(fits.OPTIMIZERS[case](shard_state=True), steps_per_execution=steps)
+    assert_close([fits.run(model)], [fits.run(fits.new_model(fits.OPTIMIZERS[case]()))])
+
+
+@pytest.mark.parametrize("reduction", ["sum", "sum_over_batch_size"])
+def test_our_strategy_with_strings_and_an_uneven_first_batch(reduction):
+    def run():
+        lookup = keras.layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
+        model = keras.Sequential([keras.Input((), dtype="string"), lookup, small_model()])
+        model.compile(optimizer=keras.optimizers.SGD(0.1), loss=keras.losses.MeanSquaredError(reduction))
+        data = tf.data.Dataset.from_tensor_slices((list("abcabba"), np.arange(7.0)[:, None])).batch(3)
+        model.fit(data, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    with ours.scope():
+        weights = run()
+    assert_close(weights, run())
+
+
+def test_a_sparse_gradient_that_is_empty_on_all_replicas():
+    with strategy.scope():
+        optimizer, (table,) = tf_optim.SGD(1.0, lazy=True), make_variables({"table/embeddings": (6, 3)})
+    before, empty = table.numpy(), slices([], np.zeros((0, 3)))
+    tf.function(lambda: strategy.run(lambda: optimizer.apply([empty], [table])))()
+    assert_close([table.numpy(), optimizer.iterations.numpy()], [before, 1], 0)
