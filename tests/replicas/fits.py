@@ -13,7 +13,8 @@ OPTIMIZERS = {
     "catch_up": lambda **x: tf_optim.AdamW(0.02, 0.1, catch_up=True, **x),
     "mixed": lambda **x: tf_optim.Lamb(0.02, groups=[TABLE_GROUP, {"params": "hidden", "optimizer": "Prodigy"}], **x),
     "accumulation": lambda **x: tf_optim.AdamW(0.02, 0.1, catch_up=True, gradient_accumulation_steps=2, **x),
-    "matrices": lambda **x: tf_optim.Soap(0.01, precondition_frequency=2, groups=[TABLE_GROUP], **x),
+    # At its default epsilon, Soap magnifies the rounding of a sum across replicas a hundredfold.
+    "matrices": lambda **x: tf_optim.Soap(0.01, epsilon=1e-3, precondition_frequency=2, groups=[TABLE_GROUP], **x),
 }
 
 
