@@ -137,7 +137,13 @@ def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
 def test_a_step_by_rows_copies_neither_a_table_nor_the_history(name, options):
     optimizer, w = getattr(tf_optim, name)(global_clipnorm=1.0, **options), tf.Variable(tf.ones((1009, 8)))
     optimizer.build([w])
-    step = tf.function(lambda ids, g: optimizer.apply([tf.IndexedSlices(g, ids)], [w]), jit_compile=True)
+
+    @tf.function(jit_compile=True)
+    def step(ids, targets):
+        errors = tf.gather(w, ids) - targets  # the model's lookup reads the table too
+        optimizer.apply([tf.IndexedSlices(errors, ids)], [w])
+        return tf.reduce_sum(errors**2)
+
     program = step.experimental_get_compiler_ir(tf.zeros([16], tf.int32), tf.ones((16, 8)))("optimized_hlo")
     assert re.search(r"f32\[1009,8\]\S* (scatter|dynamic-update-slice)\(", program)
     # The pass over the table after an accumulation that has listed too many rows may copy a float or two a row. It is

@@ -83,7 +83,7 @@ def update_and_clear(
 
     all_rows.catch_up(state, replicas, [x for x in (*last, *possibly_unused) if x not in capacities], due)
     if capacities:
-        fit = replicas.everywhere([_rows_fit(replicas, replica, capacities) for replica in range(len(replicas.local))])
+        fit = replicas.everywhere([_rows_fit(replicas, i, capacities, last) for i in range(len(replicas.local))])
         overflows = due & ~fit
         all_rows.catch_up_if(overflows, state, replicas, capacities)
         waits = once_if(overflows, by_tables)  # XLA would copy the sums if it could clear them first
@@ -109,12 +109,20 @@ def _capacity(parameter: Parameter, last: sparse.Gradient, micro_batches: int) -
     return min(size, rows) if isinstance(size, int) else tf.minimum(size, min(rows, tf.int32.max))
 
 
-def _rows_fit(replicas: Replicas, replica: int, capacities: Mapping[Parameter, Sequence[int | Tensor]]) -> Tensor:
-    """Whether the rows that the replica has listed are within its capacity, in all tables."""
+def _rows_fit(
+    replicas: Replicas, replica: int, capacities: Mapping[Parameter, Sequence[int | Tensor]], last: Gradients
+) -> Tensor:
+    """Whether the rows that the replica has listed are within its capacity, in all tables.
+
+    The answer waits for the gradients' values, and so for the model's lookups. A step that XLA compiles whole would
+    otherwise copy each table for them, in case the pass that this answer starts came first.
+    """
     counts = [replicas.copies(each.state.accumulators[LISTED].count)[replica] for each in capacities]
     with tf.device(counts[0].device):
         limits = [tf.cast(own[replica], tf.int64) for own in capacities.values()]
-        return tf.reduce_all(tf.stack([read(count.handle, tf.int64, ()) for count in counts]) <= tf.stack(limits))
+        listed = tf.stack([read(count.handle, tf.int64, ()) for count in counts])
+        waits = [tf.math.is_nan(tf.reshape(sparse.values_of(last[each][replica]), [-1])[0]) for each in capacities]
+        return tf.reduce_all((listed <= tf.stack(limits)) | ((listed < 0) & tf.stack(waits)))
 
 
 def _drain_rows(
