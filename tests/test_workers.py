@@ -99,6 +99,12 @@ def test_workers_that_loaded_different_state_are_told(tmp_path):
 
 
 @pytest.mark.slow
+def test_moving_statistics_are_shared_and_metrics_of_one_worker_refused(tmp_path):
+    workers = results(2, tmp_path, "batch_normalization", "metrics_outside_the_scope")
+    assert_all_end_as_one_device(workers, alone(tmp_path, "batch_normalization"))
+
+
+@pytest.mark.slow
 def test_a_custom_loop_under_tensorflow_s_own_class_resumes_after_a_kill(tmp_path):
     with started(2, LOOP, tmp_path, "kill") as workers:
         finish(workers[1], expect=-signal.SIGKILL, timeout=300)

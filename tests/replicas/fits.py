@@ -51,3 +51,18 @@ def run(model, epochs=2, callbacks=()):
     logs = [history[name][-1] for name in sorted(history)]
     scores = model.evaluate(*held_out[:2], sample_weight=held_out[2], **options)
     return np.concatenate([np.ravel(x) for x in (*model.get_weights(), logs, scores, model.predict(x, **options))])
+
+
+def normalized_model(optimizer, **options):
+    layers = [keras.layers.Dense(4, "tanh"), keras.layers.BatchNormalization(momentum=0.5, **options)]
+    model = seeded(keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1)]))
+    model.compile(optimizer=optimizer, loss="mse")
+    return model
+
+
+def with_an_empty_replica(model, logs=True):
+    """Both halves of the first batch are alike, and so are their statistics. The second batch is one example."""
+    inputs, y, _ = data(5, 0)
+    x, y = (each[[0, 1, 2, 3, 0, 1, 2, 3, 4]] for each in (inputs["x"], y))
+    history = model.fit(x, y, validation_data=(x, y), batch_size=8, epochs=2, shuffle=False, verbose=0).history
+    return np.concatenate([np.ravel(each) for each in (*model.get_weights(), *list(history.values()) * logs)])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from devices import KIND, strategy
-from helpers import assert_close, make_variables, slices, small_model
+from helpers import assert_close, make_variables, seeded, slices, small_model
 from tensorflow.python.eager import context
 
 import tf_optim
@@ -108,6 +108,70 @@ def test_our_strategy_with_strings_and_an_uneven_first_batch(reduction):
     with ours.scope():
         weights = run()
     assert_close(weights, run())
+
+
+class Activity(keras.layers.Layer):
+    def call(self, x):
+        self.add_loss(keras.ops.mean(x**2))
+        return x
+
+
+class OwnAverage(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return tf.nn.compute_average_loss((y - y_pred) ** 2, global_batch_size=8)
+
+
+class LossesByName(keras.Sequential):
+    def compute_loss(self, x, y):
+        return {"error": tf.reduce_sum((y - self(x)) ** 2) / 8}
+
+    def train_step(self, batch):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(*batch)["error"]
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {}
+
+    def test_step(self, batch):
+        return {}
+
+
+def with_own_loss(kind, *layers):
+    model = seeded(kind([keras.Input((3,)), keras.layers.Dense(1), *layers]))
+    model.compile(optimizer=tf_optim.SGD(0.1))
+    return model
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        lambda: fits.normalized_model(tf_optim.SGD(0.1)),
+        lambda: fits.normalized_model(keras.optimizers.SGD(0.1)),
+        lambda: fits.normalized_model(tf_optim.LossScaleOptimizer(tf_optim.SGD(0.1)), synchronized=True),
+        lambda: with_own_loss(keras.Sequential, Activity()),
+        lambda: with_own_loss(OwnAverage),
+        lambda: with_own_loss(LossesByName),
+    ],
+    ids=["norm_SGD", "norm_keras", "synchronized", "add_loss", "own_average", "dict"],
+)
+def test_our_strategy_with_a_replica_that_has_no_examples(new):
+    with ours.scope():
+        model = new()
+    logs = not isinstance(model, OwnAverage | LossesByName)  # Keras takes each replica's loss for a mean
+    assert_close([fits.with_an_empty_replica(model, logs)], [fits.with_an_empty_replica(new(), logs)])
+
+
+def test_our_strategy_averages_moving_statistics_by_examples():
+    x = np.arange(7.0)[:, None] ** 2
+    with ours.scope():
+        norm = keras.layers.BatchNormalization(momentum=0.75)
+        model = keras.Sequential([keras.Input((1,)), norm])
+        model.compile(optimizer=tf_optim.SGD(0.1), loss="mse")
+    model.fit(x, x, batch_size=7, shuffle=False, verbose=0)
+    for variable, expected in (
+        (norm.moving_mean, 0.25 * x.mean()),
+        (norm.moving_variance, 0.75 + 0.25 * (4 * x[:4].var() + 3 * x[4:].var()) / 7),
+    ):
+        assert_close([copy.numpy() for copy in ours.experimental_local_results(variable.value)], [[expected]] * 2)
 
 
 def test_a_sparse_gradient_that_is_empty_on_all_replicas():

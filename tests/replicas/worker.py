@@ -86,6 +86,21 @@ def several_steps_per_execution():
     return 0
 
 
+def metrics_outside_the_scope():
+    model, outside = new_model("lazy"), keras.metrics.MeanAbsoluteError()
+    for place, metrics in ((tf.name_scope("outside"), []), (strategy.scope(), [outside])):
+        with place:
+            model.compile(optimizer="sgd", loss="mse", metrics=metrics)
+        with pytest.raises(ValueError, match="Call `compile` inside the scope"):
+            fits.run(model)
+    return 0
+
+
+def batch_normalization():
+    with strategy.scope():
+        return fits.with_an_empty_replica(fits.normalized_model(tf_optim.SGD(0.1)))
+
+
 def keras_wrapper(do):
     """Keras's LossScaleOptimizer saves and loads its inner optimizer's variables too."""
     with strategy.scope():

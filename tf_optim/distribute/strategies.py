@@ -1,54 +1,15 @@
-"""TensorFlow's mirrored strategies, made to work under Keras's `fit`, `evaluate` and `predict` with any optimizer."""
+"""The two strategies, and the calls of Keras's that they answer differently from TensorFlow's."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from .rule import Tensor
-
-__all__ = ["MirroredStrategy", "MultiWorkerMirroredStrategy"]
-
-_SUMS = ("sum", "none", None)  # the reductions of a loss that do not divide by the size of the batch
-
-
-def _has_mean_losses(model: keras.Model) -> bool:
-    return all(getattr(each, "reduction", "mean") not in _SUMS for each in keras.tree.flatten(model.loss))
-
-
-def _relative_size(batch: Any) -> Tensor:
-    """The number of this replica's examples, over the mean of all replicas'."""
-    first = next(x for x in keras.tree.flatten(batch) if x is not None)
-    own = tf.cast(keras.ops.shape(first)[0], tf.float32)
-    context = tf.distribute.get_replica_context()
-    return tf.math.divide_no_nan(own * context.num_replicas_in_sync, context.all_reduce("SUM", own))
-
-
-@contextlib.contextmanager
-def _then(owner: Any, name: str, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Inside, the result of the method `name` of `owner` passes through `change`."""
-    method, attributes = getattr(owner, name), vars(owner)
-    own = {name: method} if name in attributes else {}
-    attributes[name] = lambda *arguments, **keywords: change(tf.convert_to_tensor(method(*arguments, **keywords)))
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(own)
-
-
-def _with_gradient_times(factor: Tensor, loss: Tensor) -> Tensor:
-    """The value, which is logged, stays as it is."""
-    return tf.custom_gradient(lambda x: (tf.identity(x), lambda g: g * tf.cast(factor, g.dtype)))(loss)
-
-
-def _on_all_replicas(flag: Tensor) -> Tensor:
-    return tf.equal(tf.distribute.get_replica_context().all_reduce("SUM", tf.cast(~flag, tf.float32)), 0.0)
+from .steps import corrected
 
 
 class _ForKeras(tf.distribute.Strategy):
@@ -64,28 +25,14 @@ class _ForKeras(tf.distribute.Strategy):
         kwargs: Mapping[str, Any] | None = None,
         options: tf.distribute.RunOptions | None = None,
     ) -> Any:
-        """As TensorFlow's, but a model's `train_step` gives the result of one device on the whole batch.
-
-        Keras weights all replicas alike, whatever their number of examples. Its loss scaling looks at each worker's
-        first replica only, so workers that disagreed would wait for each other for ever.
-        """
+        """As TensorFlow's, but a model's `train_step` and `test_step` are right for batches that divide unevenly."""
         model = getattr(fn, "__self__", None)
         if not isinstance(model, keras.Model) or self.num_replicas_in_sync == 1:
             return super().run(fn, args, kwargs, options)
         self._check(model)
-        if fn != model.train_step or len(args) != 1 or kwargs:
+        if fn not in (model.train_step, model.test_step) or len(args) != 1 or kwargs:
             return super().run(fn, args, kwargs, options)
-        sizes, replica = dict[tf.distribute.ReplicaContext, Tensor](), tf.distribute.get_replica_context
-
-        def step(batch: Any) -> Any:
-            sizes[replica()] = _relative_size(batch)
-            return fn(batch)
-
-        with contextlib.ExitStack() as stack:
-            if _has_mean_losses(model):
-                stack.enter_context(_then(model, "compute_loss", lambda x: _with_gradient_times(sizes[replica()], x)))
-            if isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
-                stack.enter_context(_then(model.optimizer, "check_finite", _on_all_replicas))
+        with corrected(model, fn, training=fn == model.train_step) as step:
             return super().run(step, args, None, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
@@ -136,3 +83,10 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
                 f"`steps_per_execution={model.steps_per_execution}` does not work on several workers, because "
                 "TensorFlow's collective operations fail in Keras's loop over steps. Compile with 1."
             )
+        for metric in model.metrics:
+            if not all(self.extended.variable_created_in_scope(x.value) for x in metric.variables):
+                raise ValueError(
+                    "A metric was created outside `strategy.scope()`, so each worker would log its own figures, and "
+                    "callbacks would stop them at different times. Call `compile` inside the scope, and create its "
+                    "metrics there too."
+                )
