@@ -27,6 +27,7 @@ from problems import embedding_model, id_data, make
 
 import tf_optim
 from tf_optim import registry
+from tf_optim.runtime.kernels import CHUNK
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 STEPS = [[slices([i], [[1.0, -2.0, 0.5]])] for i in (0, 5)] + sparse_gradients(10, rows=3)
@@ -126,6 +127,18 @@ def test_a_table_that_joins_late_makes_up_only_for_later_steps():
     optimizer, (table, bias) = ours(), make_variables({**TABLE, "dense/bias": (3,)})
     train(optimizer, [bias], [[tf.ones(3)]] * 5)
     assert_close(finalized(optimizer, variables=[table]), by_keras())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_large_table_catches_up_in_chunks_and_trains_on(mode):
+    shapes, rng = {"table/embeddings": (2 * CHUNK + 7, 3)}, np.random.default_rng(0)
+    edges = [0, CHUNK - 1, CHUNK, 2 * CHUNK + 6]
+    steps = [[slices([edges[i % 4], 1 + i], rng.normal(size=(2, 3)))] for i in range(7)]
+    whole = [[tf.scatter_nd(g.indices[:, None], g.values, shapes["table/embeddings"])] for (g,) in steps]
+    optimizer, variables = ours(), make_variables(shapes)
+    finalized(optimizer, steps, mode, variables)
+    expected = finalized(keras.optimizers.AdamW(0.05, 0.1), whole * 2, variables=make_variables(shapes))
+    assert_close(finalized(optimizer, steps, mode, variables), expected)
 
 
 def test_a_nan_stays_in_its_row():

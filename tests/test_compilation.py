@@ -146,9 +146,7 @@ def test_a_step_by_rows_copies_neither_a_table_nor_the_history(name, options):
 
     program = step.experimental_get_compiler_ir(tf.zeros([16], tf.int32), tf.ones((16, 8)))("optimized_hlo")
     assert re.search(r"f32\[1009,8\]\S* (scatter|dynamic-update-slice)\(", program)
-    # The pass over the table after an accumulation that has listed too many rows may copy a float or two a row. It is
-    # the step's first loop, or follows the one that skips.
-    rare_pass = "%while_1_body_" if options.get("skip_nonfinite") else "%while_body_"
+    # The step's first loop is the pass over the table after too many rows. It may copy one float a row.
     for part in program.split("\n\n"):
         copies = set(re.findall(r"= \w+\[((?:1009|18,17)[\d,]*)\]\S* copy\(", part))
-        assert copies <= ({"1009", "1009,2"} if part.startswith(rare_pass) else set())
+        assert copies <= ({"1009"} if part.startswith("%while_body_") and "catch_up" not in options else set())

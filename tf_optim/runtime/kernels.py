@@ -17,6 +17,10 @@ from . import sparse
 from .launch import read, when, write
 from .sparse import Gradient, Masked, Rows
 
+# The rows that catch up at a time when all must. A step that XLA compiles whole allocates that pass's temporary memory
+# whether it runs or not, and on a CPU a large allocation doubles the step's time.
+CHUNK = 1000
+
 
 class KernelSpec(NamedTuple):
     """The static argument of a kernel."""
@@ -207,10 +211,25 @@ def _catch_up_and_update(spec: KernelSpec, inputs: KernelInputs) -> KernelOutput
 
 
 def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
-    view = _View(spec, KernelInputs.unflatten(spec, tensors))
-    catch_up = CatchUp(spec.config, view.slots, all_rows=True)
-    w, state = view.weights_first(*catch_up.missed_steps(view.w))
-    return KernelOutputs(view.store(*view.rounded(w, {**state, **catch_up.up_to_date()})))
+    inputs, rows = KernelInputs.unflatten(spec, tensors), spec.config.shape[0]
+
+    def catch_up(ids: Tensor | None) -> tuple[list[Tensor], Tensor]:
+        view = _View(spec, inputs, ids)
+        w, state = view.weights_first(*CatchUp(spec.config, view.slots, ids is None).missed_steps(view.w))
+        return view.store(*view.rounded(w, state)), tf.reshape(w, [-1])[0]
+
+    def chunk(start: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        return start + CHUNK, catch_up(sparse.within(start + tf.range(CHUNK, dtype=tf.int64), 0, rows))[1]
+
+    if spec.sharded or spec.mode.runs_as != "xla" or not spec.mode.cpu or rows <= CHUNK:
+        weights, done = catch_up(None)
+    else:
+        first = tf.zeros((), tf.int64), tf.zeros((), spec.config.compute_dtype)
+        weights, done = [], tf.while_loop(lambda start, _: start < rows, chunk, first)[1]
+    view = _View(spec, inputs)
+    visits = CatchUp(spec.config, view.slots).up_to_date()
+    view.store(*view.rounded(None, {name: after(done, x, view.h) for name, x in visits.items()}))
+    return KernelOutputs(weights)
 
 
 def measure(spec: KernelSpec, *tensors: Tensor) -> Tensor:
