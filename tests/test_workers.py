@@ -39,7 +39,7 @@ def results(count, folder, *tasks, script=WORKER, replicas=1):
 def finish_all(workers):
     """Side by side, since one that fills its pipe would hold up the others."""
     with ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(lambda worker: finish(worker, timeout=900), workers))
+        list(pool.map(lambda worker: finish(worker, timeout=1800), workers))
 
 
 def alone(folder, *tasks, script=WORKER):

@@ -174,6 +174,26 @@ def test_our_strategy_averages_moving_statistics_by_examples():
         assert_close([copy.numpy() for copy in ours.experimental_local_results(variable.value)], [[expected]] * 2)
 
 
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+@pytest.mark.parametrize("frozen", [False, True])
+def test_keras_s_loss_scale_around_sharded_state_loads_on_one_device(frozen, tmp_path):
+    def new(frozen=False, **options):
+        model = fits.new_model(keras.optimizers.LossScaleOptimizer(tf_optim.Adam(**options)))
+        model.get_layer("hidden").trainable = not frozen
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    with ours.scope():
+        sharded = new(shard_state=True)
+    assert any(line["split"][0] > 1 for line in sharded.optimizer.inner_optimizer.plan())
+    sharded.optimizer.dynamic_scale.assign(4.0)
+    sharded.optimizer.inner_optimizer.iterations.assign(7)
+    sharded.save_weights(tmp_path / "a.weights.h5")
+    alone = new(frozen)
+    alone.load_weights(tmp_path / "a.weights.h5")
+    assert_close([alone.optimizer.dynamic_scale.numpy(), alone.optimizer.inner_optimizer.iterations.numpy()], [4, 7])
+
+
 def test_a_sparse_gradient_that_is_empty_on_all_replicas():
     with strategy.scope():
         optimizer, (table,) = tf_optim.SGD(1.0, lazy=True), make_variables({"table/embeddings": (6, 3)})

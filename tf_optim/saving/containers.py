@@ -56,10 +56,9 @@ class SavesState:
         """All that a resumed run needs: the step count, a numeric learning rate, the slots, and then the rest."""
         if (frame := _wrapper_s_frame()) is None:
             return self._variable_list()
-        # The slots of a saved matrix view may have other shapes, and another number.
-        has_views = any(each.config.rule.specialize for each in self._opt_state.parameters.values())
+        # The saved slots may have other shapes, and another number: other shards, frozen layers, another matrix view.
         loading = frame.f_code.co_name == "load_own_variables"
-        return _placeholders(frame) if loading and has_views else self._variable_list.released()
+        return _placeholders(frame) if loading and self._opt_state.parameters else self._variable_list.released()
 
     def get_weights(self) -> list[Any]:
         """The state as arrays, in the order of `variables`, and the same for any number of replicas."""
