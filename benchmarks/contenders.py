@@ -52,7 +52,7 @@ def tensorflow_step(library: Any, case: Case, shapes: Shapes, mode: str = "graph
 
 
 def torch_step(case: Case, shapes: Shapes) -> Step | None:
-    if case.name not in ("AdamW", "SGD") or not importlib.util.find_spec("torch"):
+    if case.name not in ("AdamW", "SGD", "Muon") or not importlib.util.find_spec("torch"):
         return None
     import torch  # noqa: PLC0415
 
@@ -60,7 +60,9 @@ def torch_step(case: Case, shapes: Shapes) -> Step | None:
     for weight, grad in zip(weights, arrays(shapes, 1), strict=True):
         weight.grad = torch.from_numpy(grad)
     own = {"momentum": 0.9} if case.name == "SGD" else {"weight_decay": DECAY}
-    optimizer = getattr(torch.optim, case.name)(weights, RATE, fused=True, **own)
+    optimizer = getattr(torch.optim, case.name)(
+        weights, RATE, **own, **({} if case.name == "Muon" else {"fused": True})
+    )
     if "use_ema" not in case.options:
         return optimizer.step
     averages, average = [w.detach().clone() for w in weights], torch.optim.swa_utils.get_ema_multi_avg_fn(AVERAGE)

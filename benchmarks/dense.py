@@ -1,6 +1,6 @@
 """Times dense optimizer steps beside Keras, torch, optax and the memory limit, in one run.
 
-With no arguments it runs everything. The parts are: steps, eager, compiled, fit, first, memory.
+With no arguments it runs everything. The parts are: steps, eager, compiled, muon, settings, memory.
 """
 
 from __future__ import annotations
@@ -10,19 +10,22 @@ import ctypes
 import gc
 import json
 import math
-import statistics
 import sys
-from typing import Any
+from unittest import mock
 
 import timing  # isort: skip  (first: it quiets TensorFlow)
 import contenders
-import keras
-import numpy as np
-import tensorflow as tf
 from contenders import CASES, LIBRARIES, tensorflow_step
-from workloads import WORKLOADS, language_model, small_shapes
+from workloads import WORKLOADS
 
-ADAMW = CASES["AdamW"]
+ADAMW, MUON = CASES["AdamW"], contenders.Case("Muon", {"weight_decay": contenders.DECAY}, 2, 1)
+SETTINGS: tuple[dict[str, str], ...] = (
+    {},
+    {"TF_NUM_INTEROP_THREADS": "1"},
+    {"TF_NUM_INTRAOP_THREADS": "1"},
+    {"TF_NUM_INTEROP_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"},
+    {"XLA_FLAGS": "--xla_backend_extra_options=xla_cpu_use_multi_output_fusion"},
+)
 CONTENDERS = ("ours", "keras", "keras, XLA", "torch", "optax", "limit")
 
 
@@ -94,42 +97,39 @@ def against_keras(title: str, mode: str, *workloads: str) -> None:
     timing.print_table(title, ["Tensors", "Ours, ms", "keras ÷ ours"], rows)
 
 
-def fit(_: argparse.Namespace) -> None:
-    def tiny() -> keras.Model:
-        return keras.Sequential([keras.Input((16,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(10)])
-
-    rng, rows = np.random.default_rng(0), []
-    ids, features = rng.integers(256, size=(12, 4, 16), dtype="int32"), rng.standard_normal((300, 32, 16), np.float32)
-    for name, make, data in (
-        ("Two dense layers, 874 weights", tiny, (features, np.zeros((300, 32), "int32"))),
-        ("Transformer, 23 M weights, 64 tokens a step", lambda: language_model(4096, 16, 512, 6), (ids, ids)),
-    ):
-        for jit_compile in (False, True):
-            models = {key: make() for key in LIBRARIES}
-            for key, model in models.items():
-                loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-                model.compile(optimizer=LIBRARIES[key].AdamW(), loss=loss, jit_compile=jit_compile)
-            times = timing.race_fits(models, lambda _, data=data: tf.data.Dataset.from_tensor_slices(data), 5)
-            rows.append([name, jit_compile, times["ours"], times["keras"] / times["ours"]])
-    timing.print_table("A whole `fit` step.", ["Model", "`jit_compile`", "Ours, ms", "keras ÷ ours"], rows)
+def time_muon() -> dict[str, float]:
+    shapes = [shape for shape in WORKLOADS["transformer"]()[1:13] if len(shape) == 2]
+    steps = {key: tensorflow_step(library, MUON, shapes) for key, library in LIBRARIES.items()}
+    steps["keras, XLA"] = tensorflow_step(LIBRARIES["keras"], MUON, shapes, "xla")
+    theirs = contenders.torch_step(MUON, shapes)
+    return timing.race({**steps, **({"torch": theirs} if theirs else {})}, 5, 1)
 
 
-def shapes_of(workload: str) -> Any:
-    return small_shapes(int(workload)) if workload.isdigit() else WORKLOADS[workload]()
+def muon(_: argparse.Namespace) -> None:
+    times = timing.in_new_process(__file__, "muon")
+    rows = [[key, time, time / times["ours"]] for key, time in times.items()]
+    timing.print_table("Muon's step on the six matrices of one transformer block.", ["", "ms", "÷ ours"], rows)
 
 
-def first(_: argparse.Namespace) -> None:
+def time_tiles() -> dict[str, float]:
+    shapes = WORKLOADS["transformer"]()
+    steps = {"ours": tensorflow_step(LIBRARIES["ours"], ADAMW, shapes)}
+    for key, limit in (("no tiles", 0), ("all tiled", math.inf)):
+        with mock.patch("tf_optim.runtime.tiles.largest_tiled", return_value=limit):
+            steps[key] = tensorflow_step(LIBRARIES["ours"], ADAMW, shapes)
+            steps[key]()
+    return timing.race({**steps, "limit": contenders.bandwidth_step(sum(map(math.prod, shapes)))}, 15)
+
+
+def settings(_: argparse.Namespace) -> None:
     rows = []
-    for workload in ("transformer", "resnet50", "300", "1000", "3000"):
-        keys = ["ours"] if workload in ("1000", "3000") else ["ours", "keras"]  # Keras would take many minutes
-        turns = [
-            [timing.in_new_process(__file__, "first", workload, key) for key in keys]
-            for _ in range(1 if workload.isdigit() else 3)
-        ]
-        ours, *theirs = map(statistics.median, zip(*turns, strict=True))
-        label = f"{workload} small" if workload.isdigit() else workload
-        rows.append([label, ours, ours / theirs[0] if theirs else None])
-    timing.print_table("AdamW's first step, in a new process.", ["Tensors", "Ours, s", "ours ÷ keras"], rows)
+    for environment in SETTINGS:
+        times = timing.in_new_process(__file__, "tiles", **environment)
+        times["limit"] = contenders.memory_limit(ADAMW, times["limit"])
+        label = " ".join(f"{name}={value}" for name, value in environment.items()) or "none"
+        rows.append([label, times["ours"], *(times[key] / times["ours"] for key in ("no tiles", "all tiled", "limit"))])
+    header = ["Setting", "Ours, ms", "no tiles ÷ ours", "all tiled ÷ ours", "limit ÷ ours"]
+    timing.print_table("AdamW on the transformer, under TensorFlow's settings.", header, rows)
 
 
 def extra_memory(workload: str, name: str) -> float:
@@ -154,13 +154,14 @@ PARTS = {
     "steps": steps,
     "eager": lambda _: against_keras("An eager AdamW `apply`.", "eager", "transformer", "small"),
     "compiled": lambda _: against_keras("AdamW inside the caller's own XLA function.", "xla", "transformer"),
-    "fit": fit,
-    "first": first,
+    "muon": muon,
+    "settings": settings,
     "memory": memory,
 }
 CHILDREN = {
     "step": time_case,
-    "first": lambda workload, key: timing.seconds(tensorflow_step(LIBRARIES[key], ADAMW, shapes_of(workload))),
+    "muon": time_muon,
+    "tiles": time_tiles,
     "memory": extra_memory,
 }
 

@@ -78,10 +78,10 @@ def forget_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def in_new_process(script: str, *arguments: Any) -> Any:
+def in_new_process(script: str, *arguments: Any, **environment: str) -> Any:
     """The JSON that `script --child ...` prints last."""
     command = [sys.executable, script, "--child", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env={**os.environ, **environment})
     if done.returncode:
         raise RuntimeError(done.stderr[-3000:])
     return json.loads(done.stdout.splitlines()[-1])

@@ -34,6 +34,7 @@ def small_shapes(count: int) -> Shapes:
 
 WORKLOADS: dict[str, Callable[[], Shapes]] = {
     "transformer": lambda: transformer_shapes(512, 6, 8192),  # 23 M weights in 97 tensors
+    "width 600": lambda: transformer_shapes(600, 5, 7001),  # 26 M in 81, none of them a power of two
     "resnet50": resnet50_shapes,  # 26 M in 161
     "small": lambda: small_shapes(300),  # 0.6 M in 300
     "large": lambda: transformer_shapes(1024, 16, 30000),  # 232 M in 257

@@ -30,6 +30,7 @@ CORE = (
         "saved_views",
         "catch_up",
         "devices",
+        "tiles",
     ),
 )
 

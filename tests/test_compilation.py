@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_close, compiled, fit, make_gradients, make_variables, slices, small_model, train
+from problems import NAMES, make
+from programs import large_instructions, step_program
 
 import tf_optim
 from tf_optim.rule import Rule, keeps
@@ -23,7 +25,7 @@ def test_the_weights_are_written_inside_xla_unless_it_is_off(jit_compile):
     step = tf.function(lambda grads: optimizer.apply(grads, variables))
     kernels = xla_functions(step, [tf.ones(v.shape) for v in variables])
     writes = [sum(node.op == "AssignVariableOp" for node in kernel.node_def) for kernel in kernels]
-    assert writes.count(3) == (2 if jit_compile else 0)
+    assert writes.count(3) == (1 if jit_compile else 0)  # the weights and two slots, in one trace for all shapes
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
@@ -101,24 +103,67 @@ def test_any_number_of_ids_compiles_few_kernels(mode):
     assert table[3, 0] == -sum(range(130))
 
 
-def large_instructions(optimizer):
-    """The kinds of instruction that make a tensor of the variable's size in XLA's program for one step."""
-    w = tf.Variable(tf.ones((96, 160)))
-    optimizer.build([w])
-    step = tf.function(lambda g: optimizer.apply([g], [w]), jit_compile=True)
-    program = step.experimental_get_compiler_ir(tf.ones(w.shape))("optimized_hlo")
-    return set(re.findall(r"= \w+\[96,160\]\S* ([\w-]+)\(", program[program.index("\nENTRY") :]))
+def test_tensors_of_any_shape_share_an_elementwise_rule_s_trace(traces):
+    optimizer = tf_optim.Yogi(clipvalue=1.0, weight_decay_mode="l2")
+    optimizer.apply([tf.ones([3])], [tf.Variable(tf.ones([3]))])
+    before = traces()
+    for shape in ((5,), (2, 7), (1, 3, 4)):
+        optimizer.apply([tf.ones(shape)], [tf.Variable(tf.ones(shape))])
+    assert traces() == before
 
 
-@pytest.mark.parametrize("name", ["SGD", "AdamW", "Lion", "Lamb"])
-def test_the_benchmarked_rules_copy_nothing(name):
-    kinds = large_instructions(getattr(tf_optim, name)(weight_decay=0.1, global_clipnorm=1.0, use_ema=True))
+on_cpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="it reads the CPU compiler's program")
+SHAPE = (96, 160)
+STAGES = {
+    "plain": {},
+    "bfloat16 state": {"state_dtype": "bfloat16"},
+    "decay, clipping, average": {"weight_decay": 0.1, "global_clipnorm": 1.0, "use_ema": True},
+    "L2 decay": {"weight_decay": 0.1, "weight_decay_mode": "l2"},
+    "Lookahead": {"lookahead_steps": 3},
+}
+
+
+def assert_copies_no_slot(optimizer, dtype="float32"):
+    program = step_program(optimizer, SHAPE, dtype)
+    if optimizer.rule.refresh:  # that runs in a branch, and outside XLA unless the caller compiles the whole step
+        program = program[program.index("\nENTRY") :]
+    kinds = large_instructions(program, min(SHAPE) ** 2)
     assert "parameter" in kinds
     assert "copy" not in kinds
 
 
+@on_cpu
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("stage", [x if x == "plain" else pytest.param(x, marks=pytest.mark.full) for x in STAGES])
+def test_no_rule_makes_xla_copy_a_slot(name, stage):
+    try:
+        optimizer = make(name, **STAGES[stage])
+    except ValueError as error:
+        pytest.skip(str(error))
+    assert_copies_no_slot(optimizer)
+
+
+@on_cpu
+@pytest.mark.parametrize("options", [*STAGES.values(), {"use_ema": True, "ema_overwrite_frequency": 2}], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_no_stage_makes_xla_copy_a_slot(options, dtype):
+    assert_copies_no_slot(tf_optim.AdamW(**options), dtype)
+
+
+@on_cpu
+def test_a_new_rule_needs_no_ordering_of_its_own():
+    def extrapolating(w, g, s, h):
+        return w - h.lr * (2 * g - s["last"] + s["sum"]), {"last": g, "sum": s["sum"] + s["last"]}
+
+    class Optimistic(tf_optim.Optimizer):
+        rule = Rule(extrapolating, keeps("last", "sum"))
+
+    assert_copies_no_slot(Optimistic(0.1))
+    assert_close(train(Optimistic(1.0), [tf.Variable([0.0])], [[tf.constant([x])] for x in (1.0, 3.0, 5.0)]), [[-15.0]])
+
+
 def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
-    kinds = large_instructions(tf_optim.AdamW(state_dtype="bfloat16"))
+    kinds = large_instructions(step_program(tf_optim.AdamW(state_dtype="bfloat16"), SHAPE), np.prod(SHAPE))
     assert "parameter" in kinds
     assert "constant" not in kinds
 

@@ -249,3 +249,14 @@ def test_restored_state_replaces_the_rows_of_a_pending_accumulation(route, tmp_p
     else:
         target.set_weights(source.get_weights())
     assert_same(train(target, table, [[slices([2], [[6]])]] * 3), [[[0], [1], [-8]]])
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.parametrize("distinct", [1, 256, 257, 700, 2048])
+def test_a_lazy_step_reaches_every_row_of_a_large_batch(distinct, mode):
+    rng = np.random.default_rng(distinct)
+    ids, rows = np.resize(rng.permutation(3000)[:distinct], 2048), rng.normal(size=(2048, 3))
+    g = densified(slices(ids, rows, "float64"), (3000, 3))
+    table, optimizer = tf.Variable(tf.zeros((3000, 3), tf.float64)), tf_optim.SGD(0.5, 0.9, lazy=True)
+    got = train(optimizer, [table], [[slices(ids, rows, "float64")]] * 2, mode)
+    assert_close(got, [-0.5 * (1 + 1.9) * g], 1e-10)

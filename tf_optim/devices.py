@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -62,6 +63,20 @@ def has_tf32(device: str) -> bool:
         return tf.reduce_any(tf.not_equal(tf.matmul(x, tf.eye(128)), x))
 
     return _succeeds(device, attempt)
+
+
+def cpu_threads() -> tuple[int, int]:
+    """How many operations of a graph TensorFlow runs at once, and how many threads can share one operation."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def threads(setting: int, variable: str) -> int:
+        text = os.environ.get(variable, "")
+        return max(1, min(cores, setting or (int(text) if text.isdigit() else 0) or cores))
+
+    return (
+        threads(tf.config.threading.get_inter_op_parallelism_threads(), "TF_NUM_INTEROP_THREADS"),
+        threads(tf.config.threading.get_intra_op_parallelism_threads(), "TF_NUM_INTRAOP_THREADS"),
+    )
 
 
 def for_float64(device: str) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -32,6 +33,7 @@ __all__ = [
     "State",
     "Tensor",
     "after",
+    "elementwise",
     "keeps",
     "norm",
     "norm64",
@@ -44,6 +46,11 @@ State: TypeAlias = Mapping[str, Tensor]
 Result: TypeAlias = tuple[Tensor, State]
 
 REFRESH_IN = "refresh_in"
+
+# A CPU sums float32 squares faster than float64 ones, which repays a branch from this many weights on.
+# On a GPU the branch would make the host wait.
+FLOAT32_NORM_FROM = 1 << 16
+FLOAT32_NORM_RANGE = (1e-10, 1e18)  # of norms whose float32 squares have neither overflowed nor lost a part that counts
 
 
 class Settings(SimpleNamespace):
@@ -126,6 +133,18 @@ class Drift:
 
 
 _Class = TypeVar("_Class")
+_Update = TypeVar("_Update", bound=Callable[..., Result])
+_elementwise: weakref.WeakSet[Callable[..., Result]] = weakref.WeakSet()
+
+
+def elementwise(update: _Update) -> _Update:
+    """Declares that an `update` treats each weight alone, and never looks at a shape. It then runs faster.
+
+    It is traced once, with tensors of unknown rank, and may be run on one part of them at a time. The mark is on the
+    function, so a rule that is derived from another with a new `update` does not inherit it.
+    """
+    _elementwise.add(update)
+    return update
 
 
 def _with_aliases(**aliases: str) -> Callable[[_Class], _Class]:
@@ -193,6 +212,10 @@ class Rule:
     offsets: tuple[str, ...] = ()
     drift: Drift | None = None
 
+    @property
+    def is_elementwise(self) -> bool:
+        return any(self.update is each for each in _elementwise)
+
 
 def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:
     """The `slots` of a rule whose state is shaped like the variable and starts at zero."""
@@ -200,7 +223,7 @@ def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:
 
 
 def after(first: Tensor, value: Tensor, h: Settings) -> Tensor:
-    """`value`, computed after `first`. XLA copies old state that two results read in no given order."""
+    """`value`, computed after `first`. No rule needs it, since the optimizer orders a rule's writes by itself."""
     return tf.where(h.t < 0, first, value)
 
 
@@ -220,7 +243,15 @@ def norm64(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 def norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """The L2 norm in the type of `x`, without overflow in the squares."""
-    return tf.cast(norm64(x, axes), x.dtype)
+
+    def exact() -> Tensor:
+        return tf.cast(norm64(x, axes), x.dtype)
+
+    now, large = mode.current(), (x.shape.num_elements() or 0) >= FLOAT32_NORM_FROM
+    if not (now.cpu and now.runs_as == "xla" and large and axes is None and x.dtype == tf.float32):
+        return exact()
+    rough, (low, high) = tf.sqrt(tf.reduce_sum(tf.square(x))), FLOAT32_NORM_RANGE
+    return tf.cond((rough > low) & (rough < high), lambda: rough, exact)
 
 
 def rms(x: Tensor) -> Tensor:

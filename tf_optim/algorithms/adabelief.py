@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adam import MOMENT_RANGES, direction
 
 
+@elementwise
 def adabelief(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """m ← β₁m + (1-β₁)g;  v ← β₂v + (1-β₂)(g - m)² + ε;  w ← w - lr·m̂ / (√v̂ + ε)."""
     m = h.beta_1.average(s["momentum"], g)

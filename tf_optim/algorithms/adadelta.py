@@ -9,9 +9,10 @@ import tensorflow as tf
 from ..arguments import DECAY, NON_NEGATIVE
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
 
+@elementwise
 def adadelta(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """a ← ρa + (1-ρ)g²;  d = g·√(u+ε) / √(a+ε);  u ← ρu + (1-ρ)d²;  w ← w - lr·d."""
     a = h.rho.average(s["accumulated_grad"], g * g)

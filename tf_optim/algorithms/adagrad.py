@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..arguments import FLAG, NON_NEGATIVE, static
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor
+from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def adagrad_step(w: Tensor, g: Tensor, a: Tensor, h: Settings) -> Tensor:
@@ -18,6 +18,7 @@ def adagrad_step(w: Tensor, g: Tensor, a: Tensor, h: Settings) -> Tensor:
     return w - tf.math.divide_no_nan(h.lr * g, root)
 
 
+@elementwise
 def adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """a ← a + g², then `adagrad_step`."""
     a = s["accumulator"] + g * g

@@ -11,20 +11,19 @@ import tensorflow as tf
 from ..arguments import DECAY, FLAG, NON_NEGATIVE
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor
+from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def moments(g: Tensor, s: State, h: Settings) -> tuple[Tensor, Tensor]:
     """m ← β₁m + (1-β₁)g;  v ← β₂v + (1-β₂)g². Where v has one number a row, it takes the row's mean of g²."""
-    axes = list(range(s["velocity"].shape.rank, g.shape.rank))
-    squares = tf.reduce_mean(g * g, axes) if axes else g * g
+    by_row = s["velocity"].shape.rank != g.shape.rank
+    squares = tf.reduce_mean(g * g, list(range(1, g.shape.rank))) if by_row else g * g
     return h.beta_1.average(s["momentum"], g), h.beta_2.average(s["velocity"], squares)
 
 
 def _root(v: Tensor, m: Tensor) -> Tensor:
     """√v, shaped to broadcast against m."""
-    extra = m.shape.rank - v.shape.rank
-    return tf.sqrt(v)[(..., *[None] * extra)] if extra else tf.sqrt(v)
+    return tf.sqrt(v) if v.shape.rank == m.shape.rank else tf.sqrt(v)[(..., *[None] * (m.shape.rank - 1))]
 
 
 def direction(m: Tensor, v: Tensor, h: Settings) -> Tensor:
@@ -32,6 +31,7 @@ def direction(m: Tensor, v: Tensor, h: Settings) -> Tensor:
     return m * h.beta_1.gain / (tf.sqrt(v * h.beta_2.gain) + h.epsilon)
 
 
+@elementwise
 def adam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """w ← w - lr·m̂·√(1-β₂ᵗ) / (√v + ε); with `epsilon_after_correction`, w ← w - lr·m̂ / (√v̂ + ε).
 

@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adam import MOMENT_RANGES
 
 
+@elementwise
 def adamax(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """m ← β₁m + (1-β₁)g;  u ← max(β₂u, |g|);  w ← w - lr·m̂ / (u + ε)."""
     m = h.beta_1.average(s["momentum"], g)

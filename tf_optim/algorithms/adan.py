@@ -9,10 +9,11 @@ import tensorflow as tf
 from ..arguments import DECAY
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, after, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adam import MOMENT_RANGES
 
 
+@elementwise
 def adan(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """With d = g - the last g (0 at first), m, v and n average g, d and (g + β₂d)² by β₁, β₂ and β₃.
 
@@ -24,7 +25,7 @@ def adan(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     n = h.beta_3.average(s["velocity"], tf.square(g + h.beta_2.rate * d))
     u = (h.beta_1.gain * m + (h.beta_2.rate * h.beta_2.gain) * v) / (tf.sqrt(n * h.beta_3.gain) + h.epsilon)
     w = (w - h.lr * u) / (1 + h.lr * h.weight_decay)
-    return w, {"momentum": m, "difference": v, "velocity": n, "gradient": after(w, g, h)}
+    return w, {"momentum": m, "difference": v, "velocity": n, "gradient": g}
 
 
 @register("newer")

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..arguments import DECAY, NON_NEGATIVE, STEPS
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adam import MOMENT_RANGES, direction, moments
 
 
@@ -21,6 +21,7 @@ def _warm_up(h: Settings) -> State:
     return {"mix": alpha * h.alpha, "slow_rest": rest}
 
 
+@elementwise
 def ademamix(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """m₂ ← β₃m₂ + (1-β₃)g;  w ← w - lr·(m̂ + α·m₂) / (√v̂ + ε). m₂ is not bias-corrected."""
     m, v = moments(g, s, h)

@@ -9,9 +9,10 @@ import tensorflow as tf
 from ..arguments import NON_NEGATIVE, NON_POSITIVE, static
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, Slot, State, Tensor
+from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 
 
+@elementwise
 def ftrl(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """With p = -learning_rate_power and a' = a + g²:
 
@@ -26,8 +27,9 @@ def ftrl(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     linear = z + g + 2 * h.l2_shrinkage_regularization_strength * w - (after - before) / h.lr * w
     quadratic = (after + h.beta) / h.lr + 2 * h.l2_regularization_strength
     moves = tf.not_equal(h.lr, 0) & tf.not_equal(quadratic, 0)
+    linear = tf.where(moves, linear, z)
     w = tf.where(moves, (tf.maximum(tf.minimum(linear, l1), -l1) - linear) / quadratic, w)
-    return w, {"accumulator": grown, "linear": tf.where(moves, linear, z)}
+    return w, {"accumulator": grown, "linear": linear}
 
 
 @register("drop-in")

@@ -9,14 +9,15 @@ import tensorflow as tf
 from ..arguments import DECAY
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, after, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
 
+@elementwise
 def lion(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """w ← w - lr·sign(β₁m + (1-β₁)g);  m ← β₂m + (1-β₂)g."""
     m = s["momentum"]
     w = w - h.lr * tf.sign(h.beta_1.average(m, g))
-    return w, {"momentum": after(w, h.beta_2.average(m, g), h)}
+    return w, {"momentum": h.beta_2.average(m, g)}
 
 
 @register("drop-in")

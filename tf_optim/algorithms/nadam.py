@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..arguments import NON_NEGATIVE
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, Slot, State, Tensor, scalar_slot
+from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise, scalar_slot
 from .adam import MOMENT_RANGES, moments
 
 
@@ -19,6 +19,7 @@ def _schedule(h: Settings) -> State:
     return {"mu": now, "next_mu": following}
 
 
+@elementwise
 def nadam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """P ← P·μ_t;  w ← w - lr·(μ_{t+1}·m / (1 - P·μ_{t+1}) + (1-μ_t)·g / (1-P)) / (√v̂ + ε)."""
     m, v = moments(g, s, h)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..arguments import FLAG, POSITIVE
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import GlobalReduction, Result, Rule, Settings, Slot, State, Tensor, scalar_slot
+from ..rule import GlobalReduction, Result, Rule, Settings, Slot, State, Tensor, elementwise, scalar_slot
 from .adam import MOMENT_RANGES, moments
 
 
@@ -59,6 +59,7 @@ def _combine(totals: Any, h: Settings) -> State:
     return {"d": tf.maximum(h.d, tf.math.divide_no_nan(h.d_coef * r, s_norm)), "r": r, "s_norm": s_norm}
 
 
+@elementwise
 def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """m and v average d·g and its square;  k = d·lr·√(1-β₂ᵗ)/(1-β₁ᵗ);  w ← w - k·(m / (√v + d'ε) + wd·w)."""
     m, v = moments(h.d * g, s, h)

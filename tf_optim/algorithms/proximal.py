@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..arguments import NON_NEGATIVE, static
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adagrad import accumulator
 
 
@@ -20,11 +20,13 @@ def _proximal_step(w: Tensor, g: Tensor, rate: Tensor, h: Settings) -> Tensor:
     return tf.sign(p) * shrunk / (1 + rate * h.l2_regularization_strength)
 
 
+@elementwise
 def proximal_gradient_descent(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """The proximal step with η = lr."""
     return _proximal_step(w, g, h.lr, h), {}
 
 
+@elementwise
 def proximal_adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """a ← a + g²; the proximal step with η = lr / √a, or none while a is 0."""
     a = s["accumulator"] + g * g

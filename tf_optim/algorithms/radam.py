@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adam import MOMENT_RANGES, moments
 
 
@@ -20,6 +20,7 @@ def _rectifier(h: Settings) -> State:
     return {"rectifier": tf.where(rho > 5, r, 0.0)}
 
 
+@elementwise
 def radam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """w ← w - lr·m̂·r·√(1-β₂ᵗ) / (√v + ε), or w - lr·m̂ while r is 0."""
     m, v = moments(g, s, h)

@@ -9,10 +9,11 @@ import tensorflow as tf
 from ..arguments import DECAY, FLAG, FRACTION, NON_NEGATIVE, static
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor
+from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 from .sgd import buffer_drift
 
 
+@elementwise
 def rmsprop(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """v ← ρv + (1-ρ)g²;  b ← μb + lr·g / √(v + ε);  w ← w - b.
 

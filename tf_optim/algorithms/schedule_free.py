@@ -14,7 +14,7 @@ import tensorflow as tf
 from ..arguments import STEPS, Number
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, after, scalar_slot
+from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 from ..update.precision import add_unbiased
 from .adam import MOMENT_RANGES
 
@@ -44,7 +44,7 @@ def schedule_free_adamw(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     c = tf.math.reciprocal(worth)
     move = c * s["lead"] + (h.beta_1.rest + c * h.beta_1.rate) * step
     w = add_unbiased(y, move, h.t)
-    return w, {**state, "velocity": v, "lead": after(w, s["lead"] + step - move, h), "peak_rate": peak, "worth": worth}
+    return w, {**state, "velocity": v, "lead": s["lead"] + step - move, "peak_rate": peak, "worth": worth}
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ..arguments import FLAG, FRACTION
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor
+from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def velocity_step(g: Tensor, velocity: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
@@ -19,6 +19,7 @@ def velocity_step(g: Tensor, velocity: Tensor, h: Settings) -> tuple[Tensor, Ten
     return h.momentum * velocity - h.lr * g if h.nesterov else velocity, velocity
 
 
+@elementwise
 def sgd(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """w ← w + `velocity_step`; without momentum, w ← w - lr·g."""
     if "momentum" not in s:
@@ -27,6 +28,7 @@ def sgd(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return w + step, {"momentum": velocity}
 
 
+@elementwise
 def momentum(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """a ← μa + (1 - dampening)·g, undamped at first;  w ← w - lr·a, or w - lr·(g + μa) with Nesterov."""
     if "momentum" not in s:

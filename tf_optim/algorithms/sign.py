@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..arguments import DECAY, NON_NEGATIVE
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
 
 def _agreement(g: Tensor, s: State, h: Settings) -> tuple[Tensor, State]:
@@ -17,12 +17,14 @@ def _agreement(g: Tensor, s: State, h: Settings) -> tuple[Tensor, State]:
     return h.sign_decay * tf.sign(g) * tf.sign(m), {"momentum": m}
 
 
+@elementwise
 def add_sign(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """m ← βm + (1-β)g;  w ← w - lr·g·(α + sign_decay·sign(g)·sign(m))."""
     agreement, state = _agreement(g, s, h)
     return w - h.lr * g * (h.alpha + agreement), state
 
 
+@elementwise
 def power_sign(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """m ← βm + (1-β)g;  w ← w - lr·g·exp(logbase·sign_decay·sign(g)·sign(m))."""
     agreement, state = _agreement(g, s, h)

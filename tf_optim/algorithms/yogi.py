@@ -8,12 +8,13 @@ import tensorflow as tf
 
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, Slot, State, Tensor
+from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 from .adam import MOMENT_RANGES, direction
 
 START = 1e-6
 
 
+@elementwise
 def yogi(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     """m ← β₁m + (1-β₁)g;  v ← v - (1-β₂)·sign(v - g²)·g²;  w ← w - lr·m̂ / (√v̂ + ε)."""
     m = h.beta_1.average(s["momentum"], g)

@@ -15,6 +15,7 @@ from ..state.parameter import Parameter
 from ..state.parameter_state import ACCUMULATOR
 from ..update.stages import by_row
 from . import all_rows, sparse
+from .dataflow import never
 from .gradients import merge_repeated_rows
 from .launch import Job, launch, launch_all, once_if, read, write
 from .replicas import Gradients, Replicas
@@ -121,8 +122,8 @@ def _rows_fit(
     with tf.device(counts[0].device):
         limits = [tf.cast(own[replica], tf.int64) for own in capacities.values()]
         listed = tf.stack([read(count.handle, tf.int64, ()) for count in counts])
-        waits = [tf.math.is_nan(tf.reshape(sparse.values_of(last[each][replica]), [-1])[0]) for each in capacities]
-        return tf.reduce_all((listed <= tf.stack(limits)) | ((listed < 0) & tf.stack(waits)))
+        values = [sparse.values_of(last[each][replica]) for each in capacities]
+        return tf.reduce_all(listed <= tf.stack(limits)) | never(listed[0], values)
 
 
 def _drain_rows(

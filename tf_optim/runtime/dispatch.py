@@ -12,13 +12,29 @@ from ..state.parameter import Parameter
 from ..update import clipping, coefficients
 from ..update.algorithm import Algorithm
 from ..update.coefficients import Coefficients, Features
-from ..update.config import StaticConfig
-from . import kernels
+from ..update.config import ANY_SHAPE, StaticConfig
+from . import kernels, tiles
 from .kernels import KernelInputs, KernelOutputs, KernelSpec
-from .launch import Body, Job, launch, write
+from .launch import Body, Job, in_xla, launch, write
 from .replicas import Replicas
 from .sparse import Gradient, Masked, Rows
 from .workers import launch_everywhere
+
+
+def _tuned(spec: KernelSpec, may_tile: bool) -> KernelSpec:
+    """The fastest form of an update under XLA."""
+    config = spec.config
+    if spec.mode.runs_as != "xla" or spec.sharded:
+        return spec
+    loops = spec.mode.cpu and not spec.monitored  # the monitor needs all the old weights beside the new ones
+    if spec.gradient == "dense" and config.for_any_shape:
+        return spec._replace(
+            config=config.for_any_shape, tile=tiles.tile_size(config.size) if loops and may_tile else None
+        )
+    # Inside the caller's XLA function the number of rows may have only a bound, and a chunk needs a size.
+    if spec.by_rows and spec.lazy and loops and not in_xla():
+        return spec._replace(in_chunks=all(slot.per_row for slot in config.slots))
+    return spec
 
 
 class Dispatcher:
@@ -119,10 +135,18 @@ class Dispatcher:
         gradients: Sequence[Gradient] | None = None,
         config: StaticConfig | None = None,
         monitored: bool = False,
+        largest_tiled: int | None = None,
     ) -> list[Job]:
-        """One job for each replica, or for each shard. `config` is the parameter's own with some stages left out."""
+        """One job for each replica, or for each shard.
+
+        Args:
+            config: the parameter's own, with some stages left out.
+            largest_tiled: see `tiles.largest_tiled`. Only `kernels.update` can be given one.
+        """
         spec = self.spec(parameter, gradients[0] if gradients else None, monitored)
         spec = spec if config is None else spec._replace(config=config)
+        size = parameter.config.size
+        spec = spec if largest_tiled is None else _tuned(spec, size <= largest_tiled)
         weights, local, jobs = self.replicas.copies(parameter.value), self.replicas.local, []
         if spec.sharded and len(local) == 1 and not self.replicas.spans_workers:
             raise RuntimeError("shard_state=True cannot run inside a step that XLA compiles per replica.")
@@ -138,7 +162,8 @@ class Dispatcher:
                 handles = {name: each[0 if spec.sharded else replica].handle for name, each in copies.items()}
                 gradient, device = gradients[replica] if gradients else None, weights[replica].device
                 inputs = KernelInputs(self._row(parameter, device, dtype), weights[replica].handle, handles, gradient)
-                jobs.append(Job(static, inputs.flatten(), device, spec.config.size, spec.mode, shard.owner))
+                any_shape = spec.config.shape is ANY_SHAPE
+                jobs.append(Job(static, inputs.flatten(), device, size, spec.mode, shard.owner, any_shape))
         return jobs
 
     def run(self, body: Body, jobs: Mapping[Parameter, Sequence[Job]]) -> dict[Parameter, list[KernelOutputs]]:

@@ -6,17 +6,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from ..rule import Tensor, norm64
+from ..rule import FLOAT32_NORM_FROM, FLOAT32_NORM_RANGE, Tensor, norm64
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from . import sparse
 from .launch import Job, launch_all
 from .replicas import Gradients, Replicas
-
-# A CPU sums float32 squares in half the time of float64 ones, which repays a branch from this many weights on.
-# On a GPU the branch would make the host wait.
-FLOAT32_NORM_FROM = 1 << 16
-FLOAT32_NORM_RANGE = (1e-10, 1e18)  # of norms whose float32 squares have neither overflowed nor lost a part that counts
 
 
 def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gradients) -> Gradients:

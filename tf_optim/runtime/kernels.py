@@ -8,18 +8,19 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from ..mode import Mode
-from ..rule import Result, Settings, Shape, State, Tensor, after, norm64
+from ..rule import REFRESH_IN, Result, Settings, Shape, State, Tensor, norm64
 from ..update import coefficients, history, precision, stages
 from ..update.catch_up import CatchUp
 from ..update.config import SlotSpec, StaticConfig
 from ..update.precision import COMPENSATION
-from . import sparse
+from . import dataflow, sparse, tiles
 from .launch import read, when, write
 from .sparse import Gradient, Masked, Rows
 
 # The rows that catch up at a time when all must. A step that XLA compiles whole allocates that pass's temporary memory
 # whether it runs or not, and on a CPU a large allocation doubles the step's time.
 CHUNK = 1000
+WEIGHTS = ""  # their name beside the slots
 
 
 class KernelSpec(NamedTuple):
@@ -33,6 +34,8 @@ class KernelSpec(NamedTuple):
     span: tuple[int, int] | None = None  # the rows that these slots belong to; None: all
     sharded: bool = False  # return the new weights, for all replicas, instead of writing them
     monitored: bool = False
+    in_chunks: bool = False  # update the listed rows a part at a time, and stop at the padding
+    tile: int | None = None  # the size of the tiles in which to walk the variable, if its update is elementwise
 
     @property
     def by_rows(self) -> bool:
@@ -84,10 +87,11 @@ class _View:
         self.c, self.h = numbers or coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
         self.start, self.stop = spec.span or (0, self.config.shape[0] if self.config.shape else 1)
         stored = self._read_weights()
+        self.stored = {WEIGHTS: stored}  # the whole tensors as they were read
         stored = self._in_span(stored) if ids is None else sparse.take(stored, ids + self.start)
         self.slots = {}
         for slot in self.config.slots:
-            value = self._read_slot(slot)
+            value = self.stored[slot.name] = self._read_slot(slot)
             value = sparse.take(value, ids) if slot.per_row and ids is not None else value
             self.slots[slot.name] = value if slot.dtype == tf.float64 else tf.cast(value, self.config.compute_dtype)
         self.compensated = self.config.dtype in precision.HALF
@@ -118,11 +122,6 @@ class _View:
         """The new weights, and the slots that have changed."""
         return stages.update_parameter(self.config, self.w, g, self.slots, self.c, self.h, listed)
 
-    def weights_first(self, w: Tensor, changed: State) -> Result:
-        """For weights that XLA computes from the old slots. Unless that comes before their writes, it copies them."""
-        first = {slot.name for slot in self.config.rule_slots if slot.shape == self.config.shape}
-        return w, {name: after(w, x, self.h) if name in first else x for name, x in changed.items()}
-
     def rounded(self, w: Tensor | None, changed: State) -> Result:
         """New values in the types in which they are stored. Weights that are None or unchanged come back as None."""
         w, changed = None if w is self.w else w, dict(changed)
@@ -138,8 +137,22 @@ class _View:
             changed[slot.name] = tf.cast(value, slot.dtype)
         return w, changed
 
+    def _in_place(self, w: Tensor | None, changed: State) -> Result:
+        """The same values, computed so that XLA overwrites the old ones without copying them first."""
+        new = {**({} if w is None else {WEIGHTS: w}), **changed}
+        large = {name: x for name, x in new.items() if x.shape.rank != 0 and x is not self.stored[name]}
+        if self.spec.tile and len(large) > 1:
+            old = {name: x for name, x in self.stored.items() if x.shape.rank != 0}
+            if in_tiles := tiles.tiled(old, large, self.inputs.gradient, self.spec.tile):
+                return in_tiles.get(WEIGHTS, w), {**changed, **in_tiles}
+        old = {**self.stored, WEIGHTS: self._in_span(self.stored[WEIGHTS])}
+        new.update(dataflow.ordered(old, large, self.c.t))
+        return new.pop(WEIGHTS, None), new
+
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
         """Writes `rounded` values, except the weights of a shard, which it returns."""
+        if self.ids is None and self.spec.mode.runs_as == "xla" and self.spec.mode.cpu:
+            w, changed = self._in_place(w, changed)
         for slot in self.config.slots:
             if slot.name in changed:
                 value = changed[slot.name]
@@ -167,13 +180,19 @@ class _View:
 def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
     """One update step of one variable."""
     inputs = KernelInputs.unflatten(spec, tensors)
+    if spec.in_chunks:
+        assert isinstance(inputs.gradient, Rows)
+        sparse.for_each_chunk(inputs.gradient, lambda rows: _update_by_rows(spec, inputs._replace(gradient=rows)))
+        return KernelOutputs([])
     if spec.by_rows:
         return _catch_up_and_update(spec, inputs) if spec.config.catch_up else _update_by_rows(spec, inputs)
     view = _View(spec, inputs)
     g, listed = view.dense_gradient()
+    if (
+        g is not None and REFRESH_IN in view.slots
+    ):  # in a step that XLA compiles whole, the refresh reads the slots first
+        g = tf.where(dataflow.never(view.c.t, [view.slots[REFRESH_IN]]), tf.zeros_like(g), g)
     w, changed = view.updated(g, listed)
-    if listed is not None:
-        w, changed = view.weights_first(w, changed)
     return KernelOutputs(view.store(*view.rounded(w, changed)), view.squared_norms(w))
 
 
@@ -186,14 +205,13 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
 
     def move_all_rows() -> None:
         view = _View(spec, inputs, numbers=(rows.c, rows.h))
-        view.store(*view.rounded(*view.weights_first(*view.updated(tf.zeros_like(view.w)))))
+        view.store(*view.rounded(*view.updated(tf.zeros_like(view.w))))
 
     if not spec.lazy:
         # The listed rows are computed from the old values, all rows move, and the listed ones are replaced. Fused,
         # these steps need copies of the table. XLA fuses nothing across a branch, so the pass over the table is in
         # one. Its condition is always true; it reads the new rows only so that XLA computes them before the pass.
-        waits = [tf.math.is_nan(tf.reshape(x, [-1])[0]) for x in (new[0], *new[1].values()) if x is not None]
-        when((rows.c.t > 0) | tf.reduce_any(waits), move_all_rows)()
+        when(~dataflow.never(rows.c.t, [x for x in (new[0], *new[1].values()) if x is not None]), move_all_rows)()
     return KernelOutputs(rows.store(*new), rows.squared_norms(w))
 
 
@@ -215,7 +233,7 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
 
     def catch_up(ids: Tensor | None) -> tuple[list[Tensor], Tensor]:
         view = _View(spec, inputs, ids)
-        w, state = view.weights_first(*CatchUp(spec.config, view.slots, ids is None).missed_steps(view.w))
+        w, state = CatchUp(spec.config, view.slots, ids is None).missed_steps(view.w)
         return view.store(*view.rounded(w, state)), tf.reshape(w, [-1])[0]
 
     def chunk(start: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
@@ -228,7 +246,8 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
         weights, done = [], tf.while_loop(lambda start, _: start < rows, chunk, first)[1]
     view = _View(spec, inputs)
     visits = CatchUp(spec.config, view.slots).up_to_date()
-    view.store(*view.rounded(None, {name: after(done, x, view.h) for name, x in visits.items()}))
+    early = dataflow.never(view.c.t, [done])
+    view.store(*view.rounded(None, {name: tf.where(early, view.slots[name], x) for name, x in visits.items()}))
     return KernelOutputs(weights)
 
 

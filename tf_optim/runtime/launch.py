@@ -20,7 +20,7 @@ from ..rule import Shape, Tensor
 from ..scopes import detached
 
 Body: TypeAlias = Callable[..., Any]  # (static, *tensors) -> tensors
-Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...]], ...]
+Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...] | None], ...]
 
 # A launch costs as much as updating some 20,000 weights, so small tensors share one. Compile time grows
 # with the tensors in a launch, hence the second limit.
@@ -28,7 +28,7 @@ LAUNCH_WEIGHTS = 1 << 18
 LAUNCH_TENSORS = 16
 
 
-def read(handle: Tensor, dtype: tf.DType, shape: Shape) -> Tensor:
+def read(handle: Tensor, dtype: tf.DType, shape: Shape | None) -> Tensor:
     value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
     value.set_shape(shape)
     return value
@@ -71,6 +71,11 @@ def in_branch() -> bool:
     return not tf.executing_eagerly() and "CondBranch" in type(tf.compat.v1.get_default_graph()).__name__
 
 
+def in_xla() -> bool:
+    """Whether the caller is being traced for a function that XLA compiles whole."""
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def _signature(tensors: Sequence[Tensor]) -> Signature:
     return tuple((x.dtype, () if x.dtype is tf.resource else tuple(x.shape)) for x in tensors)
 
@@ -104,18 +109,24 @@ class Job(NamedTuple):
     size: int  # of the variable
     mode: Mode
     owner: int | None = None  # of a shard: its replica, which may be another worker's
+    any_shape: bool = False  # one trace serves all shapes of the last tensor
+
+    @property
+    def signature(self) -> Signature:
+        *others, last = _signature(self.tensors)
+        return (*others, (last[0], None) if self.any_shape else last)
 
 
 def zero_outputs(body: Body, job: Job) -> Any:
     """What the job would return, as zeros. An axis whose length only a run can tell is empty."""
-    outputs = _traced(body, job.static, _signature(job.tensors), job.mode._replace(runs_as="graph")).structured_outputs
+    outputs = _traced(body, job.static, job.signature, job.mode._replace(runs_as="graph")).structured_outputs
     return tf.nest.map_structure(lambda x: x if x is None else tf.zeros([n or 0 for n in x.shape], x.dtype), outputs)
 
 
-def _several(static: tuple[Body, tuple[tuple[Hashable, int], ...], Mode], *tensors: Tensor) -> list[Any]:
+def _several(static: tuple[Body, tuple[tuple[Hashable, Signature], ...], Mode], *tensors: Tensor) -> list[Any]:
     body, parts, mode = static
     rest = iter(tensors)
-    return [launch(body, inner, list(itertools.islice(rest, count)), mode) for inner, count in parts]
+    return [_traced(body, inner, own, mode)(*itertools.islice(rest, len(own))) for inner, own in parts]
 
 
 def _launch_size(count: int, weights: int) -> int:
@@ -153,14 +164,14 @@ def launch_all(body: Body, jobs: Sequence[Job]) -> list[Any]:
                 results[index] = launch(body, job.static, job.tensors, job.mode)
         return results
     launches = []
-    for indices in _launches(jobs):
+    for indices in sorted(_launches(jobs), key=lambda each: -jobs[each[0]].size):  # no long one starts last
         chosen = [jobs[index] for index in indices]
         tensors, mode = [x for job in chosen for x in job.tensors], chosen[0].mode
         if len(chosen) == 1:
-            kernel = _traced(body, chosen[0].static, _signature(tensors), mode)
+            kernel = _traced(body, chosen[0].static, chosen[0].signature, mode)
         else:
-            parts = tuple((job.static, len(job.tensors)) for job in chosen)
-            kernel = _traced(_several, (body, parts, mode), _signature(tensors), mode)
+            parts = tuple((job.static, job.signature) for job in chosen)
+            kernel = _traced(_several, (body, parts, mode), tuple(x for _, own in parts for x in own), mode)
         launches.append((indices, kernel, tensors))
     for indices, kernel, tensors in launches:
         with tf.device(jobs[indices[0]].device):

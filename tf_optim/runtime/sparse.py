@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -12,6 +13,7 @@ from ..update.stages import by_row
 from .launch import launch
 
 FEWEST_ROWS = 16
+CHUNKS, FEWEST_CHUNK_ROWS = 16, 256
 NO_ROW = -1
 
 
@@ -112,6 +114,24 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
         ids = tf.gather(tf.concat([ids, [NO_ROW]], 0), places)
         values = tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(shape) - 1)), places)
     return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
+
+
+def for_each_chunk(gradient: Rows, action: Callable[[Rows], object]) -> None:
+    """Calls `action` on the rows in a few parts, up to the padding, which is much of a batch that repeats its ids."""
+    ids, values = gradient
+    count = tf.shape(ids)[0]  # a power of two
+    size = tf.minimum(count, tf.maximum(count // CHUNKS, FEWEST_CHUNK_ROWS))
+    stop = tf.reduce_max(tf.where(ids >= 0, tf.range(count) + 1, 0))
+
+    def part(x: Tensor, start: Tensor) -> Tensor:
+        rest = list(x.shape[1:])
+        return tf.ensure_shape(tf.slice(x, [start, *[0] * len(rest)], [size, *rest]), [None, *rest])
+
+    def turn(start: Tensor) -> list[Tensor]:
+        action(Rows(part(ids, start), part(values, start)))
+        return [start + size]
+
+    tf.while_loop(lambda start: start < stop, turn, [0])
 
 
 def within(ids: Tensor, start: int, stop: int) -> Tensor:

@@ -13,7 +13,7 @@ from ..state.optimizer_state import OptimizerState, by_algorithm
 from ..state.parameter import Parameter
 from ..update import results
 from ..update.config import StaticConfig
-from . import kernels
+from . import kernels, tiles
 from .dispatch import Dispatcher, run_without_gradients
 from .frozen import frozen_config
 from .kernels import KernelInputs, KernelOutputs
@@ -83,6 +83,7 @@ class UpdateStep:
 
     def update_weights(self) -> None:
         dispatcher, monitored, jobs = self.dispatcher, self.state.monitor is not None, {}
+        largest_tiled = tiles.largest_tiled(sum(x.config.size for x, g in self.gradients.items() if tf.is_tensor(g[0])))
         for parameter, gradients in self.gradients.items():
             config, unused = parameter.config, parameter in self.possibly_unused
             # The average needs all rows, after the constraint. If this kernel cannot give that, it comes later.
@@ -96,7 +97,7 @@ class UpdateStep:
                 continue
             if parameter.options.settings["lazy"] or parameter.options.settings["catch_up"]:
                 self._warn_if_all_rows_are_touched(parameter)
-            jobs[parameter] = dispatcher.jobs(parameter, gradients, config, monitored)
+            jobs[parameter] = dispatcher.jobs(parameter, gradients, config, monitored, largest_tiled)
         self.outputs = dispatcher.run(kernels.update, jobs)
 
     def _update_if(self, used: Tensor, parameter: Parameter, config: StaticConfig) -> None:

@@ -15,6 +15,8 @@ from . import averaging, history, lookahead
 from .algorithm import Algorithm
 from .precision import COMPENSATION, HALF, compute_dtype
 
+ANY_SHAPE: Any = None
+
 
 class SlotSpec(NamedTuple):
     """A slot with its shape and type settled."""
@@ -80,6 +82,25 @@ class StaticConfig:
         """Whether, without weight decay, a zero gradient changes nothing, also in the stages around the rule."""
         mixes_rows = self.rule.rowwise is False or self.adaptive_clip or self.centralize or self.cautious
         return not mixes_rows and self.rule.zero_gradient_is_noop({slot.name for slot in self.rule_slots})
+
+    @cached_property
+    def for_any_shape(self) -> StaticConfig | None:
+        """The same without its shapes, if a dense step treats each weight alone. One trace then serves them all."""
+        simple = all(slot.shape in (self.shape, ()) and slot.dtype != tf.bfloat16 for slot in self.slots)
+        if (
+            not (self.shape and simple and self.rule.is_elementwise)
+            or self.adaptive_clip
+            or self.centralize
+            or self.cautious
+        ):
+            return None
+
+        def shapeless(slots: tuple[SlotSpec, ...]) -> tuple[SlotSpec, ...]:
+            return tuple(slot._replace(shape=ANY_SHAPE) if slot.shape else slot for slot in slots)
+
+        return replace(
+            self, shape=ANY_SHAPE, rule_slots=shapeless(self.rule_slots), other_slots=shapeless(self.other_slots)
+        )
 
     @property
     def touches_all_rows(self) -> list[str]:
