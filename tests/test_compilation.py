@@ -114,6 +114,7 @@ def test_tensors_of_any_shape_share_an_elementwise_rule_s_trace(traces):
 
 on_cpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="it reads the CPU compiler's program")
 SHAPE = (96, 160)
+ROWWISE = [name for name in NAMES if getattr(tf_optim, name).rule.rowwise]
 STAGES = {
     "plain": {},
     "bfloat16 state": {"state_dtype": "bfloat16"},
@@ -195,3 +196,17 @@ def test_a_step_by_rows_copies_neither_a_table_nor_the_history(name, options):
     for part in program.split("\n\n"):
         copies = set(re.findall(r"= \w+\[((?:1009|18,17)[\d,]*)\]\S* copy\(", part))
         assert copies <= ({"1009"} if part.startswith("%while_body_") and "catch_up" not in options else set())
+
+
+@on_cpu
+@pytest.mark.parametrize("name", [x if x == "Adan" else pytest.param(x, marks=pytest.mark.full) for x in ROWWISE])
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_no_lazy_rule_copies_a_table(name, in_chunks, monkeypatch):
+    monkeypatch.setattr("tf_optim.runtime.dispatch.in_xla", lambda: not in_chunks)
+    optimizer, w = make(name, lazy=True), tf.Variable(tf.ones((5003, 8)))
+    optimizer.build([w])
+    step = tf.function(lambda ids, rows: optimizer.apply([tf.IndexedSlices(rows, ids)], [w]), jit_compile=True)
+    program = step.experimental_get_compiler_ir(tf.zeros([512], tf.int32), tf.ones((512, 8)))("optimized_hlo")
+    kinds = large_instructions(program, 5003)
+    assert "parameter" in kinds
+    assert "copy" not in kinds

@@ -260,3 +260,14 @@ def test_a_lazy_step_reaches_every_row_of_a_large_batch(distinct, mode):
     table, optimizer = tf.Variable(tf.zeros((3000, 3), tf.float64)), tf_optim.SGD(0.5, 0.9, lazy=True)
     got = train(optimizer, [table], [[slices(ids, rows, "float64")]] * 2, mode)
     assert_close(got, [-0.5 * (1 + 1.9) * g], 1e-10)
+
+
+def test_a_lazy_rule_knows_its_number_of_rows_where_the_batch_does():
+    def update(w, g, s, h):
+        return w - h.lr * tf.reshape(g, (g.shape[0], -1)) + tf.zeros(g.shape), {}
+
+    class Own(tf_optim.Optimizer):
+        rule = tf_optim.rule.Rule(update, tf_optim.rule.keeps())
+
+    got = train(Own(1.0, lazy=True), [tf.Variable(tf.zeros((2, 3)))], [[slices([1] * 600, np.ones((600, 3)))]])
+    assert_close(got, [[[0] * 3, [-600] * 3]])

@@ -90,6 +90,29 @@ def test_a_rule_may_pass_values_on_as_they_are():
     assert_tiles_change_nothing(lambda **options: own_class(rule)(0.1, **options))
 
 
+def branching(w, g, s, h):
+    m, step = tf.cond(h.first, lambda: (g, 2 * g), lambda: (0.9 * s["m"] + g, s["m"] + 2 * g))
+    return w - h.lr * step, {"m": m}
+
+
+def stacking(w, g, s, h):
+    m, v = tf.unstack(0.9 * tf.stack([s["m"], s["v"]]) + tf.stack([g, g * g]), 2)
+    return w - h.lr * m / (v + 1), {"m": m, "v": v}
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("update", [branching, stacking])
+def test_an_elementwise_rule_may_use_operations_that_tiles_cannot(update):
+    cls, steps = own_class(Rule(elementwise(update), keeps("m", "v"))), make_gradients(3, SHAPES)
+    assert_close(*(train(cls(0.1, jit_compile=jit), make_variables(SHAPES), steps) for jit in (True, False)))
+
+
+def test_an_elementwise_rule_that_returns_a_scalar_is_told_so():
+    cls = own_class(Rule(elementwise(lambda w, g, s, h: (w, {"m": 0.0})), keeps("m")))
+    with pytest.raises(ValueError, match="for the 'm' of the variable's shape"):
+        cls(0.1).apply([tf.ones([3])], [tf.Variable(tf.ones([3]))])
+
+
 @pytest.mark.usefixtures("one_thread")
 def test_a_rule_derived_from_an_elementwise_one_sees_whole_tensors():
     def centered(w, g, s, h):

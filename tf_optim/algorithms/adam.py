@@ -16,14 +16,15 @@ from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, el
 
 def moments(g: Tensor, s: State, h: Settings) -> tuple[Tensor, Tensor]:
     """m ← β₁m + (1-β₁)g;  v ← β₂v + (1-β₂)g². Where v has one number a row, it takes the row's mean of g²."""
-    by_row = s["velocity"].shape.rank != g.shape.rank
-    squares = tf.reduce_mean(g * g, list(range(1, g.shape.rank))) if by_row else g * g
+    axes = list(range(s["velocity"].shape.rank or 0, g.shape.rank or 0))
+    squares = tf.reduce_mean(g * g, axes) if axes else g * g
     return h.beta_1.average(s["momentum"], g), h.beta_2.average(s["velocity"], squares)
 
 
 def _root(v: Tensor, m: Tensor) -> Tensor:
     """√v, shaped to broadcast against m."""
-    return tf.sqrt(v) if v.shape.rank == m.shape.rank else tf.sqrt(v)[(..., *[None] * (m.shape.rank - 1))]
+    extra = (m.shape.rank or 0) - (v.shape.rank or 0)
+    return tf.sqrt(v)[(..., *[None] * extra)] if extra else tf.sqrt(v)
 
 
 def direction(m: Tensor, v: Tensor, h: Settings) -> Tensor:

@@ -33,7 +33,7 @@ def never(step: Tensor, firsts: Iterable[Tensor] = ()) -> Tensor:
     """False, which XLA cannot know until it has computed the `firsts`. `step` is any scalar that is not negative."""
     flag = step < 0
     for first in firsts:
-        flag &= tf.reduce_any(tf.reshape(first, [-1])[:1] < 0)
+        flag &= tf.reduce_any(tf.cast(tf.reshape(first, [-1])[:1], tf.float32) < 0)
     return flag
 
 
@@ -45,12 +45,16 @@ def _is_stored(x: Tensor) -> bool:
 def _go_between(x: Tensor, first: Tensor, old: Tensor, stops: Collection[Tensor]) -> Tensor | None:
     """A value on the way to both `x` and `first`, through which alone `x` reads `old`; the nearest to `x`."""
     common = ancestors(first, stops)
-    shared = (each for each in ancestors(x, stops).values() if each.name in common and each.shape == x.shape)
+    shared = (each for each in ancestors(x, stops).values() if each.name in common and each.shape.rank != 0)
     return next((each for each in shared if _is_stored(each) and old.name not in ancestors(x, [*stops, each])), None)
 
 
 def ordered(old: State, new: State, step: Tensor) -> Mapping[str, Tensor]:
-    """The values of `new`, each made to wait for the results that read the old value which it replaces."""
+    """The values of `new`, each made to wait for the results that read the old value which it replaces.
+
+    Lion's new weights read the old momentum, so the new momentum waits for them. Adam's read only the new moments, so
+    nothing waits. Of two that read each other's old value, the earlier in `new` is written first.
+    """
     stored = {name for name, x in new.items() if _is_stored(x)}
     while waiting := {name for name in stored if readers(name, old, new, stored)}:
         stored -= waiting  # what others use of these is no longer the tensor that is written
@@ -61,12 +65,12 @@ def ordered(old: State, new: State, step: Tensor) -> Mapping[str, Tensor]:
     def result(name: str, path: frozenset[str]) -> Tensor:
         if name not in results:
             firsts = [first for first in before[name] if first not in path]
-            flag, other = never(step, [result(first, path | {name}) for first in firsts]), old[name]
+            flag = never(step, [result(first, path | {name}) for first in firsts])
             # Where two read each other's old value, XLA keeps what they share if that is used after the first's write.
             for first in (first for first in firsts if name in before[first]):
                 if (kept := _go_between(new[name], new[first], old[first], [new[x] for x in stored])) is not None:
-                    other = tf.cast(tf.where(flag, kept, tf.cast(other, kept.dtype)), other.dtype)
-            results[name] = tf.where(flag, other, new[name])
+                    flag = never(step, [tf.where(flag, kept, tf.zeros((), kept.dtype))])
+            results[name] = tf.where(flag, old[name], new[name])
         return results[name]
 
     return {name: result(name, frozenset()) for name in reversed(list(new))}

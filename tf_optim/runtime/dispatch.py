@@ -141,7 +141,7 @@ class Dispatcher:
 
         Args:
             config: the parameter's own, with some stages left out.
-            largest_tiled: see `tiles.largest_tiled`. Only `kernels.update` can be given one.
+            largest_tiled: see `tiles.largest_tiled`. Only for `kernels.update`; it allows shared traces and chunks too.
         """
         spec = self.spec(parameter, gradients[0] if gradients else None, monitored)
         spec = spec if config is None else spec._replace(config=config)

@@ -87,12 +87,11 @@ class _View:
         self.c, self.h = numbers or coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
         self.start, self.stop = spec.span or (0, self.config.shape[0] if self.config.shape else 1)
         stored = self._read_weights()
-        self.stored = {WEIGHTS: stored}  # the whole tensors as they were read
         stored = self._in_span(stored) if ids is None else sparse.take(stored, ids + self.start)
-        self.slots = {}
+        self.old, self.slots = {WEIGHTS: stored}, {}  # the first in the types in which they are stored
         for slot in self.config.slots:
-            value = self.stored[slot.name] = self._read_slot(slot)
-            value = sparse.take(value, ids) if slot.per_row and ids is not None else value
+            value = self._read_slot(slot)
+            value = self.old[slot.name] = sparse.take(value, ids) if slot.per_row and ids is not None else value
             self.slots[slot.name] = value if slot.dtype == tf.float64 else tf.cast(value, self.config.compute_dtype)
         self.compensated = self.config.dtype in precision.HALF
         self.w = precision.join(stored, self.slots[COMPENSATION]) if self.compensated else stored
@@ -140,18 +139,16 @@ class _View:
     def _in_place(self, w: Tensor | None, changed: State) -> Result:
         """The same values, computed so that XLA overwrites the old ones without copying them first."""
         new = {**({} if w is None else {WEIGHTS: w}), **changed}
-        large = {name: x for name, x in new.items() if x.shape.rank != 0 and x is not self.stored[name]}
-        if self.spec.tile and len(large) > 1:
-            old = {name: x for name, x in self.stored.items() if x.shape.rank != 0}
-            if in_tiles := tiles.tiled(old, large, self.inputs.gradient, self.spec.tile):
-                return in_tiles.get(WEIGHTS, w), {**changed, **in_tiles}
-        old = {**self.stored, WEIGHTS: self._in_span(self.stored[WEIGHTS])}
-        new.update(dataflow.ordered(old, large, self.c.t))
+        old = {name: x for name, x in self.old.items() if x.shape.rank != 0}
+        large = {name: x for name, x in new.items() if name in old and x is not old[name]}
+        in_tiles = self.spec.tile and len(large) > 1 and tiles.tiled(old, large, self.inputs.gradient, self.spec.tile)
+        new.update(in_tiles or dataflow.ordered(old, large, self.c.t))
         return new.pop(WEIGHTS, None), new
 
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
         """Writes `rounded` values, except the weights of a shard, which it returns."""
-        if self.ids is None and self.spec.mode.runs_as == "xla" and self.spec.mode.cpu:
+        catches_up = self.config.catch_up and self.ids is not None  # `CatchUp` has put its writes in order
+        if self.spec.mode.runs_as == "xla" and self.spec.mode.cpu and not catches_up:
             w, changed = self._in_place(w, changed)
         for slot in self.config.slots:
             if slot.name in changed:
@@ -182,15 +179,16 @@ def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
     inputs = KernelInputs.unflatten(spec, tensors)
     if spec.in_chunks:
         assert isinstance(inputs.gradient, Rows)
-        sparse.for_each_chunk(inputs.gradient, lambda rows: _update_by_rows(spec, inputs._replace(gradient=rows)))
+        sparse.for_each_chunk(
+            inputs.gradient, spec.config.shape, lambda rows: _update_by_rows(spec, inputs._replace(gradient=rows))
+        )
         return KernelOutputs([])
     if spec.by_rows:
         return _catch_up_and_update(spec, inputs) if spec.config.catch_up else _update_by_rows(spec, inputs)
     view = _View(spec, inputs)
     g, listed = view.dense_gradient()
-    if (
-        g is not None and REFRESH_IN in view.slots
-    ):  # in a step that XLA compiles whole, the refresh reads the slots first
+    # In a step that XLA compiles whole, the writes must wait for the refresh, which reads the old slots.
+    if g is not None and REFRESH_IN in view.slots:
         g = tf.where(dataflow.never(view.c.t, [view.slots[REFRESH_IN]]), tf.zeros_like(g), g)
     w, changed = view.updated(g, listed)
     return KernelOutputs(view.store(*view.rounded(w, changed)), view.squared_norms(w))

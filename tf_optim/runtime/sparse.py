@@ -116,19 +116,19 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
     return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
 
 
-def for_each_chunk(gradient: Rows, action: Callable[[Rows], object]) -> None:
+def for_each_chunk(gradient: Rows, shape: Shape, action: Callable[[Rows], object]) -> None:
     """Calls `action` on the rows in a few parts, up to the padding, which is much of a batch that repeats its ids."""
-    ids, values = gradient
-    count = tf.shape(ids)[0]  # a power of two
-    size = tf.minimum(count, tf.maximum(count // CHUNKS, FEWEST_CHUNK_ROWS))
+    (ids, values), count = gradient, length(gradient.ids)  # a power of two
+    least, most = (min, max) if isinstance(count, int) else (tf.minimum, tf.maximum)
+    size = least(count, most(count // CHUNKS, FEWEST_CHUNK_ROWS))
     stop = tf.reduce_max(tf.where(ids >= 0, tf.range(count) + 1, 0))
 
-    def part(x: Tensor, start: Tensor) -> Tensor:
-        rest = list(x.shape[1:])
-        return tf.ensure_shape(tf.slice(x, [start, *[0] * len(rest)], [size, *rest]), [None, *rest])
+    def part(x: Tensor, start: Tensor, *rest: int) -> Tensor:
+        chunk = tf.slice(x, [start, *[0] * len(rest)], [size, *rest])
+        return tf.ensure_shape(chunk, [size if isinstance(size, int) else None, *rest])
 
     def turn(start: Tensor) -> list[Tensor]:
-        action(Rows(part(ids, start), part(values, start)))
+        action(Rows(part(ids, start), part(values, start, *shape[1:])))
         return [start + size]
 
     tf.while_loop(lambda start: start < stop, turn, [0])

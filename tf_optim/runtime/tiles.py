@@ -8,7 +8,7 @@ others find their operands in the cache.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -19,6 +19,14 @@ from .launch import in_xla
 
 TILE = 8192  # weights; anything from half to twice as many is about as fast
 TILED_FROM = 1 << 17  # smaller tensors stay in the cache between the passes anyway
+
+# An update with any other operation on its large tensors, such as a branch, is not tiled.
+ELEMENTWISE = frozenset(
+    {"Add", "AddV2", "Sub", "Mul", "RealDiv", "DivNoNan", "Neg", "Reciprocal", "Square", "SquaredDifference", "Pow"}
+    | {"Sqrt", "Rsqrt", "Exp", "Expm1", "Log", "Log1p", "Tanh", "Sigmoid", "Atan2", "Abs", "Sign", "Maximum", "Minimum"}
+    | {"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual", "LogicalAnd", "LogicalOr", "LogicalNot"}
+    | {"SelectV2", "IsFinite", "IsNan", "Identity", "ZerosLike", "Cast", "Bitcast", "BitwiseAnd"}
+)
 
 
 def largest_tiled(weights: int) -> int:
@@ -51,6 +59,14 @@ def _pass_order(old: State, new: State) -> list[str] | None:
     return order
 
 
+def _can_replay(x: Tensor, operands: Sequence[Tensor]) -> bool:
+    scalars = [each for each in ancestors(x, operands).values() if each.shape.rank == 0]
+    given = {each.name for each in (*operands, *scalars)}
+    return all(
+        name in given or each.op.type in ELEMENTWISE for name, each in ancestors(x, [*operands, *scalars]).items()
+    )
+
+
 def _replay(x: Tensor, known: dict[str, Tensor]) -> Tensor:
     """`x` again, computed from the `known` values in place of the tensors with their names."""
     if x.shape.rank != 0 and x.name not in known:
@@ -74,7 +90,7 @@ def _put(tiles: Tensor, index: Tensor, tile: Tensor) -> Tensor:
 
 
 def tiled(old: State, new: State, gradient: Tensor | None, size: int) -> Mapping[str, Tensor] | None:
-    """The values of `new`, from a loop over tiles. None if two of them need each other's old value.
+    """The values of `new`, from a loop over tiles. None if they are not elementwise, or need each other's old value.
 
     Args:
         old: the stored weights and slots of their shape.
@@ -82,9 +98,9 @@ def tiled(old: State, new: State, gradient: Tensor | None, size: int) -> Mapping
         gradient: as the kernel gets it.
         size: of a tile.
     """
-    if not (order := _pass_order(old, new)):
+    order, operands = _pass_order(old, new), [*old.values(), *([] if gradient is None else [gradient])]
+    if not order or not all(_can_replay(x, operands) for x in new.values()):
         return None
-    operands = [*old.values(), *([] if gradient is None else [gradient])]
     given, count = {x.name: tf.reshape(x, (-1, size)) for x in operands}, tf.size(operands[0]) // size
 
     def turn(index: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -94,8 +110,9 @@ def tiled(old: State, new: State, gradient: Tensor | None, size: int) -> Mapping
             """The passes work on different tiles, so their order within a turn is free. In this one, whatever reads a
             buffer either takes its result or leads up to it. XLA would otherwise copy the buffer for every tile."""
             begun.add(name)
-            lag, place = order.index(name), index - order.index(name)
-            sources = {x.name: each for each in order for x in [new[each] if order.index(each) < lag else old[each]]}
+            lag = order.index(name)
+            place = index - lag  # there, the buffers of the earlier passes hold their new values
+            sources = {(new if i < lag else old)[each].name: each for i, each in enumerate(order)}
             read = ancestors(new[name], [*operands, *(new[each] for each in order[:lag])])
             for other in (sources[x] for x in read if x in sources):
                 if other not in begun:

@@ -36,6 +36,7 @@ def checked_state(algorithm: Algorithm, function: str, new: Any, state: State) -
 
 def _check_shape(algorithm: Algorithm, function: str, what: str, new: Any, old: Tensor) -> None:
     shape = tf.TensorShape(getattr(new, "shape", ()))
-    if new is None or not shape.is_compatible_with(old.shape):
+    if new is None or not shape.is_compatible_with(old.shape) or (shape.rank == 0 and old.shape.rank is None):
         got = "None" if new is None else f"shape {shape}"
-        raise ValueError(f"`{function}` of {algorithm.label} returns {got} for the {what} of shape {old.shape}.")
+        wanted = "the variable's shape" if old.shape.rank is None else f"shape {old.shape}"
+        raise ValueError(f"`{function}` of {algorithm.label} returns {got} for the {what} of {wanted}.")
