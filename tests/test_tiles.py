@@ -2,17 +2,19 @@
 
 import dataclasses
 import os
+import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_close, assert_same, in_mode, make_gradients, make_variables, slots, train, values
 from problems import NAMES, make
-from programs import large_instructions, step_program
+from programs import step_program
 
 import tf_optim
 from tf_optim import devices
 from tf_optim.rule import Rule, elementwise, keeps
+from tf_optim.runtime.tiles import tile_size
 
 pytestmark = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="tiles are for CPUs")
 
@@ -35,9 +37,10 @@ def with_two_results(name, **options):
 
 def assert_tiles_change_nothing(create):
     program = step_program(create(), SHAPE)
-    assert "dynamic-update-slice(" in program
-    loops = "\n\n".join(part for part in program.split("\n\n") if "dynamic-update-slice_fusion" in part)
-    assert "copy" not in large_instructions(loops or program, np.prod(SHAPE))  # it would be made for every tile
+    size = tile_size(np.prod(SHAPE))
+    kinds = re.findall(rf"\[{np.prod(SHAPE) // size},{size}\]\S* ([\w-]+)\(", program)
+    assert "dynamic-update-slice" in kinds
+    assert "copy" not in kinds  # it would be made for every tile
     steps, tiled, plain = make_gradients(4, SHAPES, dtype="float64"), create(), create(jit_compile=False)
     got, expected = (train(each, make_variables(SHAPES, "float64"), steps) for each in (tiled, plain))
     assert_close(got + values(slots(tiled)), expected + values(slots(plain)), 1e-10)
