@@ -136,7 +136,10 @@ def assert_copies_no_slot(optimizer, dtype="float32"):
 @on_cpu
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("stage", [x if x == "plain" else pytest.param(x, marks=pytest.mark.full) for x in STAGES])
-def test_no_rule_makes_xla_copy_a_slot(name, stage):
+def test_no_rule_makes_xla_copy_a_slot(name, stage, request):
+    known = stage == "bfloat16 state" and name in ("AdaBelief", "Adadelta", "Adan", "ScheduleFreeAdamW")
+    if known and tf.__version__.startswith("2.18."):
+        request.applymarker(pytest.mark.xfail(reason="TensorFlow 2.18 makes a copy here", strict=True))
     try:
         optimizer = make(name, **STAGES[stage])
     except ValueError as error:
