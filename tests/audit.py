@@ -31,6 +31,7 @@ class Case(NamedTuple):
     dtype: str = "float32"
     loss_scale: bool = False
     waits: tuple = (0, 1)  # at most, on one device and on two replicas; docs/devices.md states these
+    width: int = 3
 
     def __str__(self):
         extras = [*self.options, *[self.dtype] * (self.dtype != "float32"), *["loss_scale"] * self.loss_scale]
@@ -38,7 +39,7 @@ class Case(NamedTuple):
 
     def build(self, layers):
         """The optimizer, and a kernel, a bias and a table for each layer."""
-        kinds = {"kernel": (6, 3), "bias": (3,), "embeddings": (6, 3)}
+        kinds = {"kernel": (6, self.width), "bias": (self.width,), "embeddings": (6, self.width)}
         shapes = {f"layer_{i}/{kind}": shape for i in range(layers) for kind, shape in kinds.items()}
         optimizer, variables = getattr(tf_optim, self.name)(**self.options), make_variables(shapes, self.dtype)
         optimizer = tf_optim.LossScaleOptimizer(optimizer) if self.loss_scale else optimizer
@@ -58,6 +59,8 @@ OPTIONS = [
     ),
     Case("AdamW", {"groups": [{"params": "*/kernel", "optimizer": "Muon"}]}),
     Case("AdamW", dtype="bfloat16"),
+    Case("AdamW", {"state_dtype": "int8"}, "bfloat16", width=70),
+    Case("AdamW", {"state_dtype": "int8", "catch_up": True}, width=70),
     Case("AdamW", {"skip_nonfinite": True}, waits=(1, 1)),
     Case("AdamW", {"lazy": True}, "float16", loss_scale=True, waits=(1, 1)),
     Case("AdamW", {"gradient_accumulation_steps": 2}, waits=(1, 3)),
@@ -70,7 +73,7 @@ class Step:
 
     def __init__(self, optimizer, variables):
         specs = [
-            (tf.TensorSpec([None, 3], x.dtype), tf.TensorSpec([None], tf.int64))
+            (tf.TensorSpec([None, x.shape[1]], x.dtype), tf.TensorSpec([None], tf.int64))
             if x.name == "embeddings"
             else tf.TensorSpec(x.shape, x.dtype)
             for x in variables

@@ -42,10 +42,10 @@ def slices(ids, values, dtype="float32", index_dtype="int64"):
     return tf.IndexedSlices(tf.cast(np.asarray(values, np.float64), dtype), tf.constant(ids, index_dtype))
 
 
-def sparse_gradients(steps, seed=2, rows=4):
+def sparse_gradients(steps, seed=2, rows=4, width=3):
     """For `TABLE`, with repeats; only the first `rows` rows are ever listed."""
     rng = np.random.default_rng(seed)
-    return [[slices(rng.integers(rows, size=3), rng.normal(size=(3, 3)))] for _ in range(steps)]
+    return [[slices(rng.integers(rows, size=3), rng.normal(size=(3, width)))] for _ in range(steps)]
 
 
 def densified(gradient, shape=(6, 3)):

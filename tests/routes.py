@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 from helpers import make_variables
 
-SHAPES = {"table": (6, 3), "dense": (6, 3), "shift": (3,)}
 NAMES = {"table": "embeddings", "dense": "kernel", "shift": "bias"}
 CHECKPOINT_OPTIONS = {
     "checkpoint": {},
@@ -19,14 +18,18 @@ CHECKPOINT_OPTIONS = {
 ROUTES = ("keras", "weights", "built_weights", *CHECKPOINT_OPTIONS, "pickle", "list", "plain_list", "state_tree")
 
 
+def shapes(width=3):
+    return {"table": (6, width), "dense": (6, width), "shift": (width,)}
+
+
 @keras.saving.register_keras_serializable("tests")
 class Holder(keras.Model):
-    def __init__(self, weight_type="float32", frozen=(), name="holder", **kwargs):
+    def __init__(self, weight_type="float32", frozen=(), name="holder", width=3, **kwargs):
         super().__init__(name=name, **kwargs)
-        self.weight_type, self.parts = weight_type, [keras.Layer(name=part) for part in SHAPES]
+        self.weight_type, self.width, self.parts = weight_type, width, [keras.Layer(name=part) for part in NAMES]
         for i, layer in enumerate(self.parts):
             with keras.name_scope(layer.name):
-                layer.add_weight(shape=SHAPES[layer.name], dtype=weight_type, name=NAMES[layer.name])
+                layer.add_weight(shape=shapes(width)[layer.name], dtype=weight_type, name=NAMES[layer.name])
             layer.built, layer.trainable = True, i not in frozen
         self.built = True
 
@@ -34,7 +37,8 @@ class Holder(keras.Model):
         return x
 
     def get_config(self):
-        return {"weight_type": self.weight_type, "frozen": [i for i, x in enumerate(self.parts) if not x.trainable]}
+        frozen = [i for i, x in enumerate(self.parts) if not x.trainable]
+        return {"weight_type": self.weight_type, "frozen": frozen, "width": self.width}
 
     @property
     def held(self):
@@ -44,14 +48,15 @@ class Holder(keras.Model):
 
 def holder(optimizer, **options):
     model = Holder(**options)
-    for variable, value in zip(model.held, make_variables(SHAPES), strict=True):
+    for variable, value in zip(model.held, make_variables(shapes(model.width)), strict=True):
         variable.assign(tf.cast(value, variable.dtype))
     model.compile(optimizer=optimizer, loss="mse")
     return model
 
 
 def first_step_names(optimizer):
-    return [v.name.removesuffix("_first_step") for v in optimizer.variables if v.name.endswith("_first_step")]
+    names = [v.name.removesuffix("_first_step") for v in optimizer.variables if v.name.endswith("_first_step")]
+    return [name.removesuffix("_in_int8") for name in names]
 
 
 def resumed(model, new_optimizer, route, folder):

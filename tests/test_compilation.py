@@ -172,10 +172,30 @@ def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
     assert "constant" not in kinds
 
 
+@on_cpu
+@pytest.mark.parametrize("name", [x if x == "AdamW" else pytest.param(x, marks=pytest.mark.full) for x in ROWWISE])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_int8_state_of_a_large_tensor_is_never_copied_or_decoded_whole(name, dtype):
+    has_bfloat16 = dtype == "bfloat16" or name in ("Adadelta", "Adamax", "ScheduleFreeAdamW")  # weights, or a slot
+    if has_bfloat16 and tf.__version__.startswith("2.18."):
+        pytest.skip("this TensorFlow updates bfloat16 variables whole")
+    try:
+        optimizer = make(name, state_dtype="int8")
+    except ValueError as error:
+        pytest.skip(str(error))
+    program = step_program(optimizer, (1009, 320), dtype)
+    assert "parameter" in large_instructions(program, 1009 * 320)
+    assert "copy" not in large_instructions(program, 1009 * 320)
+    assert "[1009,10,32]" not in program  # all the blocks
+    assert dtype == "float32" or "f32[1009,320]" not in program or "int8" not in {x.dtype for x in optimizer.variables}
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         ("AdamW", {"catch_up": True}),
+        ("AdamW", {"catch_up": True, "state_dtype": "int8"}),
+        ("AdamW", {"lazy": True, "state_dtype": "int8"}),
         ("AdamW", {"lazy": True, "gradient_accumulation_steps": 2}),
         ("AdamW", {"catch_up": True, "gradient_accumulation_steps": 2, "skip_nonfinite": True}),
         ("SGD", {"catch_up": True, "momentum": 0.9, "gradient_accumulation_steps": 2}),

@@ -35,7 +35,8 @@ OPTIONS = [  # one of each line, or none
     [{"lookahead_steps": 2}],
     [{"lazy": True}, {"catch_up": True}],
     [{"cautious": True}, {"grad_centralization": True}, {"adaptive_clip": 0.5}],
-    [{"state_dtype": "bfloat16"}, {"weight_type": "bfloat16"}, {"weight_type": "float64"}],
+    [{"state_dtype": "bfloat16"}, {"state_dtype": "int8", "width": 8}, {"state_dtype": "int8", "width": 35}],
+    [{"weight_type": "bfloat16"}, {"weight_type": "float64"}],
     [{"loss_scale_factor": 4.0}, {"wrapper": True}],
     [{"constraint": True}],
     [
@@ -67,7 +68,7 @@ HISTORY = st.lists(st.tuples(STEP, st.lists(CHANGE, max_size=3)), min_size=5, ma
 
 
 def new_optimizer(name, options):
-    options = {key: value for key, value in options.items() if key not in ("weight_type", "constraint")}
+    options = {key: value for key, value in options.items() if key not in ("weight_type", "width", "constraint")}
     wrap = (lambda x: tf_optim.LossScaleOptimizer(x, 4.0, 3, "outer")) if options.pop("wrapper", 0) else lambda x: x
     return wrap(getattr(tf_optim, name)(0.05, **OWN_OPTIONS.get(name, {}), **options, skip_nonfinite=True, name="own"))
 
@@ -78,9 +79,9 @@ def with_gradients(history, frozen, options):
     for (_, kinds, bad), changes in history:
         grads = {}
         for i in sorted({0, 1, 2} - frozen):
-            kind, shape = kinds[i], list(routes.SHAPES.values())[i]
+            kind, shape = kinds[i], list(routes.shapes(options.get("width", 3)).values())[i]
             if kind is not None or (i == max({0, 1, 2} - frozen) and not any(g is not None for g in grads.values())):
-                g = np.round(rng.normal(size=(len(kind), 3) if isinstance(kind, list) else shape) * 256) / 256
+                g = np.round(rng.normal(size=(len(kind), shape[1]) if isinstance(kind, list) else shape) * 256) / 256
                 clipped = {"clipnorm", "global_clipnorm", "clipvalue", "adaptive_clip"} & options.keys()
                 g.flat[0] = g.flat[0] if bad is None else 1e21 if bad == 1e21 and not clipped else np.inf * bad
                 g.flat[0] *= 1e200 if bad and options.get("weight_type") == "float64" else 1
@@ -125,9 +126,8 @@ def merged(events, count):
 
 def run(name, options, frozen, events, folder=None):
     """The weights at the end, and after finalizing. Without a `folder`, the run is never saved."""
-    model = routes.holder(
-        new_optimizer(name, options), weight_type=options.get("weight_type", "float32"), frozen=frozen
-    )
+    of_model = {key: options[key] for key in ("weight_type", "width") if key in options}
+    model = routes.holder(new_optimizer(name, options), frozen=frozen, **of_model)
     unmet = False
     for kind, argument in events:
         optimizer = model.optimizer
@@ -188,7 +188,8 @@ def test_histories(number):
         assert unbroken[3] == [kind for kind, _ in events].count("skipped")
         with tempfile.TemporaryDirectory() as folder:
             assert_same(run(name, options, frozen, events, Path(folder)), unbroken)
-        if "bfloat16" in options.values():  # one rounding that falls otherwise would be a visible difference
+        # One rounding that falls otherwise would be a visible difference.
+        if "state_dtype" in options or "bfloat16" in options.values():
             return
         ends = slice(4 if "catch_up" in str(options) else 0, None)  # rows are behind until they are finalized
         if (optimizer.catch_up or not optimizer.lazy) and "RowWiseAdagrad" not in str(options):

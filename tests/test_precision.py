@@ -82,3 +82,10 @@ def test_the_norm_of_a_large_gradient_holds_over_all_of_float32(mode):
     grads[0][5, 5] = np.nan
     train(optimizer, [large, small], [grads], mode)
     assert int(optimizer.skipped_steps) == 1
+
+
+@pytest.mark.parametrize("size", [1e-25, 3.0, 1e25])
+def test_the_norms_in_a_rule_hold_for_a_large_tensor_of_any_magnitude(size):
+    optimizer, w = tf_optim.Lars(1.0, trust_coefficient=0.5, epsilon=0.0), tf.Variable(tf.fill((300, 300), size))
+    optimizer.apply([tf.fill(w.shape, 2 * size)], [w])
+    np.testing.assert_allclose(w, size / 2, rtol=1e-5)  # the step is half as long as the weights

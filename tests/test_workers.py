@@ -56,6 +56,7 @@ def assert_all_end_as_one_device(workers, expected):
 @pytest.mark.full
 def test_two_workers_with_sharded_state(tmp_path):
     fits = ["fit:lazy:sharded", "fit:mixed:sharded", "fit:accumulation:sharded"]
+    fits += ["narrow_state:int8", "narrow_state:int8:sharded", "narrow_state:bfloat16"]
     workers = results(2, tmp_path, *fits, "share_of_state", "float16_overflow", "several_steps_per_execution")
     assert_all_end_as_one_device(workers, alone(tmp_path, *fits, "float16_overflow"))
     shares = [each["share_of_state"] for each in workers]

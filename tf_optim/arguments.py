@@ -119,7 +119,7 @@ COMMON: Mapping[str, tuple[Range, Any]] = {
     "weight_decay_mode": (Choice(("decoupled", "l2")), "decoupled"),
     "grad_centralization": (FLAG, False),
     "skip_nonfinite": (FLAG, False),
-    "state_dtype": (Choice((None, "float32", "bfloat16")), None),
+    "state_dtype": (Choice((None, "float32", "bfloat16", "int8")), None),
     "shard_state": (FLAG, False),
     "jit_compile": (JIT_COMPILE, "auto"),
     "adaptive_clip": (optional(POSITIVE), None),
@@ -139,6 +139,7 @@ PER_GROUP = (
     "catch_up",
     "adaptive_clip",
     "cautious",
+    "state_dtype",
 )
 
 

@@ -19,6 +19,7 @@ from .state.listed_rows import LISTED
 from .state.parameter_state import ACCUMULATOR
 from .structure.variables import is_overwritten
 from .update.averaging import AVERAGE, STARTED
+from .update.quantization import SCALES
 
 _ADAM = {"momentum": "_momentums", "velocity": "_velocities", "velocity_hat": "_velocity_hats"}
 _SLOTS = {
@@ -58,13 +59,14 @@ def _carry_state(theirs: Any, ours: Optimizer) -> None:
     attributes = {**_SLOTS[type(theirs).__name__], **_COMMON_SLOTS}
     for index, variable in enumerate(variables):
         slots = {name: next(initial) for name in names[index]}
-        for name in slots:
+        for name in names[index]:
             if name == "product":
                 slots[name] = theirs._u_product.numpy()
             elif name == STARTED:
                 slots[name] = np.float32(theirs.use_ema and calls >= (ours.gradient_accumulation_steps or 1))
             elif name in attributes and getattr(theirs, attributes[name], None):
                 slots[name] = getattr(theirs, attributes[name])[index].numpy()
+                slots.pop(name + SCALES, None)
         if ACCUMULATOR in slots and not is_overwritten(variable):
             # Keras divides by a fixed loss scale before it accumulates; tf_optim does so afterwards.
             slots[ACCUMULATOR] = slots[ACCUMULATOR] * (ours.loss_scale_factor or 1)

@@ -105,3 +105,17 @@ def float64_on_host(needed: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     placing: contextlib.AbstractContextManager[Any] = tf.compat.v1.get_default_graph().device(_on_host_if_float64)
     return placing
+
+
+@functools.cache
+def scatters_bfloat16() -> bool:
+    """Whether XLA's CPU compiler writes rows of that type in place. TensorFlow 2.18's converts the table to float32."""
+
+    def attempt() -> bool:
+        put = tf.function(
+            lambda x, ids, rows: tf.tensor_scatter_nd_update(x, ids, rows), jit_compile=True, autograph=False
+        )
+        table, ids = tf.zeros((5, 3), tf.bfloat16), tf.constant([[0], [1]])
+        return "f32[5,3]" not in put.experimental_get_compiler_ir(table, ids, table[:2])("optimized_hlo")
+
+    return _succeeds(HOST, attempt)

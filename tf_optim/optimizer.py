@@ -50,7 +50,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         weight_decay_mode: "decoupled" shrinks the weights; "l2" adds `weight_decay * w` to the gradient.
         grad_centralization: subtracts each output unit's mean gradient.
         skip_nonfinite: a step with a NaN or infinite gradient changes nothing and counts in `skipped_steps`.
-        state_dtype: "bfloat16" halves the state, with stochastic rounding.
+        state_dtype: "bfloat16" halves the state, and "int8" leaves 28% of it. Both round stochastically.
         shard_state: keeps each shard of the state on one replica only, of all workers'.
         jit_compile: "auto" uses XLA on each device where it works; True also warns where it does not. False runs the
             update without it, for debugging.

@@ -50,7 +50,6 @@ REFRESH_IN = "refresh_in"
 # A CPU sums float32 squares faster than float64 ones, which repays a branch from this many weights on.
 # On a GPU the branch would make the host wait.
 FLOAT32_NORM_FROM = 1 << 16
-FLOAT32_NORM_RANGE = (1e-10, 1e18)  # of norms whose float32 squares have neither overflowed nor lost a part that counts
 
 
 class Settings(SimpleNamespace):
@@ -92,6 +91,7 @@ class Slot:
     shape: Shape | None = None  # None: the variable's
     per_row: bool = True  # axis 0 is the variable's axis 0, so rows can be updated alone
     exact: bool = False  # keeps full precision whatever `state_dtype` says
+    quantizable: bool = True  # bears an error in proportion to its neighbours' size; if not, "int8" gives it bfloat16
 
 
 def scalar_slot(name: str, initial: float = 0.0) -> Slot:
@@ -223,7 +223,7 @@ def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:
 
 
 def after(first: Tensor, value: Tensor, h: Settings) -> Tensor:
-    """`value`, computed after `first`. No rule needs it, since the optimizer orders a rule's writes by itself."""
+    """`value`, computed after `first`. On a CPU, where the order matters, the optimizer finds it by itself."""
     return tf.where(h.t < 0, first, value)
 
 
@@ -241,6 +241,11 @@ def norm64(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     return unit * tf.sqrt(tf.reduce_sum(tf.square(x / unit), axes, keep))
 
 
+def fits_float32(norms: Tensor) -> Tensor:
+    """Whether the float32 squares behind these norms have neither overflowed nor lost a part that counts."""
+    return tf.reduce_all((norms > 1e-10) & (norms < 1e18))
+
+
 def norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """The L2 norm in the type of `x`, without overflow in the squares."""
 
@@ -250,8 +255,8 @@ def norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     now, large = mode.current(), (x.shape.num_elements() or 0) >= FLOAT32_NORM_FROM
     if not (now.cpu and now.runs_as == "xla" and large and axes is None and x.dtype == tf.float32):
         return exact()
-    rough, (low, high) = tf.sqrt(tf.reduce_sum(tf.square(x))), FLOAT32_NORM_RANGE
-    return tf.cond((rough > low) & (rough < high), lambda: rough, exact)
+    rough = tf.sqrt(tf.reduce_sum(tf.square(x)))
+    return tf.cond(fits_float32(rough), lambda: rough, exact)
 
 
 def rms(x: Tensor) -> Tensor:

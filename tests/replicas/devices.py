@@ -50,12 +50,12 @@ def dense_steps(count, shapes=SHAPES):
     return list(zip(*(total(parts[i::COUNT]) for i in range(COUNT)), strict=True)), total(parts)
 
 
-def sparse_steps(count):
+def sparse_steps(count, width=3):
     rng, shares, totals = np.random.default_rng(0), [], []
     for _ in range(count):
-        ids, rows = rng.integers(5, size=(COUNT, 2)), rng.normal(size=(COUNT, 2, 3))
+        ids, rows = rng.integers(5, size=(COUNT, 2)), rng.normal(size=(COUNT, 2, width))
         shares.append([[slices(*share)] for share in zip(ids, rows, strict=True)])
-        totals.append([slices(ids.ravel(), rows.reshape(-1, 3))])
+        totals.append([slices(ids.ravel(), rows.reshape(-1, width))])
     return shares, totals
 
 

@@ -99,6 +99,23 @@ def test_bfloat16_state_is_identical_on_all_replicas():
     assert_copies_identical([*variables, *optimizer.variables])
 
 
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("kind", ["dense", "lazy", "catch_up"])
+def test_int8_state_rounds_as_on_one_device_and_resumes_there(kind, shard):
+    shapes = {"table/embeddings": (6, 40), **({"dense/kernel": (20, 3)} if kind == "dense" else {})}
+    parts, totals = dense_steps(6, shapes) if kind == "dense" else sparse_steps(6, 40)
+    options = {"state_dtype": "int8", "shard_state": shard, **({} if kind == "dense" else {kind: True})}
+    with strategy.scope():
+        optimizer, variables = tf_optim.Adam(0.05, **options), make_variables(shapes)
+    halfway = run_shares(optimizer, variables, parts[:4])
+    assert_copies_identical(variables if shard else [*variables, *slots(optimizer)])
+    resumed, variables = tf_optim.Adam(0.05, **options), list(map(named, shapes, halfway))
+    resumed.set_weights(optimizer.get_weights())
+    expected = train(tf_optim.Adam(0.05, **options), make_variables(shapes), totals)
+    for got, wanted in zip(train(resumed, variables, totals[4:]), expected, strict=True):
+        assert np.isclose(got, wanted, rtol=0, atol=1e-5).mean() > 0.98  # a sum's last bit can change a rare code
+
+
 def shares(first, second):
     return [[first], [second], *[[0.0]] * (COUNT - 2)]
 

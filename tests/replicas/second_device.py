@@ -68,6 +68,7 @@ def transfers(case, layers):
 
         traced = tf.function(lambda: strategy.run(step)).get_concrete_function()
     context.enable_run_metadata()
+    context.export_run_metadata()  # drops what building the optimizer has left in it
     traced()
     graphs = [graph for each in context.export_run_metadata().function_graphs for graph in each.partition_graphs]
     context.disable_run_metadata()

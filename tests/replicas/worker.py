@@ -31,7 +31,7 @@ if "TF_CONFIG" in os.environ:
 
 import fits  # noqa: E402  (the strategy must come before any operation)
 import pytest  # noqa: E402
-from helpers import slots  # noqa: E402
+from helpers import make_gradients, make_variables, slots  # noqa: E402
 
 
 def new_model(case, sharded=True):
@@ -112,6 +112,21 @@ def keras_wrapper(do):
     else:
         model.load_weights(f"{folder}/0.weights.h5")
     return fits.run(model, 1)
+
+
+def narrow_state(state_dtype, sharded=""):
+    """Each worker's gradient is the whole one over their number. Halfway, another optimizer takes the state over."""
+    shapes, options = {"dense/kernel": (6, 40)}, {"state_dtype": state_dtype, "shard_state": bool(sharded)}
+    with strategy.scope():
+        variables, optimizers = make_variables(shapes), [tf_optim.Adam(0.1, **options) for _ in range(2)]
+        for optimizer in optimizers:
+            optimizer.build(variables)
+    for optimizer in optimizers:
+        optimizer.set_weights(optimizers[0].get_weights())
+        step = tf.function(lambda g, own=optimizer: strategy.run(own.apply, ([g], variables)), autograph=False)
+        for (g,) in make_gradients(2, shapes):
+            step(tf.constant(g / strategy.num_replicas_in_sync))
+    return variables[0].numpy()
 
 
 def float16_overflow():

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..arguments import DECAY, NON_NEGATIVE
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
+from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 
 
 @elementwise
@@ -24,7 +24,12 @@ def adadelta(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Adadelta(Optimizer):
     """Keras's Adadelta. The paper's has `learning_rate=1.0`."""
 
-    rule = Rule(adadelta, keeps("accumulated_grad", "accumulated_delta"), rowwise=True)
+    # Noise in a raises the mean of d², and u feeds that back into d until the steps run away.
+    rule = Rule(
+        adadelta,
+        lambda h, shape: [Slot("accumulated_grad", quantizable=False), Slot("accumulated_delta")],
+        rowwise=True,
+    )
     ranges = {"rho": DECAY, "epsilon": NON_NEGATIVE}
 
     def __init__(

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ..optimizer import Optimizer
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
+from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 from .adam import MOMENT_RANGES
 
 
@@ -24,7 +24,8 @@ def adamax(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Adamax(Optimizer):
     """Keras's Adamax: Adam with a decaying maximum in place of the root mean square."""
 
-    rule = Rule(adamax, keeps("momentum", "norm"), rowwise=True)
+    # In int8, m's errors would go by its largest neighbour. Only a square's least code is large enough to bound them.
+    rule = Rule(adamax, lambda h, shape: [Slot("momentum", quantizable=False), Slot("norm")], rowwise=True)
     ranges = MOMENT_RANGES
 
     def __init__(

@@ -79,5 +79,7 @@ class Ftrl(Optimizer):
 
     def check_settings(self, h: Settings) -> None:
         super().check_settings(h)
-        if h.state_dtype == "bfloat16":
-            raise ValueError("Ftrl cannot take `state_dtype='bfloat16'`: its weights are computed from its state.")
+        if h.state_dtype in ("bfloat16", "int8"):
+            raise ValueError(
+                f"Ftrl cannot take `state_dtype={h.state_dtype!r}`: its weights are computed from its state."
+            )

@@ -64,3 +64,11 @@ class RMSprop(Optimizer):
     ) -> None:
         kwargs.update(centered=centered, initial_mean_square=initial_mean_square)
         super().__init__(learning_rate, *args, rho=rho, momentum=momentum, epsilon=epsilon, **kwargs)
+
+    def check_settings(self, h: Settings) -> None:
+        super().check_settings(h)
+        if h.centered and h.state_dtype == "int8":
+            raise ValueError(
+                "Centered RMSprop cannot take `state_dtype='int8'`: it divides by the difference of two slots, which "
+                "rounding would take to zero."
+            )

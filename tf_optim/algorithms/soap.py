@@ -104,7 +104,8 @@ def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:
-    slots = [Slot("momentum"), Slot("velocity")]
+    # Rotated, the momentum's rounding errors would land in the weak directions, where the step magnifies them.
+    slots = [Slot("momentum", exact=h.refreshes), Slot("velocity")]
     for side, size in zip(SIDES, h.matrix.sides if h.matrix else (), strict=False):
         if size <= h.max_precondition_dim:
             square = (*h.matrix.stack_shape, size, size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -39,9 +40,9 @@ def add(state: OptimizerState, replicas: Replicas, gradients: Gradients, scale: 
     for parameter, copies in gradients.items():
         for job, g in zip(_jobs(state, replicas, parameter), copies, strict=True):
             if isinstance(g, Rows):
-                rows.append(job._replace(tensors=[scale, *g, *job.tensors]))
+                rows.append(replace(job, tensors=[scale, *g, *job.tensors]))
             else:
-                dense.append(job._replace(tensors=[scale, g, *job.tensors]))
+                dense.append(replace(job, tensors=[scale, g, *job.tensors]))
     launch_all(_add, dense)
     launch_all(_add_rows, rows)
 

@@ -12,13 +12,15 @@ from ..state.parameter import Parameter
 from ..update import clipping, coefficients
 from ..update.algorithm import Algorithm
 from ..update.coefficients import Coefficients, Features
-from ..update.config import ANY_SHAPE, StaticConfig
+from ..update.config import ANY_SHAPE, IN_CHUNKS_FROM, StaticConfig
 from . import kernels, tiles
 from .kernels import KernelInputs, KernelOutputs, KernelSpec
 from .launch import Body, Job, in_xla, launch, write
 from .replicas import Replicas
 from .sparse import Gradient, Masked, Rows
 from .workers import launch_everywhere
+
+CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
 
 
 def _tuned(spec: KernelSpec, may_tile: bool) -> KernelSpec:
@@ -32,9 +34,14 @@ def _tuned(spec: KernelSpec, may_tile: bool) -> KernelSpec:
             config=config.for_any_shape, tile=tiles.tile_size(config.size) if loops and may_tile else None
         )
     # Inside the caller's XLA function the number of rows may have only a bound, and a chunk needs a size.
-    if spec.by_rows and spec.lazy and loops and not in_xla():
-        return spec._replace(in_chunks=all(slot.per_row for slot in config.slots))
-    return spec
+    listed = spec.by_rows and spec.lazy and not in_xla()
+    large = config.quantized and config.size >= IN_CHUNKS_FROM
+    large = large and (spec.by_rows if spec.gradient == "rows" else config.rowwise)
+    if not (loops and (listed or large) and spec.may_use_chunks):  # the last may compile a probe
+        return spec
+    if listed:
+        return spec._replace(listed_in_chunks=all(slot.per_row for slot in config.slots))
+    return spec._replace(chunk_rows=max(1, CHUNK_WEIGHTS * config.shape[0] // config.size))
 
 
 class Dispatcher:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 
-from ..rule import FLOAT32_NORM_FROM, FLOAT32_NORM_RANGE, Tensor, norm64
+from ..rule import FLOAT32_NORM_FROM, Tensor, fits_float32, norm64
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from . import sparse
@@ -63,8 +64,7 @@ def _norms(jobs: Sequence[Job]) -> Tensor:
         return norms
 
     def in_float64() -> Tensor:
-        exact = launch_all(_gradient_norm, [jobs[place]._replace(static=False) for place in places])
+        exact = launch_all(_gradient_norm, [replace(jobs[place], static=False) for place in places])
         return tf.tensor_scatter_nd_update(norms, [[place] for place in places], tf.stack(exact))
 
-    rough, (low, high) = tf.gather(norms, places), FLOAT32_NORM_RANGE
-    return tf.cond(tf.reduce_all((rough > low) & (rough < high)), lambda: norms, in_float64)
+    return tf.cond(fits_float32(tf.gather(norms, places)), lambda: norms, in_float64)

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
+from .. import devices
 from ..mode import Mode
 from ..rule import REFRESH_IN, Result, Settings, Shape, State, Tensor, norm64
-from ..update import coefficients, history, precision, stages
+from ..update import coefficients, history, stages, storage
 from ..update.catch_up import CatchUp
 from ..update.config import SlotSpec, StaticConfig
-from ..update.precision import COMPENSATION
 from . import dataflow, sparse, tiles
 from .launch import read, when, write
 from .sparse import Gradient, Masked, Rows
 
 # The rows that catch up at a time when all must. A step that XLA compiles whole allocates that pass's temporary memory
 # whether it runs or not, and on a CPU a large allocation doubles the step's time.
-CHUNK = 1000
+CATCH_UP_ROWS = 1000
 WEIGHTS = ""  # their name beside the slots
 
 
@@ -34,8 +34,20 @@ class KernelSpec(NamedTuple):
     span: tuple[int, int] | None = None  # the rows that these slots belong to; None: all
     sharded: bool = False  # return the new weights, for all replicas, instead of writing them
     monitored: bool = False
-    in_chunks: bool = False  # update the listed rows a part at a time, and stop at the padding
+    listed_in_chunks: bool = False  # update the listed rows a part at a time, and stop at the padding
     tile: int | None = None  # the size of the tiles in which to walk the variable, if its update is elementwise
+    chunk_rows: int | None = None  # how many to update at a time when all move
+
+    @property
+    def orders_writes(self) -> bool:
+        """XLA's CPU compiler needs that to write in place; see `dataflow`."""
+        return self.mode.runs_as == "xla" and self.mode.cpu
+
+    @property
+    def may_use_chunks(self) -> bool:
+        """Not where each chunk's write would convert the whole variable."""
+        types = {self.config.dtype, *(slot.dtype for slot in self.config.slots)}
+        return self.orders_writes and not self.sharded and (tf.bfloat16 not in types or devices.scatters_bfloat16())
 
     @property
     def by_rows(self) -> bool:
@@ -86,15 +98,12 @@ class _View:
         self.spec, self.config, self.inputs, self.ids = spec, spec.config, inputs, ids
         self.c, self.h = numbers or coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
         self.start, self.stop = spec.span or (0, self.config.shape[0] if self.config.shape else 1)
-        stored = self._read_weights()
-        stored = self._in_span(stored) if ids is None else sparse.take(stored, ids + self.start)
-        self.old, self.slots = {WEIGHTS: stored}, {}  # the first in the types in which they are stored
+        w, stored = self._own_rows(self._read_weights()), {}
         for slot in self.config.slots:
             value = self._read_slot(slot)
-            value = self.old[slot.name] = sparse.take(value, ids) if slot.per_row and ids is not None else value
-            self.slots[slot.name] = value if slot.dtype == tf.float64 else tf.cast(value, self.config.compute_dtype)
-        self.compensated = self.config.dtype in precision.HALF
-        self.w = precision.join(stored, self.slots[COMPENSATION]) if self.compensated else stored
+            stored[slot.name] = sparse.take(value, ids) if slot.per_row and ids is not None else value
+        self.old = {WEIGHTS: w, **stored}
+        self.w, self.slots = storage.widened(self.config, w, stored)
 
     def _read_weights(self) -> Tensor:
         return read(self.inputs.weights, self.config.dtype, self.config.shape)
@@ -103,43 +112,43 @@ class _View:
         shape = (self.stop - self.start, *slot.shape[1:]) if slot.per_row and self.spec.span else slot.shape
         return read(self.inputs.slots[slot.name], slot.dtype, shape)
 
-    def _in_span(self, whole: Tensor) -> Tensor:
+    def _own_rows(self, whole: Tensor) -> Tensor:
+        if self.ids is not None:
+            return sparse.take(whole, self.ids + self.start)
         return whole[self.start : self.stop] if self.spec.span else whole
 
     def dense_gradient(self) -> tuple[Tensor | None, Tensor | None]:
-        """The gradient of all rows, and the mask of those that may move, if not all may."""
+        """The gradient of these rows, and the mask of those that may move, if not all may."""
         g, listed = self.inputs.gradient, None
         if g is None:
             return None, None
         if isinstance(g, Rows):
             g = sparse.masked(g, self.config.shape, self.spec.mode)
         if isinstance(g, Masked):
-            g, listed = g.values, self._in_span(g.listed) > 0 if self.spec.lazy and not self.config.catch_up else None
-        return self._in_span(tf.cast(g, self.config.compute_dtype)), listed
+            g, listed = g.values, self._own_rows(g.listed) > 0 if self.spec.lazy and not self.config.catch_up else None
+        return tf.cast(self._own_rows(g), self.config.compute_dtype), listed
 
     def updated(self, g: Tensor | None, listed: Tensor | None = None) -> Result:
         """The new weights, and the slots that have changed."""
         return stages.update_parameter(self.config, self.w, g, self.slots, self.c, self.h, listed)
 
-    def rounded(self, w: Tensor | None, changed: State) -> Result:
-        """New values in the types in which they are stored. Weights that are None or unchanged come back as None."""
-        w, changed = None if w is self.w else w, dict(changed)
-        if self.compensated and w is not None:
-            w, changed[COMPENSATION] = precision.split(w, self.config.dtype)
-        for stream, slot in enumerate(self.config.slots):
-            if slot.name not in changed:
-                continue
-            value = changed[slot.name]
-            if slot.dtype == tf.bfloat16:
-                rows = tf.range(value.shape[0] if value.shape.rank else 1) if self.ids is None else self.ids
-                value = precision.round_stochastically(value, rows + self.start, self.c.t, stream)
-            changed[slot.name] = tf.cast(value, slot.dtype)
-        return w, changed
+    def rounded(self, w: Tensor | None, changed: State, listed: Tensor | None = None) -> Result:
+        """New values in the types in which they are stored. Weights that are None or unchanged come back as None.
+
+        `listed` is as for `updated`.
+        """
+        w, new = storage.rounded(self.config, None if w is self.w else w, changed, (self.ids, self.start), self.c.t)
+        # Encoding a block again could change it.
+        coded = [x.name for x in self.config.quantized if x.per_row and x.name in new and listed is not None]
+        return w, {**new, **{x: tf.where(stages.by_row(listed, new[x]), new[x], self.old[x]) for x in coded}}
 
     def _in_place(self, w: Tensor | None, changed: State) -> Result:
         """The same values, computed so that XLA overwrites the old ones without copying them first."""
         new = {**({} if w is None else {WEIGHTS: w}), **changed}
-        old = {name: x for name, x in self.old.items() if x.shape.rank != 0}
+        # Codes that follow from their old values need not wait, since XLA keeps what it has decoded. Waiting is slow.
+        coded = [slot.name for slot in self.config.quantized]
+        coded = [name for name in coded if name in new and self.old[name].name in dataflow.ancestors(new[name])]
+        old = {name: x for name, x in self.old.items() if x.shape.rank != 0 and name not in coded}
         large = {name: x for name, x in new.items() if name in old and x is not old[name]}
         in_tiles = self.spec.tile and len(large) > 1 and tiles.tiled(old, large, self.inputs.gradient, self.spec.tile)
         new.update(in_tiles or dataflow.ordered(old, large, self.c.t))
@@ -148,7 +157,7 @@ class _View:
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
         """Writes `rounded` values, except the weights of a shard, which it returns."""
         catches_up = self.config.catch_up and self.ids is not None  # `CatchUp` has put its writes in order
-        if self.spec.mode.runs_as == "xla" and self.spec.mode.cpu and not catches_up:
+        if self.spec.orders_writes and not catches_up:
             w, changed = self._in_place(w, changed)
         for slot in self.config.slots:
             if slot.name in changed:
@@ -177,7 +186,7 @@ class _View:
 def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
     """One update step of one variable."""
     inputs = KernelInputs.unflatten(spec, tensors)
-    if spec.in_chunks:
+    if spec.listed_in_chunks:
         assert isinstance(inputs.gradient, Rows)
         sparse.for_each_chunk(
             inputs.gradient, spec.config.shape, lambda rows: _update_by_rows(spec, inputs._replace(gradient=rows))
@@ -185,13 +194,36 @@ def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
         return KernelOutputs([])
     if spec.by_rows:
         return _catch_up_and_update(spec, inputs) if spec.config.catch_up else _update_by_rows(spec, inputs)
+    if spec.chunk_rows:
+        _update_all_in_chunks(spec, inputs, _View.dense_gradient)
+        return KernelOutputs([])
     view = _View(spec, inputs)
     g, listed = view.dense_gradient()
     # In a step that XLA compiles whole, the writes must wait for the refresh, which reads the old slots.
-    if g is not None and REFRESH_IN in view.slots:
+    if g is not None and REFRESH_IN in view.slots and spec.orders_writes:
         g = tf.where(dataflow.never(view.c.t, [view.slots[REFRESH_IN]]), tf.zeros_like(g), g)
     w, changed = view.updated(g, listed)
-    return KernelOutputs(view.store(*view.rounded(w, changed)), view.squared_norms(w))
+    return KernelOutputs(view.store(*view.rounded(w, changed, listed)), view.squared_norms(w))
+
+
+def _update_all_in_chunks(
+    spec: KernelSpec, inputs: KernelInputs, gradient: Callable[[_View], tuple[Tensor | None, Tensor | None]]
+) -> None:
+    """For quantized state, which XLA's CPU compiler would otherwise hold in float32 for the whole tensor."""
+    assert spec.chunk_rows
+    rows, size = spec.config.shape[0], spec.chunk_rows
+    numbers = coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
+
+    def turn(start: Tensor) -> list[Tensor]:
+        view = _View(spec, inputs, sparse.within(start + tf.range(size), 0, rows), numbers)
+        g, listed = gradient(view)
+        w, changed = view.rounded(*view.updated(g, listed), listed)
+        shared = [slot.name for slot in spec.config.slots if slot.name in changed and not slot.per_row]
+        in_last_chunk = {name: tf.where(start + size >= rows, changed[name], view.old[name]) for name in shared}
+        view.store(w, {**changed, **in_last_chunk})
+        return [start + size]
+
+    tf.while_loop(lambda start: start < rows, turn, [0])
 
 
 def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
@@ -202,6 +234,9 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
     new = rows.rounded(w, changed)
 
     def move_all_rows() -> None:
+        if spec.chunk_rows:
+            _update_all_in_chunks(spec, inputs, lambda view: (tf.zeros_like(view.w), None))
+            return
         view = _View(spec, inputs, numbers=(rows.c, rows.h))
         view.store(*view.rounded(*view.updated(tf.zeros_like(view.w))))
 
@@ -235,9 +270,10 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
         return view.store(*view.rounded(w, state)), tf.reshape(w, [-1])[0]
 
     def chunk(start: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-        return start + CHUNK, catch_up(sparse.within(start + tf.range(CHUNK, dtype=tf.int64), 0, rows))[1]
+        ids = sparse.within(start + tf.range(CATCH_UP_ROWS, dtype=tf.int64), 0, rows)
+        return start + CATCH_UP_ROWS, catch_up(ids)[1]
 
-    if spec.sharded or spec.mode.runs_as != "xla" or not spec.mode.cpu or rows <= CHUNK:
+    if not spec.may_use_chunks or rows <= CATCH_UP_ROWS:
         weights, done = catch_up(None)
     else:
         first = tf.zeros((), tf.int64), tf.zeros((), spec.config.compute_dtype)

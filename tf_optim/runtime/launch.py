@@ -10,7 +10,8 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -100,7 +101,8 @@ def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode) 
     return _traced(body, static, _signature(tensors), mode)(*tensors)
 
 
-class Job(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Job:
     """One tensor's share of a launch."""
 
     static: Hashable
@@ -111,9 +113,13 @@ class Job(NamedTuple):
     owner: int | None = None  # of a shard: its replica, which may be another worker's
     any_shape: bool = False  # one trace serves all shapes of the last tensor
 
+    @functools.cached_property
+    def exact_signature(self) -> Signature:
+        return _signature(self.tensors)
+
     @property
     def signature(self) -> Signature:
-        *others, last = _signature(self.tensors)
+        *others, last = self.exact_signature
         return (*others, (last[0], None) if self.any_shape else last)
 
 
@@ -139,7 +145,7 @@ def _launches(jobs: Sequence[Job]) -> list[list[int]]:
     """Like jobs fill launches that share one kernel. What is left over goes in mixed ones."""
     kinds: dict[Hashable, list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
-        kinds[job.static, job.device, _signature(job.tensors)].append(index)
+        kinds[job.static, job.device, job.exact_signature].append(index)
     launches: list[list[int]] = []
     filling: dict[str, list[int]] = {}
     for indices in kinds.values():

@@ -44,7 +44,9 @@ def largest_tiled(weights: int) -> int:
 @functools.cache
 def tile_size(weights: int) -> int | None:
     """The divisor of `weights` that is nearest to `TILE`. None if that is far off, or the tensor is small."""
-    divisors = [each for each in range(TILE // 8, TILE * 4) if weights >= TILED_FROM and weights % each == 0]
+    if weights < TILED_FROM:
+        return None
+    divisors = [each for each in range(TILE // 8, TILE * 4) if weights % each == 0]
     return min(divisors, key=lambda each: max(each / TILE, TILE / each), default=None)
 
 

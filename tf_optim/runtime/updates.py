@@ -76,7 +76,7 @@ class UpdateStep:
                     with tf.device(job.device):
                         due = read(countdown, slots[REFRESH_IN].value.dtype, ()) <= 0
                         due = due & self._used[parameter] if parameter in self._used else due
-                    by_device.setdefault(job.device, []).append((due, job._replace(mode=job.mode.uncompiled)))
+                    by_device.setdefault(job.device, []).append((due, replace(job, mode=job.mode.uncompiled)))
         for device, refreshes in by_device.items():
             with tf.device(device):
                 when(tf.reduce_any([due for due, _ in refreshes]), _refresh)(refreshes)

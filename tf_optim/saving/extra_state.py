@@ -101,7 +101,7 @@ def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState
         warnings.warn(
             f"The saved optimizer had state for {count} variables, and only {found} have been loaded. To resume "
             "training, give the layers their saved names, call `optimizer.build(model.trainable_variables)`, and load "
-            "again. Sharded state also needs the same number of replicas.",
+            "again. Sharded state also needs the same number of replicas, and int8 state the same `state_dtype`.",
             stacklevel=3,
         )
     elif count and others:

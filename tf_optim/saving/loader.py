@@ -18,7 +18,9 @@ from ..state.parameter_state import ParameterState, WeightBackup
 from ..state.settings import change_settings
 from ..structure.identity import fingerprint
 from ..update.config import SlotSpec
+from ..update.quantization import without_scales
 from . import views
+from .conversion import converted
 from .migration import limit_first_steps, migrate
 from .saver import deferred_record
 from .snapshot import Record, SavedState, Snapshot
@@ -146,13 +148,15 @@ def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
 
 def write_record(target: ParameterState, record: Record, steps: int) -> None:
     """One array at a time. Call it detached."""
-    for name, slot in target.specs.items():
+    for name, slot in without_scales(target.specs).items():
         if name == LISTED and name not in record.slots:  # rows that were accumulated without a mask all count
             target.write(name, 1.0)
         elif name not in record.slots:  # it was saved without `catch_up`, so no row is behind
             target.write(name, slot.initial)
-        else:  # TensorFlow copies a NumPy array before it makes a tensor of it, but not what `__array__` gives
-            target.write(name, tf.convert_to_tensor(record.slots[name]))
+        else:
+            values = converted(record.slots, name, target.specs)
+            for stored in list(values):
+                target.write(stored, values.pop(stored))  # freed before the next is read
     target.first_step, target.last_step = record.first_step, None if record.last_step == steps else record.last_step
     target.backup = _backup(record, steps)
 
@@ -163,7 +167,7 @@ def _backup(record: Record, steps: int) -> WeightBackup | None:
 
 
 def _stored_type(name: str) -> tf.DType:
-    return tf.as_dtype(name if "float" in name else "float64")
+    return tf.as_dtype(name if "float" in name or name == "int8" else "float64")
 
 
 def _deferred(state: OptimizerState, record: Record, steps: int, unverified: bool) -> DeferredParameter:

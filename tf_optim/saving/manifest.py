@@ -16,7 +16,7 @@ LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 350
 ROUNDING = 1e-6  # by which a rate that was decayed to 0 with `assign` may end below it
 WHAT = "The manifest of the saved optimizer state"
 
-PackedType: TypeAlias = Literal["int64", "float16", "bfloat16", "float32", "float64"]
+PackedType: TypeAlias = Literal["int64", "float16", "bfloat16", "float32", "float64", "int8"]
 PACKED_TYPES: tuple[str, ...] = get_args(PackedType)
 INTEGER_TYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 ARRAY_TYPES = (*PACKED_TYPES, *INTEGER_TYPES)

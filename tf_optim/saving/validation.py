@@ -15,6 +15,7 @@ from ..state.parameter import Parameter
 from ..structure.identity import Identity, identify
 from ..structure.matching import match
 from ..update import history
+from ..update.quantization import SCALES, is_quantized, scales_shape, without_scales
 from .snapshot import Record, Snapshot
 
 AFRESH = "To start afresh from these weights, load them before `compile`, or call `optimizer.reset_state()`."
@@ -37,6 +38,7 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
         path = record.identity.path
         if record.identity.trainable and record.algorithm not in algorithms:
             raise _mismatch(f"It has {record.algorithm}'s state for {path}, but no group here has that algorithm.")
+        _check_scales(record)
         for name, step in (("first_step", record.first_step), ("last_step", record.last_step)):
             if step is not None and step > steps:
                 raise _mismatch(f"The `{name}` of {path} is {step}, after {steps} steps in all.")
@@ -46,6 +48,17 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
     needed = (x for algorithm, own in state.shared_scalars.items() if algorithm.name in used for x in own.values())
     if missing := [x.name for x in needed if x.name not in snapshot.scalars and not x.appended]:
         raise _mismatch(f"It lacks the scalars {missing}.")
+
+
+def _check_scales(record: Record) -> None:
+    for name, codes in record.slots.items():
+        if is_quantized(codes):
+            scales, shapes = record.slots.get(name + SCALES), [scales_shape(codes.shape, x) for x in (True, False)]
+            if scales is None or scales.shape not in shapes or "float" not in scales.dtype or 0 in codes.shape:
+                raise ValueError(
+                    f"The saved optimizer state is damaged: the int8 slot {name!r} of {record.identity.path} needs "
+                    f"{name + SCALES!r}, of floats in the shape {shapes[0]} or {shapes[1]}."
+                )
 
 
 def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict: bool) -> dict[int, int]:
@@ -83,8 +96,10 @@ def check_backup(parameter: Parameter, record: Record) -> None:
 
 def _slot_shapes(parameter: Parameter, record: Record) -> tuple[dict[str, Shape], dict[str, Shape]]:
     """The needed ones and the saved ones."""
-    needed = {slot.name: slot.shape for slot in parameter.specs}
-    saved = {name: tuple(value.shape) for name, value in record.slots.items()}
+    needed, saved = (
+        {name: tuple(slot.shape) for name, slot in without_scales(slots).items()}
+        for slots in ({slot.name: slot for slot in parameter.specs}, record.slots)
+    )
     if LISTED not in needed.keys() & saved.keys():  # the mask comes and goes with `lazy`
         needed.pop(LISTED, None)
         saved.pop(LISTED, None)

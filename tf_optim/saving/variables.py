@@ -132,7 +132,8 @@ class VariableList:
                 state.set_first_step(own, step)
                 self._assigned.add(own)
 
-        # Slots that are split otherwise have other paths. This one then differs too, so that the loss is noticed.
+        # Slots that are split or quantized have other paths. This one then differs too, so that a loss is noticed.
         shards = len(parameter.state.all_shards)
-        name = valid_name(f"{path}_first_step" if shards == 1 else f"{path}_in_{shards}_shards_first_step")
+        quantized = any(slot.quantized for slot in parameter.state.specs.values())
+        name = valid_name(path + f"_in_{shards}_shards" * (shards > 1) + "_in_int8" * quantized + "_first_step")
         return _View(name, lambda: min(getattr(owner(), "first_step", 0), state.steps), write)

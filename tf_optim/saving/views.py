@@ -14,6 +14,7 @@ from ..groups import Assignment
 from ..parameter_info import HEAD
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
+from ..update.quantization import without_scales
 from .snapshot import Record, Snapshot
 from .validation import slots_fit
 
@@ -78,7 +79,10 @@ def in_released_views(state: OptimizerState, present: Snapshot, slots: Sequence[
     records, start = list(present.records), 0
     for index, parameter in enumerate(state.parameters.values()):
         assignment = state.groups.assignments.of(parameter.variable)
-        options = [new.specs for _, new in candidates(state, parameter, assignment, None, None)]
+        options = [
+            without_scales({spec.name: spec for spec in new.specs}).values()
+            for _, new in candidates(state, parameter, assignment, None, None)
+        ]
         for specs in sorted(options, key=len, reverse=True) if parameter.config.rule.specialize else ():
             arrays = dict(zip((spec.name for spec in specs), slots[start:], strict=False))
             # Only its signs tell the next variable's momentum from this one's second moment.
@@ -87,5 +91,5 @@ def in_released_views(state: OptimizerState, present: Snapshot, slots: Sequence[
             ):
                 records[index] = replace(records[index], slots=arrays, kind=None, axes=None)
                 break
-        start += len(records[index].slots)
+        start += len(without_scales(records[index].slots))
     return replace(present, records=records)

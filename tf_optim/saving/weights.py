@@ -11,6 +11,7 @@ import numpy as np
 
 from ..arguments import STEPS
 from ..state.optimizer_state import OptimizerState
+from ..update.quantization import SCALES, without_scales
 from . import extra_state, loader, saver, views
 from .manifest import parse
 from .snapshot import SavedState, Snapshot
@@ -74,7 +75,21 @@ def _by_position(state: OptimizerState, values: list[Any]) -> tuple[SavedState, 
             raise error from None
 
 
+def _with_scales_of(present: Snapshot, slots: Sequence[Any]) -> Snapshot:
+    """`present` with scales after each slot that is int8 in the list, which may be of another `state_dtype`."""
+    records, place = [], 0
+    for record in present.records:
+        own = {}
+        for name, value in without_scales(record.slots).items():
+            own[name], place = value, place + 1
+            if place < len(slots) and slots[place - 1].dtype == np.int8:
+                own[name + SCALES], place = slots[place], place + 1
+        records.append(replace(record, slots=own))
+    return replace(present, records=records)
+
+
 def _in_layout_of(state: OptimizerState, present: Snapshot, values: list[Any]) -> tuple[SavedState, Snapshot | None]:
+    present = _with_scales_of(present, values[len(state.scalar_names[0]) :])
     (names, later), arrays, count = _names(state, present), present.arrays(), len(present.records)
     first_steps = [f"first_step.{index}" for index in range(count)]
     arrays.update(dict.fromkeys(first_steps, np.zeros(())))

@@ -15,7 +15,7 @@ from ..rule import Shape, Tensor
 from ..scopes import Strategy, local_replicas, scope, spans_workers
 from ..update.config import SlotSpec
 from .listed_rows import LISTED, ListedRows
-from .variables import new_variable
+from .variables import new_variable, without_broadcast
 
 ACCUMULATOR = "gradient_accumulator"
 WEIGHTS = "weights"  # in a backup
@@ -66,7 +66,9 @@ class ParameterState:
         def create(specs: Sequence[SlotSpec], shard: Shard) -> dict[str, keras.Variable]:
             variables = {}
             for slot in specs:
-                name, shape = f"{path}_{slot.name}" + (f"_{shard.owner}" if shard.span else ""), shard.shape_of(slot)
+                # A state tree goes by these names, and must not take codes for values.
+                name = f"{path}_{slot.name}" + "_codes" * slot.quantized + (f"_{shard.owner}" if shard.span else "")
+                shape = shard.shape_of(slot)
                 if slot.name == LISTED and slot in accumulators:
                     variables[slot.name] = ListedRows(name, shape[0], strategy)
                     continue
@@ -84,7 +86,7 @@ class ParameterState:
                 place = scope(None, strategy.extended.worker_devices[local.index(shard.owner)])
             else:
                 continue
-            with place:
+            with without_broadcast(), place:
                 self.shards[shard] = create(slots, shard)
         with scope(strategy, device):
             if strategy is not None and per_replica_accumulators:

@@ -93,6 +93,18 @@ def common_name() -> Any:
     return tf.variable_creator_scope(lambda create, **arguments: create(**{**arguments, "name": "optimizer_state/"}))
 
 
+def without_broadcast() -> Any:
+    """Enter it before a strategy's scope. `new_variable`s then start from their constant on each worker.
+
+    Otherwise the first worker broadcasts the initial value, which TensorFlow cannot do for int8 or bfloat16.
+    """
+
+    def create_locally(create: Callable[..., tf.Variable], constant: Any = None, **arguments: Any) -> tf.Variable:
+        return create(**{**arguments, "initial_value": constant or arguments["initial_value"]})
+
+    return tf.variable_creator_scope(create_locally)
+
+
 def valid_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip("_-")
 
@@ -100,9 +112,13 @@ def valid_name(name: str) -> str:
 def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
     """State is created detached, so that no trace owns it and no scope of the caller's places it."""
     kind = keras.Variable if shape else _Float64 if dtype == tf.float64 else _Scalar
-    with common_name():
+
+    def constant() -> tf.Tensor:
+        return tf.fill(shape, tf.constant(initial, dtype))
+
+    with common_name(), tf.variable_creator_scope(lambda create, **arguments: create(**arguments, constant=constant)):
         return kind(
-            lambda shape, dtype: tf.fill(shape, tf.constant(initial, dtype)),
+            lambda shape, dtype: constant(),
             shape=shape,
             dtype=dtype.name,
             trainable=False,

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ..rule import ParameterInfo, Rule, Settings, Shape, Slot
-from . import averaging, history, lookahead
+from . import averaging, history, lookahead, quantization
 from .algorithm import Algorithm
 from .precision import COMPENSATION, HALF, compute_dtype
 
 ANY_SHAPE: Any = None
+NARROW_ROW = 4  # values; a scale for each row of so few costs as much as int8 saves over bfloat16
+IN_CHUNKS_FROM = 1 << 18  # weights; a larger tensor is worth updating a few rows at a time
+_COMPENSATION_SLOT = Slot(COMPENSATION, exact=True)
 
 
 class SlotSpec(NamedTuple):
@@ -30,6 +33,23 @@ class SlotSpec(NamedTuple):
     @property
     def bytes(self) -> int:
         return int(math.prod(self.shape) * self.dtype.size)
+
+    @property
+    def quantized(self) -> bool:
+        return quantization.is_quantized(self)
+
+    @property
+    def scales(self) -> str:
+        """The name of the slot that goes with a `quantized` one."""
+        return self.name + quantization.SCALES
+
+    @property
+    def stored(self) -> tuple[SlotSpec, ...]:
+        """What holds it: itself, or its codes and their scales."""
+        if not self.quantized:
+            return (self,)
+        (code, scale), shape = quantization.constant(self.initial), quantization.scales_shape(self.shape, self.per_row)
+        return self._replace(initial=code), SlotSpec(self.scales, scale, shape, self.per_row, tf.float32)
 
 
 @dataclass(frozen=True)
@@ -54,6 +74,10 @@ class StaticConfig:
     ema_overwrite: bool = False
     catch_up: bool = False
 
+    def __post_init__(self) -> None:
+        if any(slot.quantized and not slot.per_row for slot in self.rule_slots):  # its blocks span rows
+            object.__setattr__(self, "rowwise", False)
+
     @cached_property
     def _hash(self) -> int:
         return hash(tuple(getattr(self, name) for name in self.__dataclass_fields__))
@@ -67,7 +91,13 @@ class StaticConfig:
 
     @cached_property
     def slots(self) -> tuple[SlotSpec, ...]:
-        return self.rule_slots + self.other_slots
+        """As they are stored."""
+        return tuple(part for slot in self.rule_slots for part in slot.stored) + self.other_slots
+
+    @cached_property
+    def quantized(self) -> tuple[SlotSpec, ...]:
+        """The slots that hold int8 codes, and those of their scales."""
+        return tuple(part for slot in self.rule_slots if slot.quantized for part in slot.stored)
 
     @cached_property
     def rule(self) -> Rule:
@@ -86,7 +116,7 @@ class StaticConfig:
     @cached_property
     def for_any_shape(self) -> StaticConfig | None:
         """The same without its shapes, if a dense step treats each weight alone. One trace then serves them all."""
-        simple = all(slot.shape in (self.shape, ()) and slot.dtype != tf.bfloat16 for slot in self.slots)
+        simple = all(slot.shape in (self.shape, ()) and slot.dtype.size >= 4 for slot in self.slots)
         if (
             not (self.shape and simple and self.rule.is_elementwise)
             or self.adaptive_clip
@@ -122,6 +152,18 @@ def _can_centralize(info: ParameterInfo) -> bool:
     return not info.is_bias_or_norm and math.prod(info.shape[axis] for axis in info.unit_axes) > 1
 
 
+def _in_eight_bits(slot: SlotSpec, quantizable: bool, info: ParameterInfo, lazy: bool) -> SlotSpec:
+    """A slot that is much smaller than its variable, or than a block, saves nothing and stays as it is."""
+    size, width = math.prod(slot.shape), math.prod(slot.shape[1:])
+    if size < max(quantization.BLOCK, math.prod(info.shape)):
+        return slot
+    # Rows that are narrower than a block share one, unless they must be updated apart.
+    by_rows = slot.per_row and (lazy or width >= quantization.BLOCK or (size >= IN_CHUNKS_FROM and width > NARROW_ROW))
+    if not quantizable or (by_rows and width <= NARROW_ROW):
+        return slot._replace(dtype=tf.bfloat16)
+    return slot._replace(dtype=tf.int8, per_row=by_rows)
+
+
 def make_config(
     algorithm: Algorithm, settings: Mapping[str, Any], info: ParameterInfo, dtype: tf.DType, constrained: bool = False
 ) -> StaticConfig:
@@ -130,19 +172,28 @@ def make_config(
     if rule.specialize:
         static.update(rule.specialize(h, info))
 
+    rule_slots = rule.slots(Settings(**{**settings, **static}), info.shape)
+    lazy = h.lazy or h.catch_up or rule.zero_gradient_is_noop({slot.name for slot in rule_slots})
+
     def settled(slot: Slot) -> SlotSpec:
-        stored = compute_dtype(dtype) if slot.exact or not h.state_dtype else tf.as_dtype(h.state_dtype)
         shape = info.shape if slot.shape is None else tuple(slot.shape)
-        return SlotSpec(
-            slot.name, slot.initial, shape, slot.per_row and bool(shape) and shape[:1] == info.shape[:1], stored
-        )
+        per_row = slot.per_row and bool(shape) and shape[:1] == info.shape[:1]
+        spec = SlotSpec(slot.name, slot.initial, shape, per_row, compute_dtype(dtype))
+        if h.state_dtype == "int8" and slot is _COMPENSATION_SLOT:
+            return spec._replace(dtype=tf.bfloat16)
+        if slot.exact or not h.state_dtype:
+            return spec
+        if h.state_dtype == "int8":
+            # Offsets are added to the weights, and what `evaluate` writes holds them.
+            quantizable = slot.quantizable and slot.name not in (*rule.offsets, *rule.evaluate_writes)
+            return _in_eight_bits(spec, quantizable, info, lazy)
+        return spec._replace(dtype=tf.as_dtype(h.state_dtype))
 
     average = averaging.is_on(settings)
-    rule_slots = rule.slots(Settings(**{**settings, **static}), info.shape)
     other_slots = [
         *(averaging.SLOTS if average else ()),
         *(lookahead.SLOTS if h.lookahead_steps else ()),
-        *([Slot(COMPENSATION, exact=True)] if dtype in HALF else ()),
+        *([_COMPENSATION_SLOT] if dtype in HALF else ()),
     ]
     adaptive_clip = h.adaptive_clip is not None and not info.is_bias_or_norm
     centralize = h.grad_centralization and _can_centralize(info)

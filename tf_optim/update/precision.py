@@ -34,10 +34,21 @@ def join(stored: Tensor, compensation: Tensor) -> Tensor:
     return tf.where(tf.equal(tf.cast(_round(exact, stored.dtype), tf.float32), wide), exact, wide)
 
 
-def split(exact: Tensor, dtype: tf.DType) -> tuple[Tensor, Tensor]:
-    """The inverse of `join`."""
+def split(exact: Tensor, dtype: tf.DType, random: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The inverse of `join`. Given `random_bits`, the compensation is bfloat16.
+
+    It is the sum that is then rounded, to 16 significant bits. A compensation that was rounded itself could reach
+    halfway to the next weight, and `join` would drop it.
+    """
+    if random is not None:
+        exact = tf.bitcast(tf.bitwise.left_shift(_high_bits(exact, random, 8), 8), tf.float32)
     stored = _round(exact, dtype)
-    return stored, exact - tf.cast(stored, tf.float32)
+    rest = exact - tf.cast(stored, tf.float32)
+    return stored, rest if random is None else _as_bfloat16(tf.bitwise.right_shift(tf.bitcast(rest, tf.uint32), 16))
+
+
+def _as_bfloat16(bits: Tensor) -> Tensor:
+    return tf.bitcast(tf.cast(bits, tf.uint16), tf.bfloat16)
 
 
 def add_unbiased(x: Tensor, increment: Tensor, step: Tensor) -> Tensor:
@@ -62,19 +73,26 @@ def _mix(x: Tensor) -> Tensor:
     return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, 16))
 
 
-def round_stochastically(x: Tensor, rows: Tensor, step: Tensor, stream: int) -> Tensor:
-    """`x` in bfloat16, rounded up or down so that the expected value is `x`.
+def random_bits(x: Tensor, rows: Tensor, step: Tensor, stream: int) -> Tensor:
+    """A uint32 for each element of `x`, whose rows are numbered by `rows`.
 
-    The noise is a hash of the element's place, the step and `stream`. It needs no state, so it is the same
-    on every replica, after a resume, and for a row updated alone. `rows` numbers the rows of `x`.
+    It is a hash of the element's place, the step and `stream`. It needs no state, so it is the same on every replica,
+    after a resume, and for a row updated alone.
     """
-    x = tf.cast(x, tf.float32)
     tail = tuple(x.shape[1:])
     width = math.prod(tail)
     starts = tf.reshape(tf.cast(rows, tf.uint32), (-1, *[1] * len(tail)) if x.shape.rank else ())
     seed = _mix(tf.cast(step, tf.uint32) * 16 + stream)
     # The seed goes in first, or the compiler keeps all the places as a constant, twice the size of the result.
-    place = seed + starts * tf.constant(width, tf.uint32) + tf.cast(tf.reshape(tf.range(width), tail), tf.uint32)
-    noise = tf.bitwise.right_shift(_mix(place), 16)
-    bits = tf.bitcast(x, tf.uint32) + tf.where(tf.math.is_finite(x), noise, tf.constant(0, tf.uint32))
-    return tf.bitcast(tf.cast(tf.bitwise.right_shift(bits, 16), tf.uint16), tf.bfloat16)
+    return _mix(seed + starts * tf.constant(width, tf.uint32) + tf.cast(tf.reshape(tf.range(width), tail), tf.uint32))
+
+
+def _high_bits(x: Tensor, random: Tensor, dropped: int) -> Tensor:
+    """Those of float32 `x`, rounded up or down so that the expected value is `x`."""
+    noise = tf.where(tf.math.is_finite(x), tf.bitwise.right_shift(random, 32 - dropped), tf.constant(0, tf.uint32))
+    return tf.bitwise.right_shift(tf.bitcast(x, tf.uint32) + noise, dropped)
+
+
+def round_stochastically(x: Tensor, random: Tensor) -> Tensor:
+    """`x` in bfloat16, by the noise of `random_bits`."""
+    return _as_bfloat16(_high_bits(tf.cast(x, tf.float32), random, 16))
