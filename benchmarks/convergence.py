@@ -1,227 +1,207 @@
-"""Steps and seconds to the validation loss at which a tuned `keras.optimizers.AdamW` ends.
+"""The shortest complete schedule with which each optimizer reaches the final loss of Keras's tuned AdamW.
 
-Every optimizer gets the same budget: four runs that search its rate in factors of 3, on seed 0. The best rate
-is then run on two more seeds. Nothing else is tuned. All share one schedule (5% warm-up, then constant, then a
-linear fall over the last 30%), except that schedule-free AdamW keeps its rate after the warm-up.
-
-Much of the loss goes in the final fall, so a run that passes the target early had more steps to spare than its
-curve shows. Those are run once more, at the same rate, with the whole schedule shrunk to 60% of the steps.
+docs/benchmarks.md describes the method. Runs are single-threaded, one on each core, and only the steps' times at the
+end need an idle machine. Finished runs are kept in `--cache`: start it again to go on, and empty that folder after
+changing the library or a task.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import json
-import math
+import bisect
+import itertools
+import os
 import statistics
 import sys
-from collections.abc import Callable
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import timing  # isort: skip  (first: it quiets TensorFlow)
-import keras
-import numpy as np
-import tensorflow as tf
-from workloads import language_model
+import joblib
+import training
+from matplotlib.figure import Figure
+from training import BASELINE, Settings
 
-import tf_optim
+Loss = Callable[[str, str, Settings, float, int], float]  # `training.final_loss`, with a cache
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import real_data
-from train_cnn import lenet
-
-TRIALS, SEEDS, EVALUATIONS, DECAY = 4, 3, 20, 0.01
-SHORT = 0.6
-BASELINE = "keras AdamW"
-# The factory's name, the rate at which the search starts, and further arguments.
-OPTIMIZERS: dict[str, tuple[str, float, dict[str, Any]]] = {
-    BASELINE: ("", 3e-3, {}),
-    "AdamW, bfloat16 state": (
-        "adamw",
-        3e-3,
-        {"state_dtype": "bfloat16", "eps": 1e-7, "epsilon_after_correction": False},
-    ),
-    "Muon": ("muon", 3e-3, {"momentum": 0.95, "nesterov": True}),
-    "Soap": ("soap", 3e-3, {"max_precondition_dim": 512}),
-    "ScheduleFreeAdamW": ("schedulefreeadamw", 9e-3, {}),
-    "Prodigy": ("prodigy", 1.0, {}),
+SEEDS, PAIRED_SEEDS = (1, 2, 3), range(1, 7)  # tuning uses seed 0
+SHARES = [n / 40 for n in range(10, 41)]  # of the baseline's steps
+GRIDS: dict[str, Sequence[Any]] = {
+    "lr": [0.003 * 2**n for n in range(-4, 6)],
+    "weight_decay": [0.01, 0.03, 0.1, 0.3, 1.0, 3.0],
+    "warmup": [0.0, 0.02, 0.05, 0.1, 0.2, 0.4],
+    "cooldown": [0.15, 0.3, 0.6, 1.0],
+    "beta_1": [0.5, 0.7, 0.8, 0.9, 0.95, 0.98],
+    "momentum": [0.5, 0.7, 0.8, 0.9, 0.95, 0.98],
+    "beta_2": [0.8, 0.9, 0.95, 0.99, 0.999],
+    "embedding_lr_scale": [0.3, 1.0, 3.0, 10.0],
+    "head_lr_scale": [0.1, 0.3, 1.0, 3.0],
+    "precondition_frequency": [1, 3, 10, 30],
+}
+# Where each search starts. It takes the settings that have a grid in this order.
+_ADAM = {"lr": 0.003, "warmup": 0.05, "weight_decay": 0.1, "beta_2": 0.99, "beta_1": 0.9}
+STARTS: dict[str, Settings] = {
+    BASELINE: {**_ADAM, "cooldown": 0.3},
+    "Muon": {
+        "lr": 0.012,
+        "momentum": 0.9,
+        "weight_decay": 0.1,
+        "warmup": 0.05,
+        "embedding_lr_scale": 1.0,
+        "head_lr_scale": 1.0,
+        "cooldown": 0.3,
+        "beta_2": 0.99,
+        "nesterov": True,
+    },
+    "Soap": {**_ADAM, "lr": 0.012, "cooldown": 0.3, "precondition_frequency": 3, "max_precondition_dim": 512},
+    "ScheduleFreeAdamW": {**_ADAM, "lr": 0.012},
 }
 
 
-class Task(NamedTuple):
-    model: Callable[[], keras.Model]
-    batch: Callable[[np.random.Generator], tuple[np.ndarray, np.ndarray]]
-    validation: tuple[np.ndarray, np.ndarray]
-    steps: int
-    jit_compile: bool  # of the model's own passes, whichever is faster; never of Keras's optimizer
+class Study(NamedTuple):
+    trials: int  # for each optimizer
+    tuned_at: float  # the contenders' share of the steps in their trials
+    optimizers: Sequence[str] = tuple(STARTS)
+    starts_from: str | None = None  # the task whose best settings the search starts with
+    state_types: bool = True
 
 
-def language(_: argparse.Namespace) -> Task:
-    """A character model of the standard library, with every tenth file held out."""
-    files, length = list(real_data.standard_library().values()), 32
-    texts = ["".join(text for i, text in enumerate(files) if (i % 10 == 0) == held) for held in (False, True)]
-    train, held_out = (np.frombuffer(text.encode("ascii", "replace"), np.uint8).astype("int32") for text in texts)
-
-    def windows(text: np.ndarray, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = text[rng.integers(len(text) - length, size=(count, 1)) + np.arange(length + 1)]
-        return rows[:, :-1], rows[:, 1:]
-
-    validation = windows(held_out, np.random.default_rng(0), 256)
-    return Task(lambda: language_model(128, length, 64, 2), lambda rng: windows(train, rng, 48), validation, 400, True)
+STUDIES = {
+    "language": Study(24, 0.5),
+    "larger language": Study(8, 0.5, (BASELINE, "Muon"), starts_from="language", state_types=False),
+    "images": Study(12, 0.75),
+}
 
 
-def images(arguments: argparse.Namespace) -> Task:
-    """LeNet on Fashion-MNIST, with the last 1,000 training images held out."""
-    (x, y), _ = real_data.fashion_mnist(arguments.fashion_mnist)
-
-    def batch(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        picks = rng.integers(len(x) - 1000, size=64)
-        return x[picks], y[picks]
-
-    return Task(lambda: lenet((28, 28, 1), 10), batch, (x[-1000:], y[-1000:]), 300, False)
+class Result(NamedTuple):
+    settings: Settings
+    losses: dict[float, list[float]]  # by share of the steps, for each seed
+    share: float | None  # the least that reaches the target
 
 
-class Trainer:
-    """One model, optimizer and traced step, reset for each run."""
+def coordinate_search(loss: Callable[[Settings], float], start: Settings, trials: int) -> Settings:
+    """Moves one setting at a time along its grid for as long as the loss falls, until the trials are spent."""
+    best, tried = dict(start), {tuple(start.values()): loss(start)}
 
-    def __init__(self, task: Task, name: str) -> None:
-        self.task, self.model, self.peak = task, task.model(), tf.Variable(0.0, dtype=tf.float64)
-        self.share = tf.Variable(1.0, dtype=tf.float64)
-        self.averaging, variables = name == "ScheduleFreeAdamW", self.model.trainable_variables
-        shape = tf_optim.schedules.WarmupStableDecay(
-            1.0, task.steps, task.steps // 20, 3 * task.steps // 10, end_rate=float(self.averaging)
-        )
+    def improves(key: str, way: int) -> bool:
+        place = GRIDS[key].index(best[key]) + way
+        if not 0 <= place < len(GRIDS[key]):
+            return False
+        point = tuple({**best, key: GRIDS[key][place]}.values())
+        if point not in tried and len(tried) < trials:
+            tried[point] = loss(dict(zip(best, point, strict=True)))
+        if better := point in tried and tried[point] < tried[tuple(best.values())]:
+            best[key] = GRIDS[key][place]
+        return better
 
-        def rate() -> tf.Tensor:
-            return self.peak * shape(tf.cast(self.optimizer.iterations, tf.float64) / self.share)
-
-        if name == BASELINE:
-            self.optimizer = keras.optimizers.AdamW(rate, DECAY, global_clipnorm=1.0)
-            self.optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-        else:
-            kind, _, options = OPTIMIZERS[name]
-            self.optimizer = tf_optim.create_optimizer(self.model, kind, rate, DECAY, global_clipnorm=1.0, **options)
-        self.optimizer.build(variables)
-
-        def loss(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, self.model(x)))
-
-        @tf.function(jit_compile=task.jit_compile, autograph=False)
-        def gradients(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
-            with tf.GradientTape() as tape:
-                value = loss(x, y)
-            return [tf.convert_to_tensor(g) for g in tape.gradient(value, variables)]
-
-        self.loss = tf.function(loss, jit_compile=task.jit_compile, autograph=False)
-        self.step = tf.function(lambda x, y: self.optimizer.apply(gradients(x, y), variables), autograph=False)
-        self.step(*task.batch(np.random.default_rng(0)))  # compiling is not part of a run's time
-
-    def run(self, rate: float, seed: int, share: float = 1.0) -> dict[str, list[float]]:
-        keras.utils.set_random_seed(seed)
-        self.model.set_weights(self.task.model().get_weights())
-        if isinstance(self.optimizer, tf_optim.Optimizer):
-            self.optimizer.reset_state()
-        else:
-            self.optimizer.set_weights([np.zeros(v.shape) for v in self.optimizer.variables])
-        self.peak.assign(rate)
-        self.share.assign(share)
-        rng, elapsed = np.random.default_rng(seed), 0.0
-        curve: dict[str, list[float]] = {"steps": [], "seconds": [], "loss": []}
-        for step in range(1, round(share * self.task.steps) + 1):
-            batch = self.task.batch(rng)
-            elapsed += timing.seconds(lambda batch=batch: self.step(*batch))
-            if step % (self.task.steps // EVALUATIONS) == 0:
-                with self.optimizer.averaged_weights() if self.averaging else contextlib.nullcontext():
-                    loss = float(self.loss(*self.task.validation))
-                for key, value in zip(curve, (step, elapsed, loss if math.isfinite(loss) else math.inf), strict=True):
-                    curve[key].append(value)
-        return curve
+    before = None
+    while best != before:
+        before = dict(best)
+        for key, way in itertools.product([key for key in best if key in GRIDS], (1, -1)):
+            while improves(key, way):
+                pass
+    return best
 
 
-def tune_and_repeat(task: Task, name: str) -> dict[str, Any]:
-    trainer, start, tried = Trainer(task, name), OPTIMIZERS[name][1], {}
-    best = power = 0
-    for _ in range(TRIALS):
-        tried[power] = trainer.run(start * 3.0**power, 0)
-        best = min(tried, key=lambda p: tried[p]["loss"][-1])
-        power = min((p for p in range(-TRIALS, TRIALS + 1) if p not in tried), key=lambda p: (abs(p - best), -p))
-    rate = start * 3.0**best
-    return {
-        "rate": rate,
-        "tried": {f"{start * 3.0**p:.3g}": tried[p]["loss"][-1] for p in sorted(tried)},
-        "runs": [tried[best], *(trainer.run(rate, seed) for seed in range(1, SEEDS))],
-    }
+def tuned(loss: Loss, title: str, name: str) -> Settings:
+    study = STUDIES[title]
+    start = tuned(loss, study.starts_from, name) if study.starts_from else STARTS[name]
+    start = {key: value for key, value in start.items() if key != "embedding_lr_scale" or title != "images"}
+    share = 1.0 if name == BASELINE else study.tuned_at
+    return coordinate_search(lambda settings: loss(title, name, settings, share, 0), start, study.trials)
 
 
-def mean_curve(result: dict[str, Any], key: str) -> np.ndarray:
-    return np.mean([run[key] for run in result["runs"]], 0)
+def shortest_schedule(loss: Loss, title: str, name: str, target: float | None = None) -> Result:
+    """By bisection on the mean of the seeds. Without a target: the baseline's full schedule."""
+    settings, losses = tuned(loss, title, name), {}
+
+    def reaches(share: float) -> bool:
+        losses[share] = [loss(title, name, settings, share, seed) for seed in SEEDS]
+        return target is None or statistics.mean(losses[share]) <= target
+
+    shares = [1.0] if target is None else SHARES
+    place = bisect.bisect_left(shares, True, key=reaches)
+    print(f"{title}, {name}: {settings}", file=sys.stderr, flush=True)
+    return Result(settings, losses, shares[place] if place < len(shares) else None)
 
 
-def final_loss(runs: list[dict[str, list[float]]]) -> str:
-    ends = [run["loss"][-1] for run in runs]
-    return f"{statistics.mean(ends):.3f} ± {statistics.stdev(ends):.3f}"
+def each(function: Callable[..., Any], cases: Sequence[Sequence[Any]]) -> list[Any]:
+    """On all cores. joblib limits each process's threads for other libraries, but not for TensorFlow."""
+    with timing.environment(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1"):
+        return list(joblib.Parallel(-1, batch_size=1)(joblib.delayed(function)(*case) for case in cases))
 
 
-def report(title: str, results: dict[str, Any]) -> None:
-    target, steps, seconds = (mean_curve(results[BASELINE], key)[-1] for key in ("loss", "steps", "seconds"))
-    rows = []
+def spread(values: Sequence[float], form: str = ".3f") -> str:
+    return f"{statistics.mean(values):{form}} ± {statistics.stdev(values):{form.lstrip('+')}}"
+
+
+def report(title: str, results: Mapping[str, Result]) -> None:
+    times = timing.in_new_process(training.step_times, title, {name: x.settings for name, x in results.items()})
+    steps, rows = training.TASKS[title]().steps, []
     for name, result in results.items():
-        loss = mean_curve(result, "loss")
-        reached = int(np.argmax(loss <= target)) if (loss <= target).any() else None
-        costs = [None] * 4
-        if reached is not None:
-            n, time = (float(mean_curve(result, key)[reached]) for key in ("steps", "seconds"))
-            costs = [int(n), n / steps, time, time / seconds]
-        short = final_loss(result["short"]) if "short" in result else None
-        rows.append([name, result["rate"], final_loss(result["runs"]), *costs, short])
-    header = ["Optimizer", "Best rate", "Final loss", "Steps to target", "÷ baseline", "Seconds", "÷ baseline"]
-    timing.print_table(title, [*header, f"Final loss in {SHORT:.0%} of the steps"], rows)
+        share = result.share
+        row = [name, spread(result.losses[share or 1.0]), share and round(share * steps), share]
+        for each_time in times.values():
+            row += [share and share * steps * each_time[name] / 1000]
+            row += [share and share * each_time[name] / each_time[BASELINE]]
+        rows.append(row)
+    seconds = [column for jit_compile in times for column in (f"Seconds, {jit_compile=}", "÷ baseline")]
+    timing.print_table(title, ["Optimizer", "Final loss", "Steps", "÷ baseline", *seconds], rows)
+    timing.print_table("Its settings", ["Optimizer", "Best"], [[name, x.settings] for name, x in results.items()])
 
 
-def draw(everything: dict[str, dict[str, Any]], path: str) -> None:
-    from matplotlib.figure import Figure  # noqa: PLC0415
+def compare_at_full_length(loss: Loss, title: str, baseline: Settings) -> None:
+    """What needs no tuning of its own: smaller state, and Prodigy. Each seed is paired with float32 state's."""
+    like_keras = {**baseline, "eps": 1e-7, "epsilon_after_correction": False}
+    cases = {f"AdamW, {x} state": ("AdamW", {**like_keras, "state_dtype": x}) for x in ("float32", "bfloat16", "int8")}
+    cases["Prodigy"] = ("Prodigy", {**baseline, "lr": 1.0})
+    losses = {name: each(loss, [(title, *case, 1.0, seed) for seed in PAIRED_SEEDS]) for name, case in cases.items()}
+    plain = losses["AdamW, float32 state"]
+    rows = [
+        [name, spread(own), spread([a / b - 1 for a, b in zip(own, plain, strict=True)], "+.2%")]
+        for name, own in losses.items()
+    ]
+    timing.print_table(f"{title}, all steps", ["Optimizer", "Final loss", "Against float32 state"], rows)
 
-    figure = Figure(figsize=(5 * len(everything), 3.6), layout="constrained")
+
+def draw(everything: Mapping[str, Mapping[str, Result]], path: str) -> None:
+    figure = Figure(figsize=(3.8 * len(everything), 3.4), layout="constrained")
     panels = figure.subplots(1, len(everything), squeeze=False)[0]
     for axes, (title, results) in zip(panels, everything.items(), strict=True):
+        axes.axhline(statistics.mean(results[BASELINE].losses[1.0]), color="C0", linestyle=":", linewidth=1)
         for name, result in results.items():
-            style = {"color": "black", "linewidth": 2} if name == BASELINE else {}
-            axes.plot(mean_curve(result, "steps"), mean_curve(result, "loss"), label=name, **style)
-        baseline = mean_curve(results[BASELINE], "loss")
-        axes.axhline(baseline[-1], color="black", linestyle=":", linewidth=1)
-        axes.set(title=title, xlabel="step", ylabel="validation loss, mean of 3 seeds")
-        axes.set_ylim(top=baseline[1])
+            shares, losses = zip(*sorted(result.losses.items()), strict=True)
+            means, deviations = ([of(x) for x in losses] for of in (statistics.mean, statistics.stdev))
+            axes.errorbar(shares, means, deviations, marker="o", markersize=3, label=name)
+        axes.set(title=title, xlabel="length of the schedule ÷ the baseline's", xlim=(SHARES[0], 1.05))
+    panels[0].set_ylabel("final validation loss")
     panels[0].legend(fontsize=8)
     figure.savefig(path, dpi=110)
 
 
-TASKS = {"language": language, "images": images}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--fashion-mnist", metavar="FOLDER", help="its IDX files; by default Keras downloads it")
-    parser.add_argument("--plot", help="draw the curves into this image")
-    parser.add_argument("--results", type=Path, help="a JSON file that keeps finished runs, to go on from")
+    parser.add_argument("--tasks", nargs="+", choices=list(STUDIES), default=list(STUDIES))
+    parser.add_argument("--fashion-mnist", metavar="FOLDER", default="", help="its IDX files; else Keras downloads it")
+    parser.add_argument("--plot", help="draw the losses into this image")
+    parser.add_argument("--cache", metavar="FOLDER", default="build/convergence")
     arguments = parser.parse_args()
+    os.environ["FASHION_MNIST"] = arguments.fashion_mnist  # for the processes that load it
+    warnings.filterwarnings("ignore", "A worker stopped")  # joblib replaces one that old traces have made large
     timing.print_machine()
-    kept = arguments.results
-    everything = json.loads(kept.read_text()) if kept and kept.exists() else {}
-    for title in arguments.tasks:
-        task, results = TASKS[title](arguments), everything.setdefault(title, {})
-        for name in OPTIMIZERS:
-            if name not in results:
-                results[name] = tune_and_repeat(task, name)
-                print(f"{title}, {name}: final loss by rate {results[name]['tried']}", file=sys.stderr, flush=True)
-            result, target = results[name], mean_curve(results[BASELINE], "loss")[-1]
-            if "short" not in result and mean_curve(result, "loss")[: -EVALUATIONS // 10].min() <= target:
-                trainer = Trainer(task, name)
-                result["short"] = [trainer.run(result["rate"], seed, SHORT) for seed in range(SEEDS)]
-            if kept:
-                kept.write_text(json.dumps(everything))
+    loss, titles = joblib.Memory(arguments.cache, verbose=0).cache(training.final_loss), arguments.tasks
+    pairs = [(title, name) for title in titles for name in STUDIES[title].optimizers]
+    each(tuned, [(loss, *pair) for pair in pairs])  # fills the cache
+    baselines = dict(zip(titles, each(shortest_schedule, [(loss, title, BASELINE) for title in titles]), strict=True))
+    everything = {title: {BASELINE: result} for title, result in baselines.items()}
+    cases = [(loss, t, name, statistics.mean(baselines[t].losses[1.0])) for t, name in pairs if name != BASELINE]
+    for (_, title, name, _), result in zip(cases, each(shortest_schedule, cases), strict=True):
+        everything[title][name] = result
+    for title in titles:
+        if STUDIES[title].state_types:
+            compare_at_full_length(loss, title, baselines[title].settings)
+    for title, results in everything.items():
         report(title, results)
     if arguments.plot:
         draw(everything, arguments.plot)

@@ -6,7 +6,6 @@ With no arguments it runs everything. The parts are: steps, eager, compiled, muo
 from __future__ import annotations
 
 import argparse
-import ctypes
 import gc
 import json
 import math
@@ -57,7 +56,7 @@ def steps(arguments: argparse.Namespace) -> None:
     rows, chart = [], {}
     for workload in arguments.workloads:
         for name in arguments.cases:
-            times = timing.in_new_process(__file__, "step", workload, name)
+            times = timing.in_new_process(time_case, workload, name)
             ratios = [times[key] / times["ours"] if key in times else None for key in (*CONTENDERS[1:], "least")]
             rows.append([workload, name, times["ours"], *ratios])
             print(f"{workload}, {name}: {json.dumps(times)}", file=sys.stderr)
@@ -106,7 +105,7 @@ def time_muon() -> dict[str, float]:
 
 
 def muon(_: argparse.Namespace) -> None:
-    times = timing.in_new_process(__file__, "muon")
+    times = timing.in_new_process(time_muon)
     rows = [[key, time, time / times["ours"]] for key, time in times.items()]
     timing.print_table("Muon's step on the six matrices of one transformer block.", ["", "ms", "÷ ours"], rows)
 
@@ -124,7 +123,7 @@ def time_tiles() -> dict[str, float]:
 def settings(_: argparse.Namespace) -> None:
     rows = []
     for environment in SETTINGS:
-        times = timing.in_new_process(__file__, "tiles", **environment)
+        times = timing.in_new_process(time_tiles, **environment)
         times["limit"] = contenders.memory_limit(ADAMW, times["limit"])
         label = " ".join(f"{name}={value}" for name, value in environment.items()) or "none"
         rows.append([label, times["ours"], *(times[key] / times["ours"] for key in ("no tiles", "all tiled", "limit"))])
@@ -136,8 +135,7 @@ def extra_memory(workload: str, name: str) -> float:
     shapes = WORKLOADS[workload]()
     step = tensorflow_step(LIBRARIES["ours"], CASES[name], shapes)
     step()
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or the step could hide in memory that was freed but kept
+    timing.release_free_memory()
     timing.forget_peak()
     before = timing.resident_bytes()
     for _ in range(3):
@@ -146,7 +144,7 @@ def extra_memory(workload: str, name: str) -> float:
 
 
 def memory(arguments: argparse.Namespace) -> None:
-    rows = [[name, timing.in_new_process(__file__, "memory", "transformer", name)] for name in arguments.cases]
+    rows = [[name, timing.in_new_process(extra_memory, "transformer", name)] for name in arguments.cases]
     timing.print_table("Peak memory during a step on the transformer.", ["Rule", "Extra, in largest tensors"], rows)
 
 
@@ -158,12 +156,6 @@ PARTS = {
     "settings": settings,
     "memory": memory,
 }
-CHILDREN = {
-    "step": time_case,
-    "muon": time_muon,
-    "tiles": time_tiles,
-    "memory": extra_memory,
-}
 
 
 def main() -> None:
@@ -172,11 +164,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--chart", help="draw AdamW's steps into this image")
-    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.child:
-        print(json.dumps(CHILDREN[arguments.child[0]](*arguments.child[1:])))
-        return
     timing.print_machine()
     for part in arguments.parts:
         PARTS[part](arguments)

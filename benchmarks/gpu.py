@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import subprocess
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,9 +72,9 @@ def benchmarks() -> Iterator[tuple[str, ...]]:
 
 def measure(case: tuple[str, ...]) -> tuple[bool, str]:
     try:
-        times = timing.in_new_process(__file__, *case)
-    except RuntimeError as error:
-        print(error, file=sys.stderr)
+        times = timing.in_new_process({"dense": dense, "table": table, "replicas": replicas}[case[0]], *case[1:])
+    except Exception:  # the report should have the other rows
+        traceback.print_exc()
         return False, "failed"
     ratio = f"; Keras ÷ ours {times['keras'] / times['ours']:.2f}" if "keras" in times else ""
     return True, f"{times['ours']:.3g} ms{ratio}"
@@ -84,12 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="run even if there is no GPU")
     parser.add_argument("--only", default="", help="the rows whose names contain this")
-    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.child:
-        children = {"dense": dense, "table": table, "replicas": replicas}
-        print(json.dumps(children[arguments.child[0]](*arguments.child[1:])))
-        return
     gpus = [tf.config.experimental.get_device_details(x).get("device_name", x.name) for x in timing.GPUS]
     if not gpus and not arguments.cpu:
         parser.exit(1, "TensorFlow finds no GPU. Check the driver, or pass --cpu.\n")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ def new_model(contender: str, tensors: int, built: bool) -> keras.Model:
     return model
 
 
-def child(action: str, contender: str, tensors: int, folder: Path) -> Any:
+def measure(action: str, contender: str, tensors: int, folder: Path) -> Any:
     """Megabytes above the resting level, which is that with the state in place; and seconds."""
     model = new_model(contender, tensors, built=action != ROUTES[2])
     checkpoint = tf.train.Checkpoint(weights=list(model.weights), optimizer=model.optimizer)
@@ -67,9 +66,9 @@ def main(counts: list[int]) -> None:
         found = {}
         for contender in OPTIMIZERS:
             with tempfile.TemporaryDirectory() as folder:
-                timing.in_new_process(__file__, "save", contender, tensors, folder)
+                timing.in_new_process(measure, "save", contender, tensors, Path(folder))
                 for route in (x for x in ROUTES if contender == "ours" or x != ROUTES[2]):  # Keras would skip it
-                    found[contender, route] = timing.in_new_process(__file__, route, contender, tensors, folder)
+                    found[contender, route] = timing.in_new_process(measure, route, contender, tensors, Path(folder))
         largest = STATE_BYTES / 2 / tensors / 2**20
         for route in ROUTES:
             (ours, seconds), (theirs, their_seconds) = found["ours", route], found.get(("keras", route), (None, None))
@@ -82,10 +81,4 @@ def main(counts: list[int]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, nargs="+", default=[32, 8], help="how many the weights are split into")
-    parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.child:
-        action, contender, tensors, folder = arguments.child
-        print(json.dumps(child(action, contender, int(tensors), Path(folder))))
-    else:
-        main(arguments.tensors)
+    main(parser.parse_args().tensors)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 from contenders import CASES, LIBRARIES, tensorflow_step
-from workloads import WORKLOADS, Shapes, language_model, small_shapes
+from training import transformer
+from workloads import WORKLOADS, Shapes, small_shapes
 
 
 class Fit(NamedTuple):
@@ -35,18 +35,18 @@ def two_layers() -> keras.Model:
 FITS = {
     "ResNet50, 32 images of 64×64": Fit(lambda: network("ResNet50"), 32, 5),
     "EfficientNetB0, 32 images of 64×64": Fit(lambda: network("EfficientNetB0"), 32, 6),
-    "Transformer, 23 M weights, 1,024 tokens": Fit(lambda: language_model(4096, 64, 512, 6), 16, 5),
-    "Transformer, 23 M weights, 64 tokens": Fit(lambda: language_model(4096, 16, 512, 6), 4, 12),
+    "Transformer, 23 M weights, 1,024 tokens": Fit(lambda: transformer(4096, 64, 512, 6), 16, 5),
+    "Transformer, 23 M weights, 64 tokens": Fit(lambda: transformer(4096, 16, 512, 6), 4, 12),
     "Two dense layers, 874 weights": Fit(two_layers, 32, 600),
 }
 
 
-def fit_step(name: str, jit_compile: str) -> dict[str, float]:
+def fit_step(name: str, jit_compile: bool) -> dict[str, float]:
     case, rng = FITS[name], np.random.default_rng(0)
     models = {key: case.model() for key in LIBRARIES}
     for key, model in models.items():
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(optimizer=LIBRARIES[key].AdamW(), loss=loss, jit_compile=jit_compile == "True")
+        model.compile(optimizer=LIBRARIES[key].AdamW(), loss=loss, jit_compile=jit_compile)
     inputs = (10 * rng.random((case.steps, case.batch, *model.input_shape[1:]))).astype(model.inputs[0].dtype)
     labels = rng.integers(10, size=(case.steps, case.batch, *model.output_shape[1:-1]))
     return timing.race_fits(models, lambda _: tf.data.Dataset.from_tensor_slices((inputs, labels)), 7)
@@ -56,7 +56,7 @@ def fit() -> None:
     rows = []
     for name in FITS:
         for jit_compile in (False,) if "images" in name else (False, True):  # XLA's CPU convolutions are very slow
-            times = timing.in_new_process(__file__, "fit", name, jit_compile)
+            times = timing.in_new_process(fit_step, name, jit_compile)
             rows.append([name, jit_compile, times["ours"], times["keras"] / times["ours"]])
     timing.print_table("A whole `fit` step.", ["Model", "`jit_compile`", "Ours, ms", "keras ÷ ours"], rows)
 
@@ -76,8 +76,7 @@ def first() -> None:
     for name in ("transformer", "ResNet50", "EfficientNetB0", "MobileNetV2", "DenseNet121", "300", "3000"):
         keys = ["ours"] if name == "3000" else ["ours", "keras"]  # Keras would take many minutes
         turns = [
-            [timing.in_new_process(__file__, "first", name, key) for key in keys]
-            for _ in range(1 if name.isdigit() else 3)
+            [timing.in_new_process(first_step, name, key) for key in keys] for _ in range(1 if name.isdigit() else 3)
         ]
         ours, *theirs = map(statistics.median, zip(*turns, strict=True))
         rows.append([f"{name} small" if name.isdigit() else name, ours, ours / theirs[0] if theirs else None])
@@ -85,17 +84,12 @@ def first() -> None:
 
 
 PARTS = {"fit": fit, "first": first}
-CHILDREN: dict[str, Callable[[str, str], object]] = {"fit": fit_step, "first": first_step}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
-    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.child:
-        print(json.dumps(CHILDREN[arguments.child[0]](*arguments.child[1:])))
-        return
     timing.print_machine()
     for part in arguments.parts:
         PARTS[part]()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
 from typing import Any
 
 import timing  # isort: skip  (first: it quiets TensorFlow)
@@ -105,15 +104,11 @@ def against_torch() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    if condition := parser.parse_args().child:
-        print(json.dumps(growth(condition)))
-        return
+    argparse.ArgumentParser(description=__doc__).parse_args()
     timing.print_machine()
     rows = []
     for condition in CONDITIONS:
-        lazy_small, lazy, small, middle, large, memory = timing.in_new_process(__file__, condition).values()
+        lazy_small, lazy, small, middle, large, memory = timing.in_new_process(growth, condition).values()
         rows.append([condition, middle, middle / lazy, lazy / lazy_small, middle / small, large / small, memory])
     header = ["Condition", "ms at 1 M rows", "÷ lazy", "Lazy: 1 M ÷ 100 k", "1 M ÷ 100 k", "4 M ÷ 100 k"]
     timing.print_table("AdamW's `fit` step with catch-up.", [*header, "Peak ÷ (table + state) at 4 M"], rows)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import json
+import ctypes
+import gc
+import multiprocessing
 import os
 import platform
 import re
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -21,6 +24,7 @@ import numpy as np
 import tensorflow as tf
 
 Step = Callable[[], Any]
+Result = TypeVar("Result")
 GPUS = tf.config.list_physical_devices("GPU")
 
 
@@ -56,14 +60,19 @@ class _Clock(keras.callbacks.Callback):
         self.ends.append(time.perf_counter())
 
 
-def race_fits(models: Mapping[str, keras.Model], data: Callable[[str], Any], rounds: int = 3) -> dict[str, float]:
-    """Median milliseconds of a `fit` step of each model, taking turns. `data(name)` is its dataset."""
+def race_fits(
+    models: Mapping[str, keras.Model], data: Callable[[str], Any], rounds: int = 3, period: int = 1
+) -> dict[str, float]:
+    """Median milliseconds of a `fit` step of each model, taking turns. `data(name)` is its dataset.
+
+    Where some steps do more than others, the median must be of the means of a whole `period` of steps.
+    """
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(rounds):
         for name, model in models.items():
             clock = _Clock()
             model.fit(data(name), verbose=0, shuffle=False, callbacks=[clock])
-            times[name] += np.diff(clock.ends[1:]).tolist()
+            times[name] += (np.diff(clock.ends[1::period]) / period).tolist()
     return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
@@ -74,17 +83,24 @@ def resident_bytes(peak: bool = False) -> int:
     return 1024 * int(found[1])
 
 
+def release_free_memory() -> None:
+    """Or a step could hide in memory that was freed but kept."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def forget_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def in_new_process(script: str, *arguments: Any, **environment: str) -> Any:
-    """The JSON that `script --child ...` prints last."""
-    command = [sys.executable, script, "--child", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, env={**os.environ, **environment})
-    if done.returncode:
-        raise RuntimeError(done.stderr[-3000:])
-    return json.loads(done.stdout.splitlines()[-1])
+def environment(**variables: str) -> AbstractContextManager[Any]:
+    """For the processes that start inside."""
+    return mock.patch.dict(os.environ, variables)
+
+
+def in_new_process(function: Callable[..., Result], *arguments: Any, **variables: str) -> Result:
+    with environment(**variables), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def logical_cpus(count: int) -> tf.distribute.MirroredStrategy:

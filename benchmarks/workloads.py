@@ -1,10 +1,8 @@
-"""The tensor shapes that the dense benchmark updates, and a small transformer."""
+"""The tensor shapes that the dense benchmark updates."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-
-import keras
 
 Shapes = list[tuple[int, ...]]
 
@@ -39,16 +37,3 @@ WORKLOADS: dict[str, Callable[[], Shapes]] = {
     "small": lambda: small_shapes(300),  # 0.6 M in 300
     "large": lambda: transformer_shapes(1024, 16, 30000),  # 232 M in 257
 }
-
-
-def language_model(vocabulary: int, length: int, width: int, blocks: int) -> keras.Model:
-    """A pre-norm causal transformer."""
-    ids = keras.Input((length,), dtype="int32")
-    positions = keras.ops.cumsum(keras.ops.ones_like(ids), axis=1) - 1
-    x = keras.layers.Embedding(vocabulary, width)(ids) + keras.layers.Embedding(length, width)(positions)
-    for _ in range(blocks):
-        normed = keras.layers.LayerNormalization()(x)
-        x = x + keras.layers.MultiHeadAttention(4, width // 4)(normed, normed, use_causal_mask=True)
-        hidden = keras.layers.Dense(4 * width, "relu")(keras.layers.LayerNormalization()(x))
-        x = x + keras.layers.Dense(width)(hidden)
-    return keras.Model(ids, keras.layers.Dense(vocabulary, name="head")(keras.layers.LayerNormalization()(x)))

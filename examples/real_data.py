@@ -46,3 +46,17 @@ def standard_library() -> dict[str, str]:
     root, skipped = Path(sysconfig.get_path("stdlib")), {"test", "tests", "idle_test", "site-packages", "encodings"}
     paths = sorted(path.relative_to(root) for path in root.rglob("*.py"))
     return {p.as_posix(): (root / p).read_text("utf-8", "replace") for p in paths if skipped.isdisjoint(p.parts)}
+
+
+def characters() -> tuple[np.ndarray, np.ndarray]:
+    """The standard library as ASCII codes: the text to train on, and every tenth file held out."""
+    files = list(standard_library().values())
+    texts = ("".join(text for i, text in enumerate(files) if (i % 10 == 0) == held) for held in (False, True))
+    train, held_out = (np.frombuffer(text.encode("ascii", "replace"), np.uint8).astype("int32") for text in texts)
+    return train, held_out
+
+
+def windows(text: np.ndarray, count: int, length: int, seed: int) -> Split:
+    """Random passages, and the character that follows each of theirs."""
+    rows = text[np.random.default_rng(seed).integers(len(text) - length, size=(count, 1)) + np.arange(length + 1)]
+    return rows[:, :-1], rows[:, 1:]

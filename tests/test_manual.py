@@ -81,6 +81,15 @@ def test_the_recommender_example():
     assert "predictions match" in output
 
 
+@pytest.mark.slow
+def test_the_language_model_example(tmp_path):
+    output = run_python(ROOT / "examples/language_model.py", "--plot", tmp_path / "curves.png")
+    (adamw, all_steps), (muon, steps) = re.findall(r"validation loss ([\d.]+) after (\d+) steps", output)
+    assert (all_steps, steps) == ("400", "220")
+    assert float(muon) < 1.01 * float(adamw) < 2  # they end level, and seeds differ by 0.4%
+    assert (tmp_path / "curves.png").stat().st_size > 0
+
+
 USE = """
 import keras, numpy as np, tensorflow as tf, tf_optim, pathlib
 assert pathlib.Path(tf_optim.__file__).parent.parent.name == "site"
