@@ -26,6 +26,11 @@ class Number:
     integer: bool = False
     decay: bool = False  # reaches the rule as a `Decay`
     static: bool = False  # shapes the kernel or the state, so it reaches the rule as a Python value
+    constant: bool = False  # the algorithm's maths assumes that it does not follow a schedule
+
+    @property
+    def takes_schedule(self) -> bool:
+        return not (self.static or self.integer or self.constant)
 
     def __str__(self) -> str:
         kind = "an integer" if self.integer else "a number"
@@ -102,6 +107,10 @@ def optional(number: Number) -> Number:
 
 def static(number: Number) -> Number:
     return replace(number, static=True)
+
+
+def constant(number: Number) -> Number:
+    return replace(number, constant=True)
 
 
 # The arguments of every class, with their defaults. Keras's come first, in its positional order.

@@ -57,6 +57,14 @@ def evaluate(rate: Rate, step: keras.Variable) -> Any:
         return rate(tf.cast(count, tf.float64))
 
 
+def first_value(rate: Rate) -> float:
+    """The value before any step."""
+    if not callable(rate):
+        return rate
+    with tf.init_scope():
+        return float(as_float64(evaluate(rate, tf.zeros([], tf.int64))))
+
+
 def as_float64(value: Any) -> tf.Tensor:
     value = value.value if isinstance(value, keras.Variable) else value
     value = tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)

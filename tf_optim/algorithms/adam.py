@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from ..arguments import DECAY, FLAG, NON_NEGATIVE
 from ..optimizer import Optimizer
+from ..rates import first_value
 from ..registry import register
 from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
@@ -94,9 +95,9 @@ _DRIFT = Drift(
 
 
 def _check_catch_up(h: Settings) -> None:
-    if h.catch_up and h.beta_2 < h.beta_1 and not h.amsgrad:
+    if h.catch_up and not h.amsgrad and (beta_2 := first_value(h.beta_2)) < (beta_1 := first_value(h.beta_1)):
         raise ValueError(
-            f"`catch_up` needs `beta_2` ≥ `beta_1`; got {h.beta_2} and {h.beta_1}. Otherwise v fades so fast that "
+            f"`catch_up` needs `beta_2` ≥ `beta_1`; got {beta_2} and {beta_1}. Otherwise v fades so fast that "
             "the missed steps have no accurate closed form."
         )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import NON_NEGATIVE, NON_POSITIVE, static
+from ..arguments import NON_NEGATIVE, NON_POSITIVE, constant, static
 from ..optimizer import Optimizer
 from ..registry import register
 from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
@@ -44,7 +44,7 @@ class Ftrl(Optimizer):
         steps=False,
     )
     ranges = {
-        "learning_rate_power": NON_POSITIVE,
+        "learning_rate_power": constant(NON_POSITIVE),
         "initial_accumulator_value": static(NON_NEGATIVE),
         "l1_regularization_strength": NON_NEGATIVE,
         "l2_regularization_strength": NON_NEGATIVE,

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import DECAY
+from ..arguments import DECAY, Number
 from ..optimizer import Optimizer
 from ..registry import register
 from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
@@ -25,7 +25,7 @@ class Lion(Optimizer):
     """Keras's Lion. It wants a rate 3 to 10 times below AdamW's, and a decay as much higher."""
 
     rule = Rule(lion, keeps("momentum"), rowwise=True)
-    ranges = {"beta_1": DECAY, "beta_2": DECAY}
+    ranges = {"beta_1": Number(0.0, 1.0, "[]", decay=True), "beta_2": DECAY}
 
     def __init__(
         self, learning_rate: Any = 0.001, beta_1: float = 0.9, beta_2: float = 0.99, *args: Any, **kwargs: Any

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, POSITIVE
+from ..arguments import FLAG, POSITIVE, constant
 from ..optimizer import Optimizer
 from ..registry import register
 from ..rule import GlobalReduction, Result, Rule, Settings, Slot, State, Tensor, elementwise, scalar_slot
@@ -90,7 +90,7 @@ class Prodigy(Optimizer):
             appended=("s_norm",),
         ),
     )
-    ranges = {**MOMENT_RANGES, "d0": POSITIVE, "d_coef": POSITIVE, "safeguard_warmup": FLAG}
+    ranges = {**MOMENT_RANGES, "d0": constant(POSITIVE), "d_coef": POSITIVE, "safeguard_warmup": FLAG}
 
     def __init__(
         self,

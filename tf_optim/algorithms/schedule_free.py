@@ -70,7 +70,7 @@ class ScheduleFreeAdamW(Optimizer):
         resume=train,
         offsets=("lead",),
     )
-    ranges = {**MOMENT_RANGES, "beta_1": Number(0.0, 1.0, "()", decay=True), "warmup_steps": STEPS}
+    ranges = {**MOMENT_RANGES, "beta_1": Number(0.0, 1.0, "()", decay=True, constant=True), "warmup_steps": STEPS}
 
     def __init__(
         self,
