@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +9,8 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import keras
 
-from .arguments import COMMON, POSITIONAL, unknown
+from . import docstrings
+from .arguments import COMMON, unknown
 from .update.algorithm import CUSTOM, Algorithm
 
 OptimizerClass: TypeAlias = type[Any]  # a subclass of `Optimizer`, which imports this module
@@ -46,24 +46,32 @@ def _is_built_in(cls: OptimizerClass) -> bool:
     return cls.__module__.startswith("tf_optim.algorithms.")
 
 
-def _full_signature(cls: OptimizerClass) -> inspect.Signature:
-    """The class's own arguments with the common ones spelt out, for `help` and editors."""
-    parameter = inspect.Parameter
-    own = list(inspect.signature(cls.__init__).parameters.values())[1:]
-    defaults = {**{name: default for name, (_, default) in COMMON.items()}, "name": None, "groups": None}
-    common = {k: v for k, v in {**defaults, **cls.defaults}.items() if k not in {p.name for p in own}}
-    return inspect.Signature(
-        [
-            *(p for p in own if p.kind is p.POSITIONAL_OR_KEYWORD),
-            *(parameter(k, parameter.POSITIONAL_OR_KEYWORD, default=common[k]) for k in POSITIONAL if k in common),
-            *(p for p in own if p.kind is p.KEYWORD_ONLY),
-            *(parameter(k, parameter.KEYWORD_ONLY, default=v) for k, v in common.items() if k not in POSITIONAL),
-        ]
-    )
+def _remarks(entry: Registration) -> dict[str, str]:
+    """What an argument's documentation says of this class alone."""
+    refused = [name for name in ("lazy", "catch_up", "cautious") if not entry.capabilities[name]]
+    refused += [] if entry.capabilities["weight_averages"] else ["use_ema", "swa_start", "lookahead_steps"]
+    return {
+        **{k: f"`create_optimizer` passes {docstrings.literal(v)} by default." for k, v in entry.factory.items()},
+        **dict.fromkeys(refused, f"{entry.cls.__name__} does not support it."),
+    }
 
 
 def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
-    """Enters a class in the table. `factory` holds the defaults of `create_optimizer` that differ from its own."""
+    """Returns a class decorator that makes an optimizer class known by its name.
+
+    `create_optimizer`, a group's `"optimizer"` key and `keras.saving.load_model` then find the class, and
+    `list_optimizers` lists it. Its signature and, if it has one, its docstring gain the arguments that all optimizers
+    share. A class with the name of a built-in one takes over that name, with a warning.
+
+    Args:
+        kind: String. A label: `"drop-in"` for a replacement of a Keras class, `"classic"`, `"embeddings"` or
+            `"newer"`. Use `"newer"` for a class of your own.
+        **factory: Arguments that `create_optimizer` passes by default, where they should differ from the class's own
+            defaults.
+
+    Returns:
+        A decorator that returns the class it is given.
+    """
 
     def enter(cls: Class) -> Class:
         name, package = cls.__name__.lower(), "tf_optim"
@@ -78,7 +86,8 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
                 f"Files that were saved with tf_optim.{BUILT_IN[name].cls.__name__} still load as that class.",
                 stacklevel=2,
             )
-        cls.__signature__ = _full_signature(cls)
+        cls.__signature__ = docstrings.full_signature(cls)
+        docstrings.optimizer_class(cls, _remarks(REGISTRY[name]) if hasattr(cls, "rule") else {}, _is_built_in(cls))
         keras.saving.register_keras_serializable(package)(cls)
         return cls
 
@@ -108,9 +117,24 @@ def class_for_config(cls: Class, config: Mapping[str, Any]) -> Class:
 
 
 def list_optimizers(**capabilities: bool) -> list[str]:
-    """The names of the classes, which `create_optimizer` takes in any letter case.
+    """Lists the names of the optimizer classes. `create_optimizer` takes them in any letter case.
 
-    Keywords narrow the list: `drop_in`, `lazy`, `lazy_by_default`, `catch_up`, `cautious`, `weight_averages`.
+    Args:
+        **capabilities: Booleans that keep only the classes with, or without, a capability. `drop_in`: it replaces
+            the Keras class of its name. `lazy`, `catch_up` and `cautious`: it supports that argument.
+            `lazy_by_default`: `lazy` defaults to `True`. `weight_averages`: it supports `use_ema`, `swa_start` and
+            `lookahead_steps`.
+
+    Returns:
+        The names in alphabetical order, with those of your own registered classes.
+
+    Raises:
+        TypeError: If a keyword is not a capability.
+
+    Example:
+        ```python
+        assert "AdamW" in tf_optim.list_optimizers(drop_in=True, catch_up=True)
+        ```
     """
     names = []
     for entry in REGISTRY.values():

@@ -1,4 +1,7 @@
-"""One file for each family: its pure rule, and the class that names its state and settings."""
+"""One file for each family: its pure rule, and the class that names its state and settings.
+
+A rule's formula is in the docstring of its class. tests/test_docstrings.py runs that formula against the rule.
+"""
 
 from .adabelief import AdaBelief
 from .adadelta import Adadelta

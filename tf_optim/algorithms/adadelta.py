@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from ..arguments import DECAY, NON_NEGATIVE
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 
 
 @elementwise
 def adadelta(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """a ← ρa + (1-ρ)g²;  d = g·√(u+ε) / √(a+ε);  u ← ρu + (1-ρ)d²;  w ← w - lr·d."""
     a = h.rho.average(s["accumulated_grad"], g * g)
     d = g * tf.sqrt(s["accumulated_delta"] + h.epsilon) / tf.sqrt(a + h.epsilon)
     return w - h.lr * d, {"accumulated_grad": a, "accumulated_delta": h.rho.average(s["accumulated_delta"], d * d)}
@@ -22,7 +22,41 @@ def adadelta(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @register("drop-in")
 class Adadelta(Optimizer):
-    """Keras's Adadelta. The paper's has `learning_rate=1.0`."""
+    """The Adadelta optimizer.
+
+    It scales each gradient by the size of recent steps over the size of recent gradients. Unlike
+    Adagrad's, its steps do not keep shrinking.
+
+    Update rule:
+        ```python
+        a = rho * a + (1 - rho) * g**2
+        d = g * sqrt(u + epsilon) / sqrt(a + epsilon)
+        u = rho * u + (1 - rho) * d**2
+        w = w - lr * d
+        ```
+
+    Where to start:
+        Pass a learning rate of 1.0, which gives the paper's method. The default is Keras's, and takes
+        steps a thousand times smaller.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.Adadelta`. `torch.optim.Adadelta` has
+        the same update, with the defaults `learning_rate=1.0`, `rho=0.9` and `epsilon=1e-6`.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Adadelta(learning_rate=1.0)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        rho: The decay factor of the moving averages of squared gradients and squared steps.
+        epsilon: A small constant under both square roots. It also sets the size of the first steps.
+
+    References:
+        - Zeiler, 2012, "ADADELTA: An Adaptive Learning Rate Method". <https://arxiv.org/abs/1212.5701>
+    """
 
     # Noise in a raises the mean of d², and u feeds that back into d until the steps run away.
     rule = Rule(
@@ -33,6 +67,6 @@ class Adadelta(Optimizer):
     ranges = {"rho": DECAY, "epsilon": NON_NEGATIVE}
 
     def __init__(
-        self, learning_rate: Any = 0.001, rho: float = 0.95, epsilon: float = 1e-7, *args: Any, **kwargs: Any
+        self, learning_rate: Any = 0.001, rho: Rate = 0.95, epsilon: Rate = 1e-7, *args: Any, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, *args, rho=rho, epsilon=epsilon, **kwargs)

@@ -8,16 +8,12 @@ import tensorflow as tf
 
 from ..arguments import FLAG, NON_NEGATIVE, NON_POSITIVE, POSITIVE
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Decay, Result, Rule, Settings, Shape, Slot, State, Tensor, rms
 
 
 def adafactor(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """v averages g² + ε₁ with β₂ = 1 - t^beta_2_decay; for a matrix, v is rebuilt from its row and column means.
-
-    u = g / √v;  w ← w - max(ε₂, rms(w))·ρ·u / max(1, rms(u) / clip_threshold), where ρ is min(lr, 1/√t) with
-    `relative_step`, and lr without.
-    """
     beta_2, square = Decay(1 - h.fresh, h.fresh, None, None), g * g + h.epsilon_1
     if "velocity" in s:
         state = {"velocity": beta_2.average(s["velocity"], square)}
@@ -41,7 +37,52 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 
 @register("drop-in")
 class Adafactor(Optimizer):
-    """Keras's Adafactor. For a matrix it keeps one number for each row and column, and nothing else."""
+    """An adaptive optimizer with very little state.
+
+    For a matrix it keeps one number for each row and each column, and no momentum. Use it when Adam's
+    state does not fit in memory. Its steps are relative to the size of the weights.
+
+    Update rule:
+        ```python
+        b = 1 - t**beta_2_decay
+        if w.ndim >= 2:  # rows and columns are those of the last two axes
+            r = b * r + (1 - b) * row_means(g**2 + epsilon_1)
+            c = b * c + (1 - b) * column_means(g**2 + epsilon_1)
+            v = r * c / mean(r)
+        else:
+            v = b * v + (1 - b) * (g**2 + epsilon_1)
+        u = g / sqrt(v)
+        size = min(lr, 1 / sqrt(t)) if relative_step else lr
+        w = w - size * max(epsilon_2, rms(w)) * u / max(1, rms(u) / clip_threshold)
+        ```
+
+    Where to start:
+        The learning rate is a fraction of the weights' root mean square, so Adam's does not carry over.
+        The paper uses 1e-2. To save memory and keep your Adam recipe, try `AdamW(state_dtype="int8")`
+        instead.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.Adafactor`. Keras 3.16 ignores
+        `relative_step=False`, which works here.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Adafactor(learning_rate=1e-2)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        beta_2_decay: The exponent by which the second moment's decay factor rises towards 1.
+        epsilon_1: A small constant that is added to the squared gradient.
+        epsilon_2: The least size assumed for the weights, so that those which start at zero can move.
+        clip_threshold: The limit on the root mean square of the scaled gradient.
+        relative_step: Whether to cap the learning rate at `1 / sqrt(t)`.
+
+    References:
+        - Shazeer and Stern, 2018, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost".
+          <https://arxiv.org/abs/1804.04235>
+    """
 
     rule = Rule(adafactor, _slots, derive=lambda h: {"fresh": h.t**h.beta_2_decay}, rowwise=False)
     ranges = {
@@ -55,10 +96,10 @@ class Adafactor(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_2_decay: float = -0.8,
-        epsilon_1: float = 1e-30,
-        epsilon_2: float = 1e-3,
-        clip_threshold: float = 1.0,
+        beta_2_decay: Rate = -0.8,
+        epsilon_1: Rate = 1e-30,
+        epsilon_2: Rate = 1e-3,
+        clip_threshold: Rate = 1.0,
         relative_step: bool = True,
         *args: Any,
         **kwargs: Any,

@@ -8,25 +8,24 @@ import tensorflow as tf
 
 from ..arguments import FLAG, NON_NEGATIVE, static
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def adagrad_step(w: Tensor, g: Tensor, a: Tensor, h: Settings) -> Tensor:
-    """w - lr·g / √(a + ε), or with `epsilon_outside_root` w - lr·g / (√a + ε). 0/0 counts as 0."""
+    """The new weights, given the accumulator. 0/0 counts as 0."""
     root = tf.sqrt(a) + h.epsilon if h.epsilon_outside_root else tf.sqrt(a + h.epsilon)
     return w - tf.math.divide_no_nan(h.lr * g, root)
 
 
 @elementwise
 def adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """a ← a + g², then `adagrad_step`."""
     a = s["accumulator"] + g * g
     return adagrad_step(w, g, a, h), {"accumulator": a}
 
 
 def row_wise_adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """a ← a + the mean of g² over the row, then `adagrad_step`."""
     axes = list(range(1, g.shape.rank))
     a = s["accumulator"] + tf.reduce_mean(g * g, axes)
     return adagrad_step(w, g, a[(..., *[None] * len(axes))], h), {"accumulator": a}
@@ -38,7 +37,44 @@ def accumulator(h: Settings, shape: Shape) -> list[Slot]:
 
 @register("drop-in", epsilon=0.0, epsilon_outside_root=True, weight_decay_mode="l2")
 class Adagrad(Optimizer):
-    """Keras's Adagrad. `epsilon_outside_root=True` puts ε where torch and TensorFlow's kernel have it."""
+    """The Adagrad optimizer.
+
+    It divides each weight's step by the root of the sum of all its squared gradients, so weights that
+    are rarely updated keep taking large steps. That suits sparse features. Without weight decay, a
+    sparse gradient costs only the rows that it lists.
+
+    Update rule:
+        ```python
+        # a starts at initial_accumulator_value
+        a = a + g**2
+        w = w - lr * g / (sqrt(a) + epsilon if epsilon_outside_root else sqrt(a + epsilon))
+        ```
+
+        0 / 0 counts as 0.
+
+    Where to start:
+        Steps only shrink, so it needs a higher learning rate than Adam: try 0.01 to 0.1. Lower
+        `initial_accumulator_value` if the squared gradients are far below it, since it then hides them.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.Adagrad`. For `torch.optim.Adagrad`,
+        pass `initial_accumulator_value=0.0`, `epsilon=1e-10` and `epsilon_outside_root=True`.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Adagrad(learning_rate=0.05)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        epsilon_outside_root: Whether `epsilon` is added after the square root, as in torch and
+            TensorFlow's kernel, or under it, as in Keras.
+
+    References:
+        - Duchi, Hazan and Singer, 2011, "Adaptive Subgradient Methods for Online Learning and
+          Stochastic Optimization", JMLR 12.
+    """
 
     rule = Rule(adagrad, accumulator, zero_gradient_is_noop=lambda slots: True, rowwise=True, drift=Drift())
     ranges = {"initial_accumulator_value": static(NON_NEGATIVE), "epsilon": NON_NEGATIVE, "epsilon_outside_root": FLAG}
@@ -47,7 +83,7 @@ class Adagrad(Optimizer):
         self,
         learning_rate: Any = 0.001,
         initial_accumulator_value: float = 0.1,
-        epsilon: float = 1e-7,
+        epsilon: Rate = 1e-7,
         *args: Any,
         epsilon_outside_root: bool = False,
         **kwargs: Any,
@@ -58,7 +94,42 @@ class Adagrad(Optimizer):
 
 @register("embeddings")
 class RowWiseAdagrad(Adagrad):
-    """Adagrad with one float of state for each row (axis 0), and Adagrad's arguments. Lazy by default."""
+    """Adagrad with one accumulator for each row, for embedding tables.
+
+    Its state is one float for each row, which is an index along the first axis. By default it updates
+    only the rows in the batch. Recommenders often train their tables with it, and the rest of the model
+    with AdamW.
+
+    Update rule:
+        ```python
+        # a starts at initial_accumulator_value
+        a = a + row_means(g**2)
+        w = w - lr * g / (sqrt(a) + epsilon if epsilon_outside_root else sqrt(a + epsilon))
+        ```
+
+        0 / 0 counts as 0.
+
+    Where to start:
+        Give it to the tables only, in a group with a learning rate of its own: try 0.02 to 0.1. A
+        table's gradients are often tiny, and the default `initial_accumulator_value` and `epsilon` then
+        hide them. Set those to 0 and 1e-12.
+
+    Other libraries:
+        FBGEMM and TorchRec have an optimizer of this name. Keras, `torch.optim` and optax have none.
+
+    Example:
+        ```python
+        tables = {"params": "table", "optimizer": tf_optim.RowWiseAdagrad, "lr": 0.05}
+        tables.update(weight_decay=0, initial_accumulator_value=0.0, epsilon=1e-12)
+        optimizer = tf_optim.AdamW(1e-3, groups=[tables])  # "table" is an Embedding layer's name
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    References:
+        - Duchi, Hazan and Singer, 2011, "Adaptive Subgradient Methods for Online Learning and
+          Stochastic Optimization", JMLR 12.
+    """
 
     rule = Rule(
         row_wise_adagrad,

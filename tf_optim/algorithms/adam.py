@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from ..arguments import DECAY, FLAG, NON_NEGATIVE
 from ..optimizer import Optimizer
-from ..rates import first_value
+from ..rates import Rate, first_value
 from ..registry import register
 from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def moments(g: Tensor, s: State, h: Settings) -> tuple[Tensor, Tensor]:
-    """m ← β₁m + (1-β₁)g;  v ← β₂v + (1-β₂)g². Where v has one number a row, it takes the row's mean of g²."""
+    """Adam's new m and v. Where v has one number a row, it takes the row's mean of g²."""
     axes = list(range(s["velocity"].shape.rank or 0, g.shape.rank or 0))
     squares = tf.reduce_mean(g * g, axes) if axes else g * g
     return h.beta_1.average(s["momentum"], g), h.beta_2.average(s["velocity"], squares)
@@ -35,10 +35,6 @@ def direction(m: Tensor, v: Tensor, h: Settings) -> Tensor:
 
 @elementwise
 def adam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """w ← w - lr·m̂·√(1-β₂ᵗ) / (√v + ε); with `epsilon_after_correction`, w ← w - lr·m̂ / (√v̂ + ε).
-
-    Nesterov takes β₁m + (1-β₁)g for m, and AMSGrad the largest v so far for v.
-    """
     m, v = moments(g, s, h)
     state = {"momentum": m, "velocity": v}
     if "velocity_hat" in s:
@@ -112,7 +108,45 @@ MOMENT_RANGES = {"beta_1": DECAY, "beta_2": DECAY, "epsilon": NON_NEGATIVE}
 
 @register("drop-in", epsilon=1e-8, weight_decay_mode="l2")
 class Adam(Optimizer):
-    """Keras's Adam. `epsilon_after_correction=True` puts ε where torch and optax have it."""
+    """The Adam optimizer.
+
+    Adam moves each weight along an average of its recent gradients, divided by their typical size. It
+    suits most models and needs little tuning. For weight decay, `AdamW` is the usual choice.
+
+    Update rule:
+        ```python
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g**2
+        v_max = maximum(v_max, v) if amsgrad else v
+        u = beta_1 * m + (1 - beta_1) * g if nesterov else m
+        c = sqrt(1 - beta_2**t)
+        e = epsilon * c if epsilon_after_correction else epsilon
+        w = w - lr * c / (1 - beta_1**t) * u / (sqrt(v_max) + e)
+        ```
+
+    Where to start:
+        Try a learning rate of 1e-3, and tune it before the other arguments.
+        `tf_optim.find_learning_rate` suggests a value for your model. If the model has a large
+        embedding table, add `catch_up=True`.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.Adam`. For the Adam of torch or optax,
+        pass `epsilon=1e-8` and `epsilon_after_correction=True`; the `weight_decay` of
+        `torch.optim.Adam` is `weight_decay_mode="l2"`. `nesterov` follows TensorFlow's kernel.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Adam(learning_rate=1e-3, global_clipnorm=1.0)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    References:
+        - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
+          <https://arxiv.org/abs/1412.6980>
+        - Reddi, Kale and Kumar, 2018, "On the Convergence of Adam and Beyond".
+          <https://arxiv.org/abs/1904.09237>
+    """
 
     rule = Rule(adam, _slots, rowwise=True, drift=_DRIFT)
     ranges = {**MOMENT_RANGES, "amsgrad": FLAG, "nesterov": FLAG, "epsilon_after_correction": FLAG}
@@ -120,9 +154,9 @@ class Adam(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-7,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.999,
+        epsilon: Rate = 1e-7,
         amsgrad: bool = False,
         *args: Any,
         nesterov: bool = False,
@@ -139,7 +173,46 @@ class Adam(Optimizer):
 
 @register("drop-in", epsilon=1e-8, epsilon_after_correction=True)
 class AdamW(Optimizer):
-    """Keras's AdamW (Loshchilov and Hutter, 2019): w ← w - lr·weight_decay·w, then Adam's step."""
+    """Adam with decoupled weight decay.
+
+    The weights shrink directly, and not through the gradient, so Adam's scaling does not weaken the
+    decay of weights with large gradients. It is a safe default for most models.
+
+    Update rule:
+        ```python
+        w = w - lr * weight_decay * w
+        # Then the step of Adam, which shows `amsgrad` and `epsilon_after_correction` too:
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g**2
+        w = w - lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
+        ```
+
+    Where to start:
+        Try a learning rate of 3e-3 for a small model, with a warm-up and a decay at the end. Large and
+        pretrained models need less. A weight decay of 0.01 to 0.1 is usual. `tf_optim.create_optimizer`
+        exempts biases and normalization layers from it; this class alone does not.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.AdamW`. For the AdamW of torch or
+        optax, pass `epsilon=1e-8`, `epsilon_after_correction=True` and their `weight_decay`. TensorFlow
+        Addons did not multiply the decay by the learning rate, so divide its value by the learning
+        rate.
+
+    Example:
+        ```python
+        schedule = tf_optim.schedules.WarmupStableDecay(3e-3, 1000, warmup_steps=50, decay_steps=200)
+        optimizer = tf_optim.AdamW(schedule, weight_decay=0.05)
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    References:
+        - Loshchilov and Hutter, 2019, "Decoupled Weight Decay Regularization".
+          <https://arxiv.org/abs/1711.05101>
+        - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
+          <https://arxiv.org/abs/1412.6980>
+    """
 
     rule = Adam.rule
     ranges = {**MOMENT_RANGES, "amsgrad": FLAG, "epsilon_after_correction": FLAG}
@@ -148,10 +221,10 @@ class AdamW(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        weight_decay: float = 0.004,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-7,
+        weight_decay: Rate = 0.004,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.999,
+        epsilon: Rate = 1e-7,
         amsgrad: bool = False,
         *args: Any,
         epsilon_after_correction: bool = False,
@@ -169,14 +242,79 @@ class AdamW(Optimizer):
 
 @register("embeddings")
 class LazyAdam(Adam):
-    """Adam with `lazy=True`: only the rows in the batch move. The bias correction counts all steps."""
+    """Adam that updates only the embedding rows in the batch.
+
+    This is `Adam` with `lazy=True`. The other rows of a table keep their weights and moments, so the
+    cost of a step does not grow with the table. Variables with dense gradients get ordinary Adam.
+
+    Update rule:
+        ```python
+        # Only in the rows that a sparse gradient lists; `Adam` shows the other options.
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g**2
+        w = w - lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
+        ```
+
+        The bias correction counts all of the table's steps, and not only those that list the row.
+
+    Where to start:
+        Use it for a recipe that was tuned with a lazy Adam, at that recipe's learning rate, or else try
+        1e-3. If your recipe was tuned with ordinary Adam, `Adam(catch_up=True)` also costs only the
+        rows in the batch, and keeps Adam's behaviour.
+
+    Other libraries:
+        It takes the place of TensorFlow Addons' `LazyAdam`, MindSpore's `LazyAdam` and
+        `torch.optim.SparseAdam`. Keras has none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.LazyAdam(learning_rate=1e-3)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    References:
+        - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
+          <https://arxiv.org/abs/1412.6980>
+    """
 
     defaults = {"lazy": True}
 
 
 @register("embeddings")
 class RowWiseAdam(Adam):
-    """Adam with half the state: a row (axis 0) has one second moment, of its mean squared gradient. Lazy by default."""
+    """Adam with one second moment for each row, for embedding tables.
+
+    It keeps about half of Adam's state. A row is an index along the first axis. Like `LazyAdam`, it
+    updates only the rows in the batch, unless you pass `catch_up=True` or `lazy=False`.
+
+    Update rule:
+        ```python
+        # v has one number for each row; `Adam` shows the other options.
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * row_means(g**2)
+        w = w - lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
+        ```
+
+    Where to start:
+        Give it to the tables only, in a group, and start at the learning rate that you use for Adam.
+
+    Other libraries:
+        FBGEMM and TorchRec call this idea partial row-wise Adam. Keras, `torch.optim` and optax have
+        none.
+
+    Example:
+        ```python
+        tables = {"params": "table", "optimizer": tf_optim.RowWiseAdam, "catch_up": True}
+        optimizer = tf_optim.AdamW(1e-3, groups=[tables])  # "table" is an Embedding layer's name
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    References:
+        - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
+          <https://arxiv.org/abs/1412.6980>
+    """
 
     rule = Rule(adam, lambda h, shape: _slots(h, shape[:1]), rowwise=True, drift=_DRIFT)
     defaults = {"lazy": True}

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 from .adam import MOMENT_RANGES
@@ -14,7 +15,6 @@ from .adam import MOMENT_RANGES
 
 @elementwise
 def adamax(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """m ← β₁m + (1-β₁)g;  u ← max(β₂u, |g|);  w ← w - lr·m̂ / (u + ε)."""
     m = h.beta_1.average(s["momentum"], g)
     u = tf.maximum(h.beta_2.rate * s["norm"], tf.abs(g))
     return w - (h.lr * h.beta_1.gain) * m / (u + h.epsilon), {"momentum": m, "norm": u}
@@ -22,7 +22,38 @@ def adamax(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @register("drop-in")
 class Adamax(Optimizer):
-    """Keras's Adamax: Adam with a decaying maximum in place of the root mean square."""
+    """Adam with a decaying maximum in place of the root mean square.
+
+    It divides by the largest recent gradient, so a sudden large gradient cannot cause a large step.
+
+    Update rule:
+        ```python
+        m = beta_1 * m + (1 - beta_1) * g
+        u = maximum(beta_2 * u, abs(g))
+        w = w - lr / (1 - beta_1**t) * m / (u + epsilon)
+        ```
+
+    Where to start:
+        The paper suggests a learning rate of 2e-3, twice its value for Adam.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.Adamax`. torch and optax add `epsilon`
+        inside the maximum, which matters only for gradients as small as it.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Adamax(learning_rate=2e-3)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        beta_2: The decay factor of the running maximum.
+
+    References:
+        - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
+          <https://arxiv.org/abs/1412.6980>
+    """
 
     # In int8, m's errors would go by its largest neighbour. Only a square's least code is large enough to bound them.
     rule = Rule(adamax, lambda h, shape: [Slot("momentum", quantizable=False), Slot("norm")], rowwise=True)
@@ -31,9 +62,9 @@ class Adamax(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-7,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.999,
+        epsilon: Rate = 1e-7,
         *args: Any,
         **kwargs: Any,
     ) -> None:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ..arguments import DECAY
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adam import MOMENT_RANGES
@@ -15,10 +16,6 @@ from .adam import MOMENT_RANGES
 
 @elementwise
 def adan(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """With d = g - the last g (0 at first), m, v and n average g, d and (g + β₂d)² by β₁, β₂ and β₃.
-
-    w ← (w - lr·(m̂ + β₂v̂) / (√n̂ + ε)) / (1 + lr·wd).
-    """
     d = tf.where(h.first, tf.zeros_like(g), g - s["gradient"])
     m = h.beta_1.average(s["momentum"], g)
     v = h.beta_2.average(s["difference"], d)
@@ -30,7 +27,46 @@ def adan(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @register("newer")
 class Adan(Optimizer):
-    """Adaptive Nesterov momentum, as in timm. Each β is the weight of the old value."""
+    """Adaptive Nesterov momentum.
+
+    Besides the gradient, it averages the gradient's change from step to step, and uses that to look
+    ahead. It keeps four slots of state, twice as many as Adam.
+
+    Update rule:
+        ```python
+        d = g - last_g if t > 1 else 0
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * d
+        n = beta_3 * n + (1 - beta_3) * (g + beta_2 * d)**2
+        m_hat, v_hat = m / (1 - beta_1**t), v / (1 - beta_2**t)
+        u = (m_hat + beta_2 * v_hat) / (sqrt(n / (1 - beta_3**t)) + epsilon)
+        w = (w - lr * u) / (1 + lr * weight_decay)
+        last_g = g
+        ```
+
+    Where to start:
+        Start at the learning rate that you use for AdamW, with a warm-up, and try higher ones: the
+        authors use several times AdamW's, and mostly a weight decay of 0.02.
+
+    Other libraries:
+        It follows timm's `Adan`. Each beta is the weight of the old value, which is 1 minus the
+        paper's. Keras and `torch.optim` have none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Adan(learning_rate=5e-3, weight_decay=0.02)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        beta_2: The decay factor of the moving average of the gradient's change.
+        beta_3: The decay factor of the second moment.
+
+    References:
+        - Xie, Zhou, Li, Lin and Yan, 2022, "Adan: Adaptive Nesterov Momentum Algorithm for Faster
+          Optimizing Deep Models". <https://arxiv.org/abs/2208.06677>
+    """
 
     rule = Rule(adan, keeps("momentum", "difference", "velocity", "gradient"), decays_inside=True, rowwise=True)
     ranges = {**MOMENT_RANGES, "beta_3": DECAY}
@@ -38,10 +74,10 @@ class Adan(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.98,
-        beta_2: float = 0.92,
-        beta_3: float = 0.99,
-        epsilon: float = 1e-8,
+        beta_1: Rate = 0.98,
+        beta_2: Rate = 0.92,
+        beta_3: Rate = 0.99,
+        epsilon: Rate = 1e-8,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, beta_3=beta_3, epsilon=epsilon, **kwargs)

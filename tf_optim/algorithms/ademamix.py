@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ..arguments import DECAY, NON_NEGATIVE, STEPS
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adam import MOMENT_RANGES, direction, moments
@@ -23,7 +24,6 @@ def _warm_up(h: Settings) -> State:
 
 @elementwise
 def ademamix(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """m₂ ← β₃m₂ + (1-β₃)g;  w ← w - lr·(m̂ + α·m₂) / (√v̂ + ε). m₂ is not bias-corrected."""
     m, v = moments(g, s, h)
     slow = s["slow_momentum"] + h.slow_rest * (g - s["slow_momentum"])
     w = w - h.lr * direction(m + (h.mix / h.beta_1.gain) * slow, v, h)
@@ -32,7 +32,50 @@ def ademamix(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @register("newer")
 class AdEMAMix(Optimizer):
-    """AdamW with a second, very slow momentum. The paper warms α and β₃ up over the whole run."""
+    """Adam with a second, very slow momentum.
+
+    The slow average keeps using gradients from thousands of steps ago. It is meant for long runs, such
+    as pretraining a language model, and takes one more slot of state than Adam.
+
+    Update rule:
+        ```python
+        a = alpha * min(t / max(alpha_warmup_steps, 1), 1)
+        f = min(t / max(beta_3_warmup_steps, 1), 1)
+        b = exp(1 / ((1 - f) / log(beta_1) + f / log(beta_3)))  # rises from beta_1 to beta_3
+        m = beta_1 * m + (1 - beta_1) * g
+        slow = b * slow + (1 - b) * g
+        v = beta_2 * v + (1 - beta_2) * g**2
+        m_hat, v_hat = m / (1 - beta_1**t), v / (1 - beta_2**t)
+        w = w - lr * (m_hat + a * slow) / (sqrt(v_hat) + epsilon)
+        ```
+
+    Where to start:
+        Keep the learning rate and weight decay of your AdamW recipe, and set both warm-ups to the
+        length of the run, as the paper does. The slow average spans about `1 / (1 - beta_3)` steps, so
+        lower `beta_3` to 0.999 for a short run.
+
+    Other libraries:
+        It follows `optax.contrib.ademamix`. Keras and `torch.optim` have none.
+
+    Example:
+        ```python
+        steps = 100_000
+        optimizer = tf_optim.AdEMAMix(1e-3, alpha_warmup_steps=steps, beta_3_warmup_steps=steps)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        beta_3: The decay factor of the slow momentum.
+        alpha: The weight of the slow momentum in the step.
+        alpha_warmup_steps: The number of steps over which that weight rises linearly from 0 to `alpha`.
+        beta_3_warmup_steps: The number of steps over which the slow momentum's half-life rises
+            linearly, from that of `beta_1` to that of `beta_3`.
+
+    References:
+        - Pagliardini, Ablin and Grangier, 2024, "The AdEMAMix Optimizer: Better, Faster, Older".
+          <https://arxiv.org/abs/2409.03137>
+    """
 
     rule = Rule(ademamix, keeps("momentum", "velocity", "slow_momentum"), _warm_up, rowwise=True)
     ranges = {
@@ -46,11 +89,11 @@ class AdEMAMix(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        beta_3: float = 0.9999,
-        alpha: float = 5.0,
-        epsilon: float = 1e-8,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.999,
+        beta_3: Rate = 0.9999,
+        alpha: Rate = 5.0,
+        epsilon: Rate = 1e-8,
         alpha_warmup_steps: int = 0,
         beta_3_warmup_steps: int = 0,
         **kwargs: Any,

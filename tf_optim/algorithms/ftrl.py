@@ -8,18 +8,13 @@ import tensorflow as tf
 
 from ..arguments import NON_NEGATIVE, NON_POSITIVE, constant, static
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 
 
 @elementwise
 def ftrl(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """With p = -learning_rate_power and a' = a + g²:
-
-    z ← z + g + 2·shrinkage·w - w·(a'ᵖ - aᵖ) / lr;  w ← (clip(z, ±l1) - z) / ((a'ᵖ + β) / lr + 2·l2).
-
-    At a rate of 0, and for a weight whose accumulator is still 0, z and w stay.
-    """
     a, z = s["accumulator"], s["linear"]
     grown = a + g * g
     before, after = (tf.sqrt(x) if h.square_root else x**-h.learning_rate_power for x in (a, grown))
@@ -34,7 +29,51 @@ def ftrl(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @register("drop-in")
 class Ftrl(Optimizer):
-    """Keras's Ftrl, but lazy by default: it recomputes each weight that it touches, so it leaves the others."""
+    """Follow the regularized leader (FTRL-Proximal).
+
+    It is meant for wide, shallow models with many sparse features, such as those that predict clicks.
+    Its L1 penalty sets weights to exactly zero. It computes each weight anew from its state, so it
+    overwrites initial weights, and refuses a `state_dtype` of `"bfloat16"` or `"int8"`.
+
+    Update rule:
+        ```python
+        # a starts at initial_accumulator_value
+        p, l1, l2 = -learning_rate_power, l1_regularization_strength, l2_regularization_strength
+        z = z + g + 2 * l2_shrinkage_regularization_strength * w - w * ((a + g**2)**p - a**p) / lr
+        a = a + g**2
+        w = (clip(z, -l1, l1) - z) / ((a**p + beta) / lr + 2 * l2)
+        ```
+
+        `z` and `w` stay as they are where the learning rate or the last denominator is 0.
+
+    Where to start:
+        Like Adagrad, it needs a higher learning rate than Adam: try 0.01 to 0.1. Then raise
+        `l1_regularization_strength` until the model is as sparse as you want.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.Ftrl`. But it is `lazy` by default:
+        rows that a sparse gradient does not list are kept, where Keras recomputes them, and so sets
+        rows that were never listed to zero.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Ftrl(learning_rate=0.05, l1_regularization_strength=1e-3)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        learning_rate_power: The power of the accumulator by which each weight's learning rate falls. 0
+            keeps it fixed.
+        l2_regularization_strength: The strength of the L2 penalty in the denominator, which stabilizes
+            the weights.
+        l2_shrinkage_regularization_strength: The strength of an L2 penalty that is added to the
+            gradient, and so shrinks the weights.
+        beta: The paper's beta, which limits the first steps.
+
+    References:
+        - McMahan et al., 2013, "Ad Click Prediction: a View from the Trenches", KDD.
+    """
 
     rule = Rule(
         ftrl,
@@ -58,10 +97,10 @@ class Ftrl(Optimizer):
         learning_rate: Any = 0.001,
         learning_rate_power: float = -0.5,
         initial_accumulator_value: float = 0.1,
-        l1_regularization_strength: float = 0.0,
-        l2_regularization_strength: float = 0.0,
-        l2_shrinkage_regularization_strength: float = 0.0,
-        beta: float = 0.0,
+        l1_regularization_strength: Rate = 0.0,
+        l2_regularization_strength: Rate = 0.0,
+        l2_shrinkage_regularization_strength: Rate = 0.0,
+        beta: Rate = 0.0,
         *args: Any,
         **kwargs: Any,
     ) -> None:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ..arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, State, Tensor, keeps, norm
 from .adam import MOMENT_RANGES, direction, moments
@@ -15,7 +16,6 @@ from .sgd import momentum
 
 
 def lamb(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """u = m̂ / (√v̂ + ε) + wd·w;  w ← w - lr·u·‖w‖/‖u‖. The ratio is 1 if either norm is 0."""
     m, v = moments(g, s, h)
     u = direction(m, v, h) + h.weight_decay * w
     size, length = norm(w), norm(u)
@@ -24,7 +24,6 @@ def lamb(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 
 def lars(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """q = trust_coefficient·‖w‖ / (‖g‖ + wd·‖w‖ + ε), or 1 if ‖w‖ or ‖g‖ is 0; Momentum's step on q·(g + wd·w)."""
     size, length = norm(w), norm(g)
     ratio = h.trust_coefficient * size / (length + h.weight_decay * size + h.epsilon)
     trust = tf.where((size > 0) & (length > 0), ratio, 1.0)
@@ -33,7 +32,40 @@ def lars(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @register("newer")
 class Lamb(Optimizer):
-    """Adam for large batches, as in optax: the decay is inside the trust ratio."""
+    """LAMB: Adam with a step size for each layer, for large batches.
+
+    Each variable's step is scaled to a fixed fraction of that variable's norm. It was designed to train
+    transformers with batches of many thousands of examples.
+
+    Update rule:
+        ```python
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g**2
+        m_hat, v_hat = m / (1 - beta_1**t), v / (1 - beta_2**t)
+        u = m_hat / (sqrt(v_hat) + epsilon) + weight_decay * w
+        trust = norm(w) / norm(u) if norm(w) > 0 and norm(u) > 0 else 1
+        w = w - lr * trust * u
+        ```
+
+    Where to start:
+        The learning rate is the fraction by which each variable changes in a step. Try 1e-3 to 1e-2
+        with a warm-up. The paper scales it with the square root of the batch size.
+
+    Other libraries:
+        It follows optax's `lamb`, with the weight decay inside the trust ratio. It is not a drop-in for
+        `keras.optimizers.Lamb`, which decays the weights separately.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Lamb(learning_rate=2e-3, weight_decay=0.01)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    References:
+        - You et al., 2020, "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes".
+          <https://arxiv.org/abs/1904.00962>
+    """
 
     rule = Rule(lamb, keeps("momentum", "velocity"), rowwise=False, decays_inside=True)
     ranges = MOMENT_RANGES
@@ -41,9 +73,9 @@ class Lamb(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-6,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.999,
+        epsilon: Rate = 1e-6,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
@@ -51,7 +83,44 @@ class Lamb(Optimizer):
 
 @register("newer")
 class Lars(Optimizer):
-    """Momentum for large batches, as in timm with `always_adapt`: the rate is outside the buffer."""
+    """LARS: momentum with a step size for each layer, for large batches.
+
+    Each variable's gradient is scaled to a fixed fraction of that variable's norm. It was designed to
+    train convolutional networks with batches of many thousands of examples.
+
+    Update rule:
+        ```python
+        trust = 1
+        if norm(w) > 0 and norm(g) > 0:
+            trust = trust_coefficient * norm(w) / (norm(g) + weight_decay * norm(w) + epsilon)
+        d = trust * (g + weight_decay * w)
+        a = momentum * a + d
+        w = w - lr * (d + momentum * a if nesterov else a)
+        ```
+
+    Where to start:
+        The learning rate is multiplied by `trust_coefficient`, so it is far higher than SGD's. Start at
+        1 with a warm-up, and raise it with the batch size. Many recipes train biases and normalization
+        layers without the scaling: give those a group whose `"optimizer"` is `Momentum`.
+
+    Other libraries:
+        It follows timm's `Lars` with `always_adapt=True`. Keras and `torch.optim` have none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Lars(learning_rate=1.0, weight_decay=1e-4)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        momentum: The decay factor of the momentum buffer.
+        trust_coefficient: The norm of the scaled gradient, as a fraction of the variable's norm.
+
+    References:
+        - You, Gitman and Ginsburg, 2017, "Large Batch Training of Convolutional Networks".
+          <https://arxiv.org/abs/1708.03888>
+    """
 
     rule = Rule(lars, keeps("momentum"), rowwise=False, decays_inside=True)
     ranges = {"momentum": FRACTION, "nesterov": FLAG, "trust_coefficient": POSITIVE, "epsilon": NON_NEGATIVE}
@@ -59,10 +128,10 @@ class Lars(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 1.0,
-        momentum: float = 0.9,
+        momentum: Rate = 0.9,
         nesterov: bool = False,
-        trust_coefficient: float = 0.001,
-        epsilon: float = 1e-8,
+        trust_coefficient: Rate = 0.001,
+        epsilon: Rate = 1e-8,
         **kwargs: Any,
     ) -> None:
         kwargs.update(trust_coefficient=trust_coefficient, epsilon=epsilon)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ..arguments import COUNT, DECAY, FLAG, Choice, Flag, optional, static
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import ParameterInfo, Result, Rule, Settings, Slot, State, Tensor, norm
 from .adam import MOMENT_RANGES, adam
@@ -16,10 +17,7 @@ QUINTIC = (3.4445, -4.775, 2.0315)
 
 
 def orthogonalize(x: Tensor, steps: int) -> Tensor:
-    """Newton-Schulz iterations that bring all singular values near 1: x ← ax + (bA + cA²)x, with A = xxᵀ.
-
-    `x` is a matrix or a stack of them.
-    """
+    """Newton-Schulz iterations that bring all singular values near 1. `x` is a matrix or a stack of them."""
     a, b, c = QUINTIC
     tall = x.shape[-2] > x.shape[-1]
     x = x / tf.maximum(norm(x, (-2, -1)), 1e-30)
@@ -31,10 +29,6 @@ def orthogonalize(x: Tensor, steps: int) -> Tensor:
 
 
 def muon(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """b ← μb + (1-μ)g;  w ← w - lr·k·orthogonalize(b), or of μb + (1-μ)g with Nesterov.
-
-    k is 0.2·√max(in, out) for "match_adamw", which gives AdamW's step size, and √max(1, out/in) for "aspect".
-    """
     if h.matrix is None:
         return adam(w, g, s, h.replace(nesterov=False, epsilon_after_correction=True))
     b = h.momentum.average(s["momentum"], g)
@@ -53,11 +47,69 @@ def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
 
 @register("newer")
 class Muon(Optimizer):
-    """Muon for a whole model. Embeddings, biases and norms fall to AdamW, with `beta_1`, `beta_2` and `epsilon`.
+    """Orthogonalized momentum for hidden matrices, and AdamW for the other variables.
 
-    So does the output head, where the optimizer comes from `create_optimizer(model, "muon")`; otherwise every
-    kernel counts as hidden. Each matrix of a stack is orthogonalized on its own. In a group, `use_muon` overrides
-    the choice for its matrices, and `axes` or `input_axes` (a number of leading axes) their view.
+    Muon brings all singular values of a matrix's momentum near 1, so that a few directions do not
+    dominate the step. On a transformer it can reach AdamW's loss in fewer steps, with one slot of state
+    for each matrix.
+
+    One optimizer trains the whole model. Embeddings, biases and normalization layers get AdamW. So does
+    the output layer if you use `tf_optim.create_optimizer(model, "muon")`; otherwise every kernel
+    counts as hidden. `summary()` shows which variables get which algorithm.
+
+    Update rule:
+        ```python
+        # For a hidden kernel, viewed as a matrix of inputs by outputs:
+        inputs, outputs = w.shape
+        m = momentum * m + (1 - momentum) * g
+        u = momentum * m + (1 - momentum) * g if nesterov else m
+        u = u / norm(u)
+        for _ in range(ns_steps):  # Newton-Schulz iterations
+            a = u @ u.T
+            u = 3.4445 * u + (-4.775 * a + 2.0315 * a @ a) @ u
+        if scaling == "match_adamw":
+            w = w - lr * 0.2 * sqrt(max(inputs, outputs)) * u
+        else:
+            w = w - lr * sqrt(max(1, outputs / inputs)) * u
+        ```
+
+        Each matrix of a stack is orthogonalized on its own.
+
+    Where to start:
+        Try 4 to 8 times the learning rate of AdamW, and tune it and `momentum` first. A momentum of 0.7
+        suited runs of a few hundred steps, and 0.95 is usual for long ones. The matrix products cost
+        the same at any batch size, so small batches on a wide model can use up the gain. Pass
+        `momentum` and `nesterov` to `create_optimizer`, whose own defaults replace those below.
+
+    Other libraries:
+        It follows `torch.optim.Muon`, which takes only matrices and iterates in bfloat16; here the
+        iterations are in float32. torch's default scaling is `"aspect"`. It is not a drop-in for
+        `keras.optimizers.Muon`.
+
+    Example:
+        ```python
+        optimizer = tf_optim.create_optimizer(model, "muon", lr=0.01, momentum=0.95, nesterov=True)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        momentum: The decay factor of the hidden matrices' momentum.
+        nesterov: Whether the hidden matrices use Nesterov momentum.
+        ns_steps: The number of Newton-Schulz iterations.
+        scaling: How the step depends on the shape of the matrix. `"match_adamw"` gives it about the
+            size of an AdamW step, so that one learning rate serves the whole model. `"aspect"` is the
+            original scaling.
+        beta_1: The decay factor of the first moment, for the variables that get AdamW.
+        beta_2: The decay factor of the second moment, for the variables that get AdamW.
+        epsilon: AdamW's small constant, which is added after the bias correction.
+        use_muon: Set it in a group: `True` gives that group's matrices Muon, and `False` gives them
+            AdamW. `None` gives Muon to hidden matrices.
+
+    References:
+        - Jordan et al., 2024, "Muon: An optimizer for hidden layers in neural networks".
+          <https://kellerjordan.github.io/posts/muon/>
+        - Liu et al., 2025, "Muon is Scalable for LLM Training". <https://arxiv.org/abs/2502.16982>
     """
 
     rule = Rule(
@@ -80,13 +132,13 @@ class Muon(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        momentum: float = 0.95,
+        momentum: Rate = 0.95,
         nesterov: bool = True,
         ns_steps: int = 5,
         scaling: str = "match_adamw",
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.999,
+        epsilon: Rate = 1e-8,
         use_muon: bool | None = None,
         input_axes: int | None = None,
         **kwargs: Any,

@@ -8,20 +8,20 @@ import tensorflow as tf
 
 from ..arguments import NON_NEGATIVE
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise, scalar_slot
 from .adam import MOMENT_RANGES, moments
 
 
 def _schedule(h: Settings) -> State:
-    """μ_t = β₁(1 - ½·0.96^(t·momentum_decay))."""
+    """The momentum's weight in this step and the next."""
     now, following = (h.beta_1.rate * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (h.t, h.t + 1))
     return {"mu": now, "next_mu": following}
 
 
 @elementwise
 def nadam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """P ← P·μ_t;  w ← w - lr·(μ_{t+1}·m / (1 - P·μ_{t+1}) + (1-μ_t)·g / (1-P)) / (√v̂ + ε)."""
     m, v = moments(g, s, h)
     product = s["product"] * h.mu
     ahead = h.next_mu / (1 - product * h.next_mu) * m + (1 - h.mu) / (1 - product) * g
@@ -31,7 +31,43 @@ def nadam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @register("drop-in", epsilon=1e-8, momentum_decay=0.004, weight_decay_mode="l2")
 class Nadam(Optimizer):
-    """Keras's Nadam. `momentum_decay=0.004` gives the paper's and torch's schedule of the momentum."""
+    """Adam with Nesterov momentum.
+
+    The step uses the momentum as it will be one step later. The momentum's weight rises from about half
+    of `beta_1` to `beta_1` as training goes on.
+
+    Update rule:
+        ```python
+        # p starts at 1
+        mu = beta_1 * (1 - 0.5 * 0.96**(t * momentum_decay))
+        next_mu = beta_1 * (1 - 0.5 * 0.96**((t + 1) * momentum_decay))
+        p = p * mu
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g**2
+        u = next_mu * m / (1 - p * next_mu) + (1 - mu) * g / (1 - p)
+        w = w - lr * u / (sqrt(v / (1 - beta_2**t)) + epsilon)
+        ```
+
+    Where to start:
+        Start at the learning rate that you use for Adam, or at 1e-3.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.Nadam`. For `torch.optim.NAdam`, pass
+        `momentum_decay=0.004` and `epsilon=1e-8`.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Nadam(learning_rate=1e-3)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        momentum_decay: How fast the momentum's weight rises. 1 is Keras's value, and 0.004 is torch's.
+
+    References:
+        - Dozat, 2016, "Incorporating Nesterov Momentum into Adam", ICLR workshop.
+    """
 
     rule = Rule(
         nadam,
@@ -44,11 +80,11 @@ class Nadam(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-7,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.999,
+        epsilon: Rate = 1e-7,
         *args: Any,
-        momentum_decay: float = 1.0,
+        momentum_decay: Rate = 1.0,
         **kwargs: Any,
     ) -> None:
         kwargs.update(momentum_decay=momentum_decay)

@@ -1,4 +1,4 @@
-"""Prodigy (Mishchenko and Defazio, 2024): Adam that estimates its own rate."""
+"""Prodigy (Mishchenko and Defazio, 2024): Adam that estimates its own learning rate."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ..arguments import FLAG, POSITIVE, constant
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import GlobalReduction, Result, Rule, Settings, Slot, State, Tensor, elementwise, scalar_slot
 from .adam import MOMENT_RANGES, moments
@@ -61,7 +62,6 @@ def _combine(totals: Any, h: Settings) -> State:
 
 @elementwise
 def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """m and v average d·g and its square;  k = d·lr·√(1-β₂ᵗ)/(1-β₁ᵗ);  w ← w - k·(m / (√v + d'ε) + wd·w)."""
     m, v = moments(h.d * g, s, h)
     step = (h.d * h.corrected_lr) * (m / (tf.sqrt(v) + h.next_d * h.epsilon) + h.weight_decay * w)
     state = {"momentum": m, "velocity": v, "gradient_sum": _gradient_sum(g, s, h)}
@@ -70,7 +70,55 @@ def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @register("newer")
 class Prodigy(Optimizer):
-    """As in optax. Leave `learning_rate` at 1, or give a schedule that peaks at 1: it multiplies the estimate."""
+    """Adam that estimates its own learning rate.
+
+    It estimates the distance from the initial weights to a solution, and sizes its steps by that
+    estimate, `d`. Use it when you cannot afford to tune a learning rate. It keeps four slots of state,
+    twice as many as Adam.
+
+    Update rule:
+        ```python
+        # d starts at d0
+        # w0 starts at w
+        k = d * lr * sqrt(1 - beta_2**t) / (1 - beta_1**t)
+        m = beta_1 * m + (1 - beta_1) * d * g
+        v = beta_2 * v + (1 - beta_2) * (d * g)**2
+        s = sqrt(beta_2) * s + (d if safeguard_warmup else k) * d / d0 * g
+        r = sqrt(beta_2) * r + k * d / d0 * sum(g * (w0 - w))
+        d = max(d, d_coef * r / sum(abs(s)))
+        w = w - k * (m / (sqrt(v) + d * epsilon) + weight_decay * w)
+        ```
+
+        The sums run over all variables, which share `r` and `d`. So all groups must have the same
+        `beta_2`, `d0` and `d_coef`. With `safeguard_warmup`, a variable's term in `s` is weighted by
+        its share of the highest learning rate.
+
+    Where to start:
+        Leave the learning rate at 1, or give a schedule that peaks at 1, with a warm-up and a decay: it
+        multiplies the estimate. Set `safeguard_warmup=True` with a warm-up. To make the steps larger or
+        smaller, change `d_coef`.
+
+    Other libraries:
+        It follows `optax.contrib.prodigy`. Keras and `torch.optim` have none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Prodigy(learning_rate=1.0)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        print(float(optimizer.d))  # the estimate so far
+        ```
+
+    Args:
+        d0: The first estimate. It should be too small, since the estimate can only grow.
+        d_coef: A factor on the estimate.
+        safeguard_warmup: Whether to keep the learning rate out of the estimate's denominator, so that a
+            warm-up does not inflate the estimate.
+
+    References:
+        - Mishchenko and Defazio, 2024, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner".
+          <https://arxiv.org/abs/2306.06101>
+    """
 
     rule = Rule(
         prodigy,
@@ -95,11 +143,11 @@ class Prodigy(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 1.0,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.999,
+        epsilon: Rate = 1e-8,
         d0: float = 1e-6,
-        d_coef: float = 1.0,
+        d_coef: Rate = 1.0,
         safeguard_warmup: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -108,5 +156,5 @@ class Prodigy(Optimizer):
 
     @property
     def d(self) -> Any:
-        """The estimated rate, a variable."""
+        """The current estimate, as a variable. The size of a step is `d` times the learning rate."""
         return self._opt_state.scalars["d"]

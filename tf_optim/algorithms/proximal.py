@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from ..arguments import NON_NEGATIVE, static
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adagrad import accumulator
 
 
 def _proximal_step(w: Tensor, g: Tensor, rate: Tensor, h: Settings) -> Tensor:
-    """p = w - η·g;  sign(p)·max(|p| - η·l1, 0) / (1 + η·l2)."""
     p = w - rate * g
     shrunk = tf.maximum(tf.abs(p) - rate * h.l1_regularization_strength, 0.0)
     return tf.sign(p) * shrunk / (1 + rate * h.l2_regularization_strength)
@@ -22,13 +22,11 @@ def _proximal_step(w: Tensor, g: Tensor, rate: Tensor, h: Settings) -> Tensor:
 
 @elementwise
 def proximal_gradient_descent(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """The proximal step with η = lr."""
     return _proximal_step(w, g, h.lr, h), {}
 
 
 @elementwise
 def proximal_adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """a ← a + g²; the proximal step with η = lr / √a, or none while a is 0."""
     a = s["accumulator"] + g * g
     return _proximal_step(w, g, tf.math.divide_no_nan(h.lr, tf.sqrt(a)), h), {"accumulator": a}
 
@@ -38,7 +36,37 @@ _PENALTIES = {"l1_regularization_strength": NON_NEGATIVE, "l2_regularization_str
 
 @register("classic")
 class ProximalGradientDescent(Optimizer):
-    """Gradient descent with L1 and L2 penalties in a proximal step. Lazy by default."""
+    """Gradient descent with L1 and L2 penalties in a proximal step.
+
+    The L1 penalty sets small weights to exactly zero, which a penalty in the loss does not. By default,
+    a sparse gradient updates and penalizes only the rows that it lists.
+
+    Update rule:
+        ```python
+        p = w - lr * g
+        p = sign(p) * maximum(abs(p) - lr * l1_regularization_strength, 0)
+        w = p / (1 + lr * l2_regularization_strength)
+        ```
+
+    Where to start:
+        Tune the learning rate as for `SGD` without momentum, from 0.01. Then raise
+        `l1_regularization_strength` until the model is as sparse as you want.
+
+    Other libraries:
+        It has the update of the `ApplyProximalGradientDescent` kernels of TensorFlow and MindSpore.
+        Keras and `torch.optim` have none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.ProximalGradientDescent(0.01, l1_regularization_strength=1e-3)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    References:
+        - Duchi and Singer, 2009, "Efficient Online and Batch Learning Using Forward Backward
+          Splitting", JMLR 10.
+    """
 
     rule = Rule(proximal_gradient_descent, keeps(), steps=False, rowwise=True)
     ranges = _PENALTIES
@@ -47,8 +75,8 @@ class ProximalGradientDescent(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.01,
-        l1_regularization_strength: float = 0.0,
-        l2_regularization_strength: float = 0.0,
+        l1_regularization_strength: Rate = 0.0,
+        l2_regularization_strength: Rate = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -61,7 +89,43 @@ class ProximalGradientDescent(Optimizer):
 
 @register("classic")
 class ProximalAdagrad(Optimizer):
-    """Adagrad with L1 and L2 penalties in a proximal step. Lazy by default."""
+    """Adagrad with L1 and L2 penalties in a proximal step.
+
+    It suits models with sparse features whose weights should be sparse too: the L1 penalty sets small
+    weights to exactly zero. By default, a sparse gradient updates and penalizes only the rows that it
+    lists.
+
+    Update rule:
+        ```python
+        # a starts at initial_accumulator_value
+        a = a + g**2
+        size = lr / sqrt(a)  # or 0 while a is 0
+        p = w - size * g
+        p = sign(p) * maximum(abs(p) - size * l1_regularization_strength, 0)
+        w = p / (1 + size * l2_regularization_strength)
+        ```
+
+    Where to start:
+        Like Adagrad, it needs a higher learning rate than Adam: try 0.01 to 0.1. Then raise
+        `l1_regularization_strength` until the model is as sparse as you want.
+
+    Other libraries:
+        It has the update of the `ApplyProximalAdagrad` kernels of TensorFlow and MindSpore, and takes
+        the place of TensorFlow Addons' class. Keras and `torch.optim` have none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.ProximalAdagrad(0.05, l1_regularization_strength=1e-3)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    References:
+        - Duchi and Singer, 2009, "Efficient Online and Batch Learning Using Forward Backward
+          Splitting", JMLR 10.
+        - Duchi, Hazan and Singer, 2011, "Adaptive Subgradient Methods for Online Learning and
+          Stochastic Optimization", JMLR 12.
+    """
 
     rule = Rule(proximal_adagrad, accumulator, steps=False, rowwise=True)
     ranges = {"initial_accumulator_value": static(NON_NEGATIVE), **_PENALTIES}
@@ -71,8 +135,8 @@ class ProximalAdagrad(Optimizer):
         self,
         learning_rate: Any = 0.001,
         initial_accumulator_value: float = 0.1,
-        l1_regularization_strength: float = 0.0,
-        l2_regularization_strength: float = 0.0,
+        l1_regularization_strength: Rate = 0.0,
+        l2_regularization_strength: Rate = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ..arguments import DECAY, FLAG, FRACTION, NON_NEGATIVE, static
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 from .sgd import buffer_drift
@@ -15,10 +16,6 @@ from .sgd import buffer_drift
 
 @elementwise
 def rmsprop(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """v ← ρv + (1-ρ)g²;  b ← μb + lr·g / √(v + ε);  w ← w - b.
-
-    Centered: c ← ρc + (1-ρ)g, and v - c² under the root, where rounding may not take it below 0.
-    """
     spread = h.rho.average(s["velocity"], g * g)
     state = {"velocity": spread}
     if "average_gradient" in s:
@@ -40,7 +37,51 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 
 @register("drop-in", epsilon=1e-10, initial_mean_square=1.0, weight_decay_mode="l2")
 class RMSprop(Optimizer):
-    """Keras's RMSprop. `initial_mean_square=1.0` starts it as MindSpore and TensorFlow 1 do."""
+    """The RMSprop optimizer.
+
+    It divides each gradient by the root of a moving average of its square. Without momentum it keeps
+    one slot of state. It is common in reinforcement learning, and in the recipes of MobileNet and
+    EfficientNet.
+
+    Update rule:
+        ```python
+        # v starts at initial_mean_square
+        v = rho * v + (1 - rho) * g**2
+        c = rho * c + (1 - rho) * g if centered else 0
+        b = momentum * b + lr * g / sqrt(maximum(v - c**2, 0) + epsilon)
+        w = w - b
+        ```
+
+    Where to start:
+        Try a learning rate of 1e-3. There is no bias correction, so the first steps are large; a
+        warm-up or `initial_mean_square=1.0` softens them. A momentum of 0.9 makes the steps up to ten
+        times larger.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.RMSprop`. `initial_mean_square=1.0`
+        starts it as MindSpore and TensorFlow 1 do. `torch.optim.RMSprop` differs: it adds `epsilon`
+        after the root, and keeps the learning rate out of the momentum buffer.
+
+    Example:
+        ```python
+        optimizer = tf_optim.RMSprop(learning_rate=1e-3)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        rho: The decay factor of the moving average of the squared gradient.
+        momentum: The decay factor of the momentum buffer. With 0 there is no buffer.
+        centered: Whether to divide by the gradient's standard deviation instead of its root mean
+            square. That takes another slot of state, and cannot be combined with `state_dtype="int8"`.
+        initial_mean_square: The value that the average of the squared gradient starts from.
+
+    References:
+        - Tieleman and Hinton, 2012, "Lecture 6.5: RMSprop", in the course Neural Networks for Machine
+          Learning.
+        - Graves, 2013, "Generating Sequences With Recurrent Neural Networks", for the centered form.
+          <https://arxiv.org/abs/1308.0850>
+    """
 
     rule = Rule(rmsprop, _slots, rowwise=True, drift=_DRIFT)
     ranges = {
@@ -54,9 +95,9 @@ class RMSprop(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        rho: float = 0.9,
-        momentum: float = 0.0,
-        epsilon: float = 1e-7,
+        rho: Rate = 0.9,
+        momentum: Rate = 0.0,
+        epsilon: Rate = 1e-7,
         centered: bool = False,
         *args: Any,
         initial_mean_square: float = 0.0,

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from ..arguments import STEPS, Number
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 from ..update.precision import add_unbiased
@@ -33,7 +34,6 @@ def train(w: Tensor, s: State, h: Settings) -> Result:
 
 
 def schedule_free_adamw(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """z ← z - γ·(g / (√v̂ + ε) + wd·y);  x ← (1-c)x + cz, with c = γ²/Σγ² and γ the largest rate so far in c."""
     y, state = train(w, s, h)
     rate = h.lr * tf.minimum(h.t / tf.maximum(h.warmup_steps, 1.0), 1.0)
     peak = tf.maximum(s["peak_rate"], rate)
@@ -55,9 +55,53 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 
 @register("newer")
 class ScheduleFreeAdamW(Optimizer):
-    """AdamW that needs a warm-up but no decay of the rate. The model holds the average after `fit`.
+    """AdamW that needs no decay of the learning rate.
 
-    Use `callbacks.AveragedWeights` to validate on the average, and `averaged_weights()` in custom loops.
+    It averages the weights instead, so you need not know the length of the run in advance. The model
+    holds one point for training and another, the average, for evaluation.
+
+    `fit` leaves the average in the model when it ends. Add `tf_optim.callbacks.AveragedWeights` to
+    validate on it and save it during `fit`. In a custom loop, evaluate inside
+    `with optimizer.averaged_weights():`.
+
+    Update rule:
+        ```python
+        # z starts at w
+        # average starts at w
+        size = lr * min(t / max(warmup_steps, 1), 1)
+        peak = max(peak, size)
+        total = total + peak**2
+        v = beta_2 * v + (1 - beta_2) * g**2
+        z = z - size * (g / (sqrt(v / (1 - beta_2**t)) + epsilon) + weight_decay * w)
+        average = average + peak**2 / total * (z - average)
+        w = beta_1 * average + (1 - beta_1) * z
+        ```
+
+        Only `v` and `z - w` are stored; the average is computed from the latter.
+
+    Where to start:
+        Try a constant learning rate of 2 to 4 times AdamW's, and set `warmup_steps`.
+        BatchNormalization's statistics are gathered at the training point;
+        `AveragedWeights(batch_norm_data=x)` recomputes them for the average when `fit` ends.
+
+    Other libraries:
+        It follows `optax.contrib.schedule_free_adamw`. The authors' torch version needs calls of
+        `train()` and `eval()`, whose place the callback takes.
+
+    Example:
+        ```python
+        optimizer = tf_optim.ScheduleFreeAdamW(learning_rate=5e-3, warmup_steps=100)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y, validation_split=0.25, callbacks=[tf_optim.callbacks.AveragedWeights()])
+        ```
+
+    Args:
+        beta_1: The weight of the average in the point where gradients are taken. It plays the part of
+            momentum.
+        warmup_steps: The number of steps over which the learning rate rises linearly from 0.
+
+    References:
+        - Defazio et al., 2024, "The Road Less Scheduled". <https://arxiv.org/abs/2405.15682>
     """
 
     rule = Rule(
@@ -76,8 +120,8 @@ class ScheduleFreeAdamW(Optimizer):
         self,
         learning_rate: Any = 0.0025,
         beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
+        beta_2: Rate = 0.999,
+        epsilon: Rate = 1e-8,
         warmup_steps: int = 0,
         **kwargs: Any,
     ) -> None:

@@ -1,4 +1,4 @@
-"""Gradient descent with momentum, with the rate inside the buffer or outside it."""
+"""Gradient descent with momentum, with the learning rate inside the buffer or outside it."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ import tensorflow as tf
 
 from ..arguments import FLAG, FRACTION
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def velocity_step(g: Tensor, velocity: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
-    """v ← μv - lr·g. The step is v, or μv - lr·g with Nesterov."""
+    """The step of `SGD`, and its new buffer."""
     velocity = h.momentum * velocity - h.lr * g
     return h.momentum * velocity - h.lr * g if h.nesterov else velocity, velocity
 
 
 @elementwise
 def sgd(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """w ← w + `velocity_step`; without momentum, w ← w - lr·g."""
     if "momentum" not in s:
         return w - h.lr * g, {}
     step, velocity = velocity_step(g, s["momentum"], h)
@@ -30,7 +30,6 @@ def sgd(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 
 @elementwise
 def momentum(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """a ← μa + (1 - dampening)·g, undamped at first;  w ← w - lr·a, or w - lr·(g + μa) with Nesterov."""
     if "momentum" not in s:
         return sgd(w, g, s, h)
     undamped = h.first | tf.equal(h.momentum, 0)
@@ -57,7 +56,41 @@ def _buffer(h: Settings, shape: Shape) -> list[Slot]:
 
 @register("drop-in")
 class SGD(Optimizer):
-    """Keras's SGD, which is also Caffe2's: the buffer holds past steps, each with the rate of its time."""
+    """Stochastic gradient descent, with optional momentum.
+
+    Without momentum it keeps no state. The momentum buffer holds past steps, each with the learning
+    rate of its time, so a new learning rate takes effect gradually.
+
+    Update rule:
+        ```python
+        v = momentum * v - lr * g
+        w = w + (momentum * v - lr * g if nesterov else v)
+        ```
+
+    Where to start:
+        Try a learning rate of 0.01 to 0.1 with a momentum of 0.9, and decay it during the run. The best
+        value depends on the model much more than Adam's does. `tf_optim.find_learning_rate` suggests a
+        value for your model.
+
+    Other libraries:
+        It has the arguments and the update of `keras.optimizers.SGD`. That is also Caffe2's. For the
+        SGD of torch, optax and MindSpore, use `Momentum`, which differs when the learning rate changes.
+        `create_optimizer(model, "sgd")` returns a `Momentum`.
+
+    Example:
+        ```python
+        optimizer = tf_optim.SGD(learning_rate=0.01, momentum=0.9)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        momentum: The decay factor of the momentum buffer. With 0 there is no buffer.
+
+    References:
+        - Sutskever, Martens, Dahl and Hinton, 2013, "On the Importance of Initialization and Momentum
+          in Deep Learning", ICML.
+    """
 
     rule = Rule(
         sgd, _buffer, zero_gradient_is_noop=lambda slots: not slots, rowwise=True, drift=buffer_drift(_look_ahead)
@@ -65,14 +98,49 @@ class SGD(Optimizer):
     ranges = {"momentum": FRACTION, "nesterov": FLAG}
 
     def __init__(
-        self, learning_rate: Any = 0.01, momentum: float = 0.0, nesterov: bool = False, *args: Any, **kwargs: Any
+        self, learning_rate: Any = 0.01, momentum: Rate = 0.0, nesterov: bool = False, *args: Any, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, *args, momentum=momentum, nesterov=nesterov, **kwargs)
 
 
 @register("classic", weight_decay_mode="l2")
 class Momentum(Optimizer):
-    """The SGD of torch and MindSpore: the buffer holds past gradients, so a new rate acts at once."""
+    """Stochastic gradient descent with momentum, as in torch and MindSpore.
+
+    The momentum buffer holds past gradients, without the learning rate, so a new learning rate takes
+    full effect at once. Use it to reproduce a recipe from those libraries.
+
+    Update rule:
+        ```python
+        a = momentum * a + (1 - dampening if t > 1 and momentum > 0 else 1) * g
+        w = w - lr * (g + momentum * a if nesterov else a)
+        ```
+
+    Where to start:
+        Try a learning rate of 0.01 to 0.1, and decay it during the run. `tf_optim.find_learning_rate`
+        suggests a value for your model.
+
+    Other libraries:
+        It has the update of `torch.optim.SGD`, whose weight decay is `weight_decay_mode="l2"`. At a
+        constant learning rate and without dampening, it equals `SGD`, which is Keras's form.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Momentum(0.05, nesterov=True, weight_decay=1e-4, weight_decay_mode="l2")
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        momentum: The decay factor of the momentum buffer. With 0 there is no buffer.
+        nesterov: Whether to use Nesterov momentum. It needs `dampening=0`.
+        dampening: The fraction of each new gradient that is left out of the buffer.
+
+    References:
+        - Polyak, 1964, "Some Methods of Speeding Up the Convergence of Iteration Methods".
+        - Sutskever, Martens, Dahl and Hinton, 2013, "On the Importance of Initialization and Momentum
+          in Deep Learning", ICML.
+    """
 
     rule = Rule(
         momentum,
@@ -86,9 +154,9 @@ class Momentum(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.01,
-        momentum: float = 0.9,
+        momentum: Rate = 0.9,
         nesterov: bool = False,
-        dampening: float = 0.0,
+        dampening: Rate = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, momentum=momentum, nesterov=nesterov, dampening=dampening, **kwargs)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ..arguments import DECAY, NON_NEGATIVE
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
@@ -19,39 +20,107 @@ def _agreement(g: Tensor, s: State, h: Settings) -> tuple[Tensor, State]:
 
 @elementwise
 def add_sign(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """m ← βm + (1-β)g;  w ← w - lr·g·(α + sign_decay·sign(g)·sign(m))."""
     agreement, state = _agreement(g, s, h)
     return w - h.lr * g * (h.alpha + agreement), state
 
 
 @elementwise
 def power_sign(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """m ← βm + (1-β)g;  w ← w - lr·g·exp(logbase·sign_decay·sign(g)·sign(m))."""
     agreement, state = _agreement(g, s, h)
     return w - h.lr * g * tf.exp(h.logbase * agreement), state
 
 
 @register("classic")
 class AddSign(Optimizer):
-    """Scales each gradient by α ± `sign_decay`."""
+    """Gradient descent that steps further where the gradient agrees with its average.
+
+    With the defaults, a gradient counts twice where it has the sign of its moving average, and not at
+    all where it has the other. The rule was found by an automatic search for optimizers.
+
+    Update rule:
+        ```python
+        m = beta * m + (1 - beta) * g
+        w = w - lr * g * (alpha + sign_decay * sign(g) * sign(m))
+        ```
+
+    Where to start:
+        The steps are proportional to the gradient, so tune the learning rate as for `SGD` without
+        momentum, from 0.01 to 0.1. The paper also lets `sign_decay` fall to 0 during the run, which a
+        schedule does.
+
+    Other libraries:
+        It has the update of the `ApplyAddSign` kernels of TensorFlow and MindSpore. Keras and
+        `torch.optim` have none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.AddSign(learning_rate=0.05)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        alpha: The factor on the gradient before the agreement is added.
+        sign_decay: How much the agreement of the signs counts. 0 turns it off.
+        beta: The decay factor of the moving average of the gradient.
+
+    References:
+        - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement Learning".
+          <https://arxiv.org/abs/1709.07417>
+    """
 
     rule = Rule(add_sign, keeps("momentum"), rowwise=True)
     ranges = {"alpha": NON_NEGATIVE, "sign_decay": NON_NEGATIVE, "beta": DECAY}
 
     def __init__(
-        self, learning_rate: Any = 0.1, alpha: float = 1.0, sign_decay: float = 1.0, beta: float = 0.9, **kwargs: Any
+        self, learning_rate: Any = 0.1, alpha: Rate = 1.0, sign_decay: Rate = 1.0, beta: Rate = 0.9, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, alpha=alpha, sign_decay=sign_decay, beta=beta, **kwargs)
 
 
 @register("classic")
 class PowerSign(Optimizer):
-    """Scales each gradient by base^±`sign_decay`. `logbase` is the base's logarithm: 1 for e."""
+    """Gradient descent that scales each gradient by whether it agrees with its average.
+
+    With the defaults, a gradient is multiplied by e where it has the sign of its moving average, and
+    divided by e where it has the other. The rule was found by an automatic search for optimizers.
+
+    Update rule:
+        ```python
+        m = beta * m + (1 - beta) * g
+        w = w - lr * g * exp(logbase * sign_decay * sign(g) * sign(m))
+        ```
+
+    Where to start:
+        The steps are proportional to the gradient, so tune the learning rate as for `SGD` without
+        momentum, from 0.01 to 0.1. The paper also lets `sign_decay` fall to 0 during the run, which a
+        schedule does.
+
+    Other libraries:
+        It has the update of the `ApplyPowerSign` kernels of TensorFlow and MindSpore. Keras and
+        `torch.optim` have none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.PowerSign(learning_rate=0.05)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        logbase: The natural logarithm of the factor: 1 for e.
+        sign_decay: How much the agreement of the signs counts. 0 turns it off.
+        beta: The decay factor of the moving average of the gradient.
+
+    References:
+        - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement Learning".
+          <https://arxiv.org/abs/1709.07417>
+    """
 
     rule = Rule(power_sign, keeps("momentum"), rowwise=True)
     ranges = {"logbase": NON_NEGATIVE, "sign_decay": NON_NEGATIVE, "beta": DECAY}
 
     def __init__(
-        self, learning_rate: Any = 0.1, logbase: float = 1.0, sign_decay: float = 1.0, beta: float = 0.9, **kwargs: Any
+        self, learning_rate: Any = 0.1, logbase: Rate = 1.0, sign_decay: Rate = 1.0, beta: Rate = 0.9, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, logbase=logbase, sign_decay=sign_decay, beta=beta, **kwargs)

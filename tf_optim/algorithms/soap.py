@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from ..arguments import COUNT, FRACTION, optional, static
 from ..optimizer import Optimizer
+from ..rates import Rate
 from ..registry import register
 from ..rule import REFRESH_IN, ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 from . import linalg
@@ -33,10 +34,6 @@ def _rotate(x: Tensor, s: State, back: bool = False) -> Tensor:
 
 
 def soap(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    """With ' for the rotation into the bases: m ← β₁m + (1-β₁)g;  v ← β₂v + (1-β₂)g'².
-
-    w ← w - lr·rotated back(m̂' / (max(√v̂, noise_floor·rms(√v̂)) + ε));  L and R average ggᵀ and gᵀg by β₂.
-    """
     if not h.refreshes:
         m, v = moments(g, s, h)
         return w - h.lr * direction(m, v, h), {"momentum": m, "velocity": v}
@@ -115,14 +112,58 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 
 @register("newer")
 class Soap(Optimizer):
-    """SOAP, with AdamW for biases, norms and position tables. Each matrix of a stack has its own bases.
+    """SOAP: Adam in the eigenbasis of Shampoo's preconditioner.
+
+    It rotates each matrix's gradient into a basis in which its elements are less correlated, and runs
+    Adam there. It can need fewer steps than AdamW, but each takes longer, and it keeps more state. Use
+    it where the model's own step is expensive anyway.
+
+    Biases, normalization layers and position tables get AdamW, and so does a matrix whose sides are
+    both longer than `max_precondition_dim`.
+
+    Update rule:
+        ```python
+        # For a kernel, viewed as a matrix:
+        if t == 1:
+            QL, QR = eigenvectors(g @ g.T), eigenvectors(g.T @ g)
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * (QL.T @ g @ QR)**2
+        m_hat, v_hat = m / (1 - beta_1**t), v / (1 - beta_2**t)
+        root = sqrt(maximum(v_hat, noise_floor**2 * mean(v_hat)))
+        w = w - lr * QL @ (QL.T @ m_hat @ QR / (root + epsilon)) @ QR.T
+        L = beta_2 * L + (1 - beta_2) * g @ g.T
+        R = beta_2 * R + (1 - beta_2) * g.T @ g
+        ```
+
+        Every `precondition_frequency` steps, one power iteration and a QR decomposition move `QL` and
+        `QR` towards the eigenvectors of `L` and `R`. Each matrix of a stack has its own bases.
+
+    Where to start:
+        Try twice the learning rate of AdamW. On a CPU, lower `max_precondition_dim`, for example to
+        512. A lower `precondition_frequency` saves steps and makes them slower.
+
+    Other libraries:
+        It follows the paper, and sorts the bases as the authors' code does. `noise_floor` is an
+        addition. Keras and `torch.optim` have none.
+
+    Example:
+        ```python
+        optimizer = tf_optim.Soap(learning_rate=3e-3, max_precondition_dim=512)
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
 
     Args:
-        precondition_frequency: steps between refreshes of the bases.
-        max_precondition_dim: a longer side of a matrix is not rotated. A side of n costs 2n² floats of state.
-        noise_floor: directions whose gradient is below this share of the typical one are not amplified to a
-            full step, since they hold rounding noise only. 0 gives the paper's rule.
-        input_axes: how many leading axes of a kernel are inputs, where the default view is wrong.
+        beta_2: The decay factor of the second moment and of the preconditioners `L` and `R`.
+        precondition_frequency: The number of steps between refreshes of the bases.
+        max_precondition_dim: The longest side of a matrix that is rotated. A side of length n takes `2
+            * n**2` floats of state.
+        noise_floor: Directions whose gradient is below this fraction of the typical one hold only
+            rounding noise, and are not amplified to a full step. 0 gives the paper's rule.
+
+    References:
+        - Vyas et al., 2024, "SOAP: Improving and Stabilizing Shampoo using Adam".
+          <https://arxiv.org/abs/2409.11321>
     """
 
     rule = Rule(soap, _slots, specialize=_choose, rowwise=False, refresh=_refresh)
@@ -137,12 +178,12 @@ class Soap(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.003,
-        beta_1: float = 0.95,
-        beta_2: float = 0.95,
-        epsilon: float = 1e-8,
+        beta_1: Rate = 0.95,
+        beta_2: Rate = 0.95,
+        epsilon: Rate = 1e-8,
         precondition_frequency: int = 10,
         max_precondition_dim: int = 2048,
-        noise_floor: float = 1e-3,
+        noise_floor: Rate = 1e-3,
         input_axes: int | None = None,
         **kwargs: Any,
     ) -> None:
