@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -13,6 +14,22 @@ import numpy as np
 import tensorflow as tf
 
 from . import weak_type
+
+# YAML 1.1, which PyYAML follows, reads these as strings unless they have both a dot and a sign in the exponent.
+EXPONENT_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+class InvalidArgumentError(ValueError, TypeError):
+    """Keras raises a ValueError for these arguments, and programs written for tf_optim 0.1.0 catch a TypeError."""
+
+
+def why_not_a_number(value: Any) -> str:
+    """A sentence to end a message with, for a string that looks like a number."""
+    if not isinstance(value, str):
+        return ""
+    if EXPONENT_NOTATION.fullmatch(value):
+        return " That is a string: YAML reads 1e-3 as one. Write 1.0e-3, or use `create_optimizer`, which converts it."
+    return " That is a string, not a number."
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,11 @@ class Number:
         kind = "an integer" if self.integer else "a number"
         return f"{kind} in {self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}" + " or None" * self.optional
 
+    def holds(self, x: Any) -> Any:
+        """Whether a float or a tensor is in the interval."""
+        above = x >= self.low if self.ends[0] == "[" else x > self.low
+        return above & (x <= self.high if self.ends[1] == "]" else x < self.high)
+
     def check(self, name: str, value: Any) -> Any:
         if value is None and self.optional:
             return None
@@ -44,14 +66,12 @@ class Number:
         plain = plain.item() if isinstance(plain, np.ndarray | np.generic) and plain.size == 1 else plain
         message = f"`{name}` must be {self}; got {value!r}."
         if isinstance(plain, bool) or not isinstance(plain, numbers.Real):
-            raise TypeError(message)
+            raise TypeError(message + why_not_a_number(plain))
         try:
             number = float(plain)
         except OverflowError:
             raise ValueError(message) from None
-        above = number >= self.low if self.ends[0] == "[" else number > self.low
-        below = number <= self.high if self.ends[1] == "]" else number < self.high
-        if not (above and below) or (self.integer and not number.is_integer()):
+        if not self.holds(number) or (self.integer and not number.is_integer()):
             raise ValueError(message)
         return int(number) if self.integer else number
 

@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from . import building, devices, plan, rates, registry, summary
+from . import building, devices, plan, rates, registry, scheduled, summary
 from .arguments import COMMON, POSITIONAL, Range, check_combination, unknown
 from .groups import LayerDecay, ParameterGroups
 from .groups import config as group_configs
 from .rule import Rule, Settings
 from .runtime import bad_rows, evaluation
-from .runtime.checks import checked_gradients
+from .runtime.checks import checked_gradients, checked_schedules
 from .runtime.frozen import replay_missed_steps
 from .runtime.launch import in_branch
 from .runtime.replicas import run_on_replicas
@@ -87,7 +87,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
                 known = ["learning_rate", *ranges, "groups", "name"]
                 raise TypeError(unknown(f"argument of {kind}:", argument, known))
         given = {**{setting: default for setting, (_, default) in COMMON.items()}, **self.defaults, **kwargs}
-        settings = {setting: ranges[setting].check(setting, value) for setting, value in given.items()}
+        settings = {name: scheduled.checked_setting(name, ranges[name], value) for name, value in given.items()}
         if missing := [setting for setting in ranges if setting not in settings]:
             raise TypeError(f"{kind} has {missing} in its `ranges`, but its constructor passes on no value.")
         rate = rates.checked_rate("learning_rate", learning_rate)
@@ -135,7 +135,8 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
     def __getattr__(self, name: str) -> Any:
         state = self.__dict__.get("_opt_state")
         if state is not None and name in state.settings:
-            return state.settings[name] or state.settings["catch_up"] if name == "lazy" else state.settings[name]
+            value = weakened(scheduled.value_at(state.settings[name], state.scalars["iteration"]))
+            return value or state.settings["catch_up"] if name == "lazy" else value
         if name == "_model_variables_moving_average":
             raise ValueError("With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for SwapEMAWeights.")
         return object.__getattribute__(self, name)
@@ -145,7 +146,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         if state is not None and name == "learning_rate":
             set_learning_rate(state, value)
         elif state is not None and name in state.settings:
-            settings = {**state.settings, name: self._all_ranges()[name].check(name, value)}
+            settings = {**state.settings, name: scheduled.checked_setting(name, self._all_ranges()[name], value)}
             if name == "lazy" and settings["catch_up"] and not value:
                 raise ValueError("`lazy` cannot be turned off while `catch_up` is on.")
             if settings != state.settings:
@@ -213,7 +214,7 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         # An empty variable has nothing to update, and a mean over it would put NaN into its state.
         gradients = {state.parameters[own]: g for own, g in given.items() if state.parameters[own].config.size}
         lacks_float64 = not all(devices.has_float64(parameter.value.device) for parameter in gradients)
-        with tf.control_dependencies(checks), devices.float64_on_host(lacks_float64):
+        with devices.float64_on_host(lacks_float64), tf.control_dependencies(checks + checked_schedules(state)):
             step = functools.partial(apply_step, state, state.learning_rates(), loss_scale)
             run_on_replicas(state.strategy, gradients, step)
 
@@ -347,10 +348,11 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
     def _config(self, plain: bool) -> dict[str, Any]:
         """Unless it is to be `plain` data, it holds schedules and functions as they are."""
         state = self._opt_state
-        serialize: Callable[[rates.Rate], Any] = rates.serialize if plain else lambda rate: rate
+        serialize: Callable[..., Any] = rates.serialize if plain else lambda rate, name=None: rate
         rate = state.scalars.values()["learning_rate"] if state.rate_is_number else serialize(state.rate)
         groups = group_configs.to_config(state.groups, serialize, restored=bool(state.deferred), plain=plain)
-        return {"name": state.name, "learning_rate": rate, **state.settings, "groups": groups}
+        settings = scheduled.to_config(state.settings, serialize)
+        return {"name": state.name, "learning_rate": rate, **settings, "groups": groups}
 
     def get_config(self) -> dict[str, Any]:
         return self._config(plain=True)
@@ -360,8 +362,9 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         try:
             config = dict(config)
             with keras.saving.custom_object_scope(custom_objects or {}):
-                if "learning_rate" in config:
-                    config["learning_rate"] = rates.deserialize(config["learning_rate"])
+                # A subclass's constructor must get schedules, not their configs.
+                names = config.keys() & {"learning_rate", "weight_decay", *cls.ranges}
+                config.update({name: rates.deserialize(config[name], name) for name in names})
                 return registry.class_for_config(cls, config)(**config)
         except TypeError as error:
             raise InvalidConfigError(error) from error

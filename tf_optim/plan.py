@@ -10,6 +10,7 @@ import tensorflow as tf
 from . import building
 from .rule import MatrixView
 from .runtime.sharding import shard_bytes
+from .scheduled import value_at
 from .scopes import local_replicas
 from .state.listed_rows import ID_BYTES, LISTED
 from .state.optimizer_state import OptimizerState
@@ -62,7 +63,7 @@ def describe(state: OptimizerState) -> list[dict[str, Any]]:
                 "depth": options.depth,
                 "lr_scale": 1.0 if absolute else options.lr_scale,
                 "learning_rate": rates[options.rate_index] * options.lr_scale,
-                "weight_decay": options.settings["weight_decay"] or 0.0,
+                "weight_decay": float(value_at(options.settings["weight_decay"], state.scalars["iteration"]) or 0.0),
                 "weight_decay_mode": options.settings["weight_decay_mode"],
                 "lazy": parameter.is_set_lazy,
                 "catch_up": parameter.config.catch_up,

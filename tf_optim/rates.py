@@ -1,10 +1,10 @@
-"""The forms that a learning rate can take: a number, a list, a schedule or a function."""
+"""The forms that a learning rate can take: a number, a list, a variable, a schedule or a function."""
 
 from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import keras
@@ -12,16 +12,36 @@ import numpy as np
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
-from .arguments import NON_NEGATIVE
+from . import schedules
+from .arguments import NON_NEGATIVE, why_not_a_number
 from .schedules import RateList
 
 Rate: TypeAlias = float | Schedule | Callable[..., Any]
 
 
+class VariableRate:
+    """A learning rate that lives in a variable of the user's. A config holds its present value."""
+
+    def __init__(self, variable: Any) -> None:
+        self.variable = variable
+
+    def __call__(self) -> Any:
+        return self.variable
+
+    def assign(self, value: Any) -> None:
+        self.variable.assign(tf.reshape(tf.cast(as_float64(value), self.variable.dtype), self.variable.shape))
+
+
 def checked_rate(name: str, value: Any) -> Rate:
     """A float, or something callable."""
+    value = deserialize(value, name=name)
     if callable(value):
         return value
+    if isinstance(value, tf.Variable | keras.Variable):
+        if not tf.as_dtype(value.dtype).is_floating or np.prod(value.shape) != 1:
+            raise TypeError(f"A variable for `{name}` must hold one floating-point number; got {value!r}.")
+        NON_NEGATIVE.check(name, first_value(VariableRate(value)))
+        return VariableRate(value)
     if isinstance(value, list | tuple | np.ndarray | tf.Tensor) and np.ndim(value) == 1:
         if not len(value):
             raise ValueError(f"`{name}` is an empty list; it needs one rate for each step.")
@@ -31,6 +51,7 @@ def checked_rate(name: str, value: Any) -> Rate:
     except TypeError:
         raise TypeError(
             f"`{name}` must be a number, a list of numbers, a schedule or a callable; got {value!r}."
+            + why_not_a_number(value)
         ) from None
 
 
@@ -71,12 +92,12 @@ def as_float64(value: Any) -> tf.Tensor:
     return value if value.shape.rank == 0 else tf.reshape(value, [])
 
 
-def serialize(rate: Rate) -> Any:
-    if not callable(rate):
-        return rate
+def serialize(rate: Rate, name: str = "The learning rate") -> Any:
+    if not callable(rate) or isinstance(rate, VariableRate):
+        return first_value(rate)
     if not isinstance(rate, Schedule):
         warnings.warn(
-            "The learning rate is a Python callable, so the saved optimizer holds code: loading it needs "
+            f"{name} is a Python callable, so the saved optimizer holds code: loading it needs "
             "`safe_mode=False` for a lambda, or `custom_objects` for a function. A LearningRateSchedule needs "
             "neither.",
             stacklevel=2,
@@ -84,10 +105,34 @@ def serialize(rate: Rate) -> Any:
     return keras.saving.serialize_keras_object(rate)
 
 
-def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> Any:
-    if not (isinstance(config, dict) and "class_name" in config):
+def deserialize(config: Any, name: str = "learning_rate") -> Any:
+    """The schedule that a dict describes, in Keras's serialized form or by the keywords of `create_schedule`."""
+    if not isinstance(config, Mapping):
         return config
+    if "class_name" in config:
+        return _from_keras_s_form(dict(config), name)
+    if "name" not in config:
+        raise TypeError(
+            f"A dict for `{name}` needs a `name` for `create_schedule`, or the `class_name` and `config` of Keras's "
+            f"serialized form; got {config!r}."
+        )
     try:
-        return keras.saving.deserialize_keras_object(config, custom_objects=custom_objects)
+        schedule = schedules.create_schedule(**config)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the schedule for `{name}`: {error}") from None
+    if "lr" not in config:
+        warnings.warn(f"The schedule for `{name}` has no `lr`, so its highest value is 0.01.", stacklevel=2)
+    return schedule
+
+
+def _from_keras_s_form(config: dict[str, Any], name: str) -> Any:
+    """People who write this form by hand leave out the module, so a bare name may be any built-in schedule's."""
+    modules = (keras.optimizers.schedules, schedules) if "module" not in config else ()
+    classes = {key: x for module in modules for key, x in vars(module).items() if isinstance(x, type)}
+    try:
+        if (cls := classes.get(config["class_name"])) and not keras.saving.get_registered_object(config["class_name"]):
+            config.update(module=cls.__module__, registered_name=keras.saving.get_registered_name(cls))
+        return keras.saving.deserialize_keras_object(config)
     except (AttributeError, ImportError, LookupError, ArithmeticError, RecursionError) as error:
-        raise ValueError(f"The saved learning rate cannot be read: {type(error).__name__}: {error}") from error
+        what = "learning rate" if name in ("learning_rate", "lr") else f"`{name}`"
+        raise ValueError(f"The saved {what} cannot be read: {type(error).__name__}: {error}") from error

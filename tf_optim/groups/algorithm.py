@@ -10,6 +10,7 @@ import keras
 from ..arguments import COMMON, unknown
 from ..registry import REGISTRY, OptimizerClass, algorithm_of
 from ..rule import Rule, Settings
+from ..scheduled import scheduled_in
 from ..update.algorithm import Algorithm
 
 
@@ -25,11 +26,12 @@ class GroupAlgorithm(NamedTuple):
         """Only its constructor knows a class's defaults, so this makes an instance, which is never built."""
         own = [name for name in optimizer_class.ranges if name not in COMMON]
         given = {name: settings[name] for name in own if name in settings}
+        given.update({name: each.schedule for name, each in scheduled_in(given).items()})
         instance = optimizer_class(learning_rate=1.0, name="group", **given)
         return cls(
             keras.saving.get_registered_name(optimizer_class),
             algorithm_of(instance),
-            {name: getattr(instance, name) for name in (*own, "lazy", "catch_up")},
+            {**{name: instance._opt_state.settings[name] for name in (*own, "catch_up")}, "lazy": instance.lazy},
             instance.check_settings,
             instance.needs_head,
         )

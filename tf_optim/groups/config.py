@@ -105,7 +105,7 @@ def _line(identity: Identity, assignment: Assignment) -> dict[str, Any]:
 
 
 def to_config(
-    groups: ParameterGroups, serialize: Callable[[rates.Rate], Any], restored: bool, plain: bool
+    groups: ParameterGroups, serialize: Callable[..., Any], restored: bool, plain: bool
 ) -> dict[str, Any] | None:
     """With `restored` state that waits for its variables, a pattern may stand for frozen ones that no line lists.
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import rates
+from .. import rates, scheduled
 from ..arguments import COMMON, NON_NEGATIVE, PER_GROUP, Range, unknown
 from ..registry import OptimizerClass
 from .algorithm import GroupAlgorithm, find_class
@@ -71,13 +71,15 @@ class Group:
         if "lr" in given and "lr_scale" in given:
             raise ValueError(f"The group {name!r} has both `lr` and `lr_scale`; give one.")
         with naming(name):
-            settings = {key: ranges[key].check(key, value) for key, value in given.items() if key in ranges}
+            settings = {
+                key: scheduled.checked_setting(key, ranges[key], value) for key, value in given.items() if key in ranges
+            }
             own = GroupAlgorithm.of(chosen, settings) if names_algorithm else None
             return cls(
                 name,
                 params,
                 settings,
-                rates.checked_rate("lr", rates.deserialize(given["lr"])) if "lr" in given else None,
+                rates.checked_rate("lr", given["lr"]) if "lr" in given else None,
                 NON_NEGATIVE.check("lr_scale", given["lr_scale"]) if "lr_scale" in given else None,
                 own,
                 Overrides.parse({key: value for key, value in given.items() if key not in ranges}),
@@ -91,9 +93,9 @@ class Group:
             settings = {**settings, "catch_up": False}
         return {**settings, **self.settings}
 
-    def get_config(self, serialize: Callable[[rates.Rate], Any]) -> dict[str, Any]:
+    def get_config(self, serialize: Callable[..., Any]) -> dict[str, Any]:
         """All but `params`."""
-        config = {"name": self.name, **self.settings, **self.overrides.get_config()}
+        config = {"name": self.name, **scheduled.to_config(self.settings, serialize), **self.overrides.get_config()}
         if self.own:
             config["optimizer"] = self.own.saved_name
         if self.lr is not None:

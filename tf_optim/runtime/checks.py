@@ -1,4 +1,4 @@
-"""Checks that gradients fit their variables, before anything is written."""
+"""Checks that gradients fit their variables, and scheduled settings their ranges, before anything is written."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from .. import devices
 from ..rule import Shape, Tensor
+from ..state.optimizer_state import OptimizerState
 from ..structure.variables import path_of, storage
 from ..update.precision import FLOATS, compute_dtype
 from . import sparse
+from .launch import in_xla
 
 
 def check_trainable(value: tf.Variable, name: str) -> None:
@@ -103,3 +105,9 @@ def checked_gradients(grads: Sequence[Any], variables: Sequence[Any]) -> tuple[d
     if variables and not gradients:
         raise ValueError(f"No gradients provided for any variable: {list(map(path_of, variables))}.")
     return gradients, [check for check in checks if check is not None]
+
+
+def checked_schedules(state: OptimizerState) -> list[Any]:
+    """The checks that are left to the graph. XLA would drop them."""
+    checks = (each.assert_in_range(state.scalars["iteration"]) for each in state.scheduled_settings if not in_xla())
+    return [check for check in checks if check is not None]

@@ -85,6 +85,8 @@ class Dispatcher:
             hyperparameters = tf.raw_ops.ReadVariableOp(resource=table.handle, dtype=tf.float64)
             hyperparameters = tf.gather(hyperparameters, [parameter.row for parameter in members])
             hyperparameters.set_shape((len(members), table.shape[1]))
+            if state.scheduled_settings:
+                hyperparameters = self._with_scheduled_values(algorithm, hyperparameters)
             own_norms = norms
             if norms.shape.rank and len(self.members) > 1:
                 places = [i for i, each in enumerate(self.parameters) if each.config.algorithm == algorithm]
@@ -93,6 +95,15 @@ class Dispatcher:
                 tensors = [hyperparameters, rates, steps, unscale, own_norms]
                 mode = state.mode(table.device).uncompiled
                 self._matrices[algorithm] = launch(coefficients.compute, (algorithm, features), tensors, mode)
+
+    def _with_scheduled_values(self, algorithm: Algorithm, hyperparameters: Tensor) -> Tensor:
+        """Fills the cells of the settings that follow a schedule. Each schedule is evaluated once."""
+        scheduled, names = self.state.scheduled_settings, coefficients.column_names(algorithm)
+        places = {id(each): place for place, each in enumerate(scheduled)}
+        cells = [[places.get(id(p.options.settings.get(name)), -1) for name in names] for p in self.members[algorithm]]
+        calls = self.replicas.read(self.state.scalars["iteration"].value)
+        values, index = tf.stack([each(calls) for each in scheduled]), tf.constant(cells)
+        return tf.where(index >= 0, tf.gather(values, tf.maximum(index, 0)), hyperparameters)
 
     def _row(self, parameter: Parameter, device: str, dtype: tf.DType = tf.float64) -> Tensor:
         """The parameter's coefficients. They reach each device as one matrix.

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ..rates import VariableRate
 from ..runtime.frozen import replay_missed_steps
 from ..scopes import detached
 from ..state.listed_rows import LISTED
@@ -63,7 +64,7 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
         del scalars["learning_rate"]
     steps = scalars["iteration"] // state.accumulation_steps
     deferred = detached(lambda: [_deferred(state, record, steps, unverified=not matched) for record in unmatched])
-    _warn_of_differences(state, snapshot, scalars)
+    _warn_of_differences(state, snapshot)
     excluded = [parameter.variable for parameter, record in matched.items() if record.excluded]
     assignments = state.groups.with_saved_exclusions(state.groups.assignments, excluded)
 
@@ -77,6 +78,8 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
             else:
                 parameter.state.reset(steps)
         state.scalars.assign(scalars)
+        if isinstance(state.rate, VariableRate) and "learning_rate" in snapshot.scalars:
+            state.rate.assign(snapshot.scalars["learning_rate"])
         state.added.restore(snapshot.added, added)
         state.deferred, state.iteration_when_finalized = tuple(deferred), scalars["iteration"]
         state.write_tables()
@@ -181,10 +184,12 @@ def _deferred(state: OptimizerState, record: Record, steps: int, unverified: boo
     )
 
 
-def _warn_of_differences(state: OptimizerState, snapshot: Snapshot, scalars: Mapping[str, float]) -> None:
-    rate = state.scalars.values()["learning_rate"]
-    saved_rate = scalars.get("learning_rate", rate)
-    if not np.isclose(saved_rate, rate, rtol=1e-6, atol=0):
+def _warn_of_differences(state: OptimizerState, snapshot: Snapshot) -> None:
+    with tf.init_scope():
+        own = state.saved_learning_rate()
+    rate = 0.0 if own is None else float(own)
+    saved_rate = snapshot.scalars.get("learning_rate", rate)
+    if own is not None and not np.isclose(saved_rate, rate, rtol=1e-6, atol=0):
         warnings.warn(
             f"Loading the optimizer's state replaced its learning rate {rate:g} with the saved {saved_rate:g}. "
             + AFRESH,

@@ -40,11 +40,9 @@ def take_snapshot(state: OptimizerState, read: Reader = ParameterState.read) -> 
         for each, identity in zip(parameters, identities, strict=True)
     ]
     records += [deferred_record(parameter, steps) for parameter in state.deferred]
-    scalars = {
-        name: tf.convert_to_tensor(variable)
-        for name, variable in state.scalars.variables.items()
-        if state.rate_is_number or name != "learning_rate"
-    }
+    scalars = {name: tf.convert_to_tensor(variable) for name, variable in state.scalars.variables.items()}
+    scalars["learning_rate"] = state.saved_learning_rate()
+    scalars = {name: value for name, value in scalars.items() if value is not None}
     added = state.added.records(fingerprints=tf.executing_eagerly())
     return Snapshot(state.algorithm.name, state.accumulation_steps, scalars, records, state.groups.names[:-1], added)
 

@@ -15,6 +15,7 @@ from .. import devices, rates
 from ..groups import Assignment, ParameterGroups
 from ..mode import Mode
 from ..rule import Tensor
+from ..scheduled import ScheduledSetting, scheduled_in
 from ..scopes import Strategy, detached, scope
 from ..update.algorithm import Algorithm
 from ..update.coefficients import table_row
@@ -78,6 +79,12 @@ class OptimizerState:
     @property
     def algorithms(self) -> list[Algorithm]:
         return [self.algorithm, *self.groups.algorithms]
+
+    @property
+    def scheduled_settings(self) -> list[ScheduledSetting]:
+        """The optimizer's and its groups'."""
+        owners = (self.settings, *(group.on_top_of(self.settings) for group in self.groups.groups))
+        return list({id(x): x for settings in owners for x in scheduled_in(settings).values()}.values())
 
     @property
     def strategy(self) -> Strategy:
@@ -154,6 +161,11 @@ class OptimizerState:
     def learning_rate(self) -> Any:
         scalars = self.scalars
         return scalars["learning_rate"] if self.rate_is_number else rates.evaluate(self.rate, scalars["iteration"])
+
+    def saved_learning_rate(self) -> Tensor | None:
+        """A number or a variable is a part of the state. A schedule is not."""
+        kept = self.rate_is_number or isinstance(self.rate, rates.VariableRate)
+        return rates.as_float64(self.learning_rate()) if kept else None
 
     def learning_rates(self) -> Tensor:
         """The float64 rates that a parameter's `rate_index` picks from."""

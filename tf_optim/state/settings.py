@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from .. import rates, weak_type
 from ..groups import Assignments
+from ..scheduled import scheduled_in
 from ..update.coefficients import Features
 from .optimizer_state import OptimizerState
 from .parameter import Parameter
@@ -25,6 +26,9 @@ def set_learning_rate(state: OptimizerState, value: Any) -> None:
     value = weak_type.plain(value)
     symbolic = tf.is_symbolic_tensor(value) or isinstance(value, keras.Variable | tf.Variable)
     rate = state.rate if symbolic else rates.checked_rate("learning_rate", value)
+    if isinstance(state.rate, rates.VariableRate) and (symbolic or not callable(rate)):
+        state.rate.assign(value if symbolic else rate)
+        return
     if callable(state.rate) and (symbolic or not callable(rate)):
         raise TypeError(
             "This optimizer's learning rate is a schedule or a callable, so it cannot be set to a number. "
@@ -86,4 +90,5 @@ def _needs_other_state(old: Parameter, new: Parameter, what: str) -> bool:
 
 def _built_into_a_trace(parameter: Parameter) -> tuple[Any, ...]:
     settings, lazy = parameter.options.settings, parameter.had_sparse_gradient and parameter.lazy
-    return parameter.config, lazy, Features.of(settings), *(settings[name] for name in _SHAPE_THE_STEP)
+    fixed = (settings[name] for name in _SHAPE_THE_STEP)
+    return parameter.config, lazy, Features.of(settings), scheduled_in(settings), *fixed

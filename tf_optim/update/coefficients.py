@@ -68,10 +68,14 @@ class Features(NamedTuple):
         )
 
 
+def column_names(algorithm: Algorithm) -> tuple[str, ...]:
+    return _COMMON + algorithm.numbers + algorithm.decays
+
+
 def table_row(
     algorithm: Algorithm, settings: Mapping[str, Any], rate_index: int, lr_scale: float, first_step: int
 ) -> list[float]:
-    """One variable's hyperparameters. None is stored as 0, and a missing loss scale as 1."""
+    """One variable's hyperparameters. None and a schedule are stored as 0, and a missing loss scale as 1."""
     common = {
         **settings,
         "rate_index": rate_index,
@@ -81,7 +85,7 @@ def table_row(
         "clip_limit": settings["clipnorm"] or settings["global_clipnorm"],
     }
     values = [*(common[name] for name in _COMMON), *(settings[name] for name in algorithm.numbers + algorithm.decays)]
-    return [float(value or 0) for value in values]
+    return [0.0 if callable(value) else float(value or 0) for value in values]
 
 
 def _rule_columns(algorithm: Algorithm, t: Tensor, lr: Tensor, decay: Tensor, own: Sequence[Tensor]) -> dict[str, Any]:
