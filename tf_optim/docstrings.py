@@ -150,17 +150,29 @@ def optimizer_class(cls: Class, remarks: Mapping[str, str] | None = None, built_
     return cls
 
 
-def shared_arguments(shared: Mapping[str, str]) -> Callable[[Function], Function]:
-    """A decorator that gives a function the entries of `shared` that it lacks, and adds the default to each entry."""
+def shared_arguments(shared: Mapping[str, str], raises: str = "") -> Callable[[Function], Function]:
+    """A decorator that gives a function the entries of `shared` that it lacks, and adds the default to each entry.
+
+    Args:
+        shared: The text of arguments, by name.
+        raises: The lines of a `Raises:` section to end the docstring with.
+    """
 
     def complete(function: Function) -> Function:
         if function.__doc__:
             signature, meanings = inspect.signature(function), {**shared, **entries(function.__doc__)}
-            texts = {k: f"{meanings[k]} {_default(p)}" for k, p in signature.parameters.items() if k in meanings}
+            labels = {label(parameter): parameter for parameter in signature.parameters.values()}
+            texts = {k: f"{meanings[k]} {_default(p)}" for k, p in labels.items() if k in meanings}
             function.__doc__ = _with_args(inspect.cleandoc(function.__doc__) + "\n", signature, texts)
+            function.__doc__ += f"\nRaises:\n{textwrap.indent(raises, INDENT)}\n" if raises else ""
         return function
 
     return complete
+
+
+def label(parameter: inspect.Parameter) -> str:
+    """The name of an argument's entry, with the stars of `*args` or `**kwargs`."""
+    return str(parameter.replace(annotation=parameter.empty, default=parameter.empty))
 
 
 def literal(value: Any) -> str:
@@ -181,7 +193,9 @@ def _with_args(docstring: str, signature: inspect.Signature, texts: Mapping[str,
 
 def _wrapped(text: str, hanging: str) -> str:
     wrapper = textwrap.TextWrapper(WIDTH, INDENT, hanging, break_long_words=False, break_on_hyphens=False)
-    return wrapper.fill(" ".join(text.split())) + "\n"
+    # Inline code stays on one line.
+    unbroken = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), " ".join(text.split()))
+    return wrapper.fill(unbroken).replace("\0", " ") + "\n"
 
 
 def _default(parameter: inspect.Parameter) -> str:
