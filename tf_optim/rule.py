@@ -42,10 +42,14 @@ __all__ = [
 ]
 
 Tensor: TypeAlias = tf.Tensor
+"""A tensor."""
 State: TypeAlias = Mapping[str, Tensor]
+"""Tensors by name, such as a variable's slots."""
 Result: TypeAlias = tuple[Tensor, State]
+"""What an `update` returns: the new weights, and the slots that it has changed."""
 
 REFRESH_IN = "refresh_in"
+"""The name of the scalar slot that counts the steps until a rule's `refresh` runs."""
 
 # A CPU sums float32 squares faster than float64 ones, which repays a branch from this many weights on.
 # On a GPU the branch would make the host wait.
@@ -53,48 +57,89 @@ FLOAT32_NORM_FROM = 1 << 16
 
 
 class Settings(SimpleNamespace):
-    """One variable's settings, by their constructor names.
+    """One variable's settings, as attributes with the names of the constructor's arguments.
 
-    A rule sees numbers as scalar tensors, decay rates as `Decay`, and flags as Python values. It also gets
-    `lr`, `weight_decay`, `t` (this variable's step, from 1) and `first` (whether `t` is 1).
-    The hooks that describe state see Python values only.
+    A rule sees numbers as scalar tensors, decay factors as `Decay`, and flags as Python values. It also
+    gets `lr`, `weight_decay`, `t` (this variable's step, from 1) and `first` (whether `t` is 1). The
+    functions that describe state see Python values only.
+
+    Args:
+        **kwargs: The settings, by name.
     """
 
     def replace(self, **changes: Any) -> Settings:
+        """Returns a copy with some settings changed or added.
+
+        Args:
+            **changes: The new values, by name.
+        """
         return Settings(**{**vars(self), **changes})
 
 
 class Decay(NamedTuple):
-    """A decay rate β with the terms that float32 cannot derive from it accurately."""
+    """A decay factor `beta`, with the terms that float32 cannot derive from it accurately.
+
+    Args:
+        rate: `beta` itself.
+        rest: `1 - beta`.
+        gain: `1 / (1 - beta**t)`, the bias correction at step `t`.
+        root: `sqrt(1 - beta**t)`.
+    """
 
     rate: Tensor
-    rest: Tensor  # 1 - β
-    gain: Tensor  # 1 / (1 - βᵗ): the bias correction
-    root: Tensor  # √(1 - βᵗ)
+    rest: Tensor
+    gain: Tensor
+    root: Tensor
 
     @classmethod
     def of(cls, rate: Tensor, power: Tensor) -> Decay:
-        """From β and βᵗ."""
+        """Returns the `Decay` of a factor at one step.
+
+        Args:
+            rate: The factor `beta`, best in float64.
+            power: `beta**t`.
+        """
         return cls(rate, 1.0 - rate, 1.0 / (1.0 - power), tf.sqrt(1.0 - power))
 
     def average(self, old: Tensor, new: Tensor) -> Tensor:
-        """β·old + (1-β)·new."""
+        """Returns the next value of a moving average: `beta * old + (1 - beta) * new`.
+
+        Args:
+            old: The average so far.
+            new: The value to take in.
+        """
         return self.rate * old + self.rest * new
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor of state that a rule keeps for each variable."""
+    """Describes one tensor of state that a rule keeps for each variable.
+
+    Args:
+        name: Its key in the state that the rule gets and returns.
+        initial: The value that its elements start from.
+        shape: Its shape. `None` is the variable's.
+        per_row: Whether its first axis is the variable's first, so that rows can be updated alone.
+        exact: Whether it keeps full precision, whatever `state_dtype` says.
+        quantizable: Whether it bears an error in proportion to the size of neighbouring elements. If
+            not, `state_dtype="int8"` stores it as bfloat16.
+    """
 
     name: str
     initial: float = 0.0
-    shape: Shape | None = None  # None: the variable's
-    per_row: bool = True  # axis 0 is the variable's axis 0, so rows can be updated alone
-    exact: bool = False  # keeps full precision whatever `state_dtype` says
-    quantizable: bool = True  # bears an error in proportion to its neighbours' size; if not, "int8" gives it bfloat16
+    shape: Shape | None = None
+    per_row: bool = True
+    exact: bool = False
+    quantizable: bool = True
 
 
 def scalar_slot(name: str, initial: float = 0.0) -> Slot:
+    """Returns a `Slot` that holds one number for the whole variable, in full precision.
+
+    Args:
+        name: Its key in the state.
+        initial: The value that it starts from.
+    """
     return Slot(name, initial, shape=(), per_row=False, exact=True)
 
 
@@ -102,28 +147,39 @@ def scalar_slot(name: str, initial: float = 0.0) -> Slot:
 class GlobalReduction:
     """Scalars that all of an algorithm's variables share, and that move with sums over those variables.
 
-    `measure` gives one variable's terms of the sums, and `combine` turns the sums into the new scalars. The rule
-    reads the old value of a scalar `x` as `h.x` and the new one as `h.next_x`.
+    The rule reads the old value of a scalar `x` as `h.x`, and the new one as `h.next_x`. Prodigy's
+    estimate of the step size is an example.
+
+    Args:
+        initial: `h -> dict`. The scalars' first values, by name.
+        measure: `(w, g, state, h) -> list`. One variable's term of each sum.
+        combine: `(sums, h) -> dict`. The scalars' new values.
+        settings: The names of the settings that all groups must share.
+        appended: The names of the scalars that older files may lack. They follow the slots in
+            `optimizer.variables`.
     """
 
     initial: Callable[[Settings], Mapping[str, float]]
     measure: Callable[[Tensor, Tensor, State, Settings], Sequence[Tensor]]
     combine: Callable[[Sequence[Tensor], Settings], State]
-    settings: tuple[str, ...] = ()  # those that a group cannot vary
-    appended: tuple[str, ...] = ()  # scalars that older files may lack; they follow the slots in `optimizer.variables`
+    settings: tuple[str, ...] = ()
+    appended: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Drift:
-    """What a rule does to a row in the steps in which its gradient is zero, in closed form. `catch_up` needs it.
+    """What a rule does to a row in the steps in which its gradient is zero, in closed form.
 
-    Attributes:
-        decays: for each slot that shrinks in such a step, the setting that it is multiplied by.
-        series: functions of a step's settings that give `(gain, ratio)`. For each, the optimizer sums gain·ratioʲ over
-            the missed steps j = 1, 2, …, in float64, and allows for changing settings and for weight decay.
-        prepare: turns a row's sums into as many numbers for `distance`.
-        distance: `(state, numbers) -> the change of w`, from the state before those steps. Numbers that are all zero
-            must give zero.
+    `catch_up=True` needs it. `Drift()` says that such steps change nothing.
+
+    Args:
+        decays: For each slot that shrinks in such a step, the name of the setting that multiplies it.
+        series: Functions `h -> (gain, ratio)` of a step's settings. For each, the optimizer sums
+            `gain * ratio**j` over the missed steps `j` = 1, 2, ..., in float64. It allows for changing
+            settings and for weight decay.
+        prepare: `sums -> numbers`. Turns a row's sums into as many numbers for `distance`.
+        distance: `(state, numbers) -> change of w`, from the state before those steps. Numbers that are
+            all zero must give zero.
     """
 
     decays: Mapping[str, str] = field(default_factory=dict)
@@ -140,8 +196,14 @@ _elementwise: weakref.WeakSet[Callable[..., Result]] = weakref.WeakSet()
 def elementwise(update: _Update) -> _Update:
     """Declares that an `update` treats each weight alone, and never looks at a shape. It then runs faster.
 
-    It is traced once, with tensors of unknown rank, and may be run on one part of them at a time. The mark is on the
-    function, so a rule that is derived from another with a new `update` does not inherit it.
+    It is traced once, with tensors of unknown rank, and may be run on one part of them at a time. The
+    mark is on the function, so a rule that is derived from another with a new `update` does not inherit it.
+
+    Args:
+        update: The function to mark. It must not take a norm, a mean or a matrix product.
+
+    Returns:
+        The same function.
     """
     _elementwise.add(update)
     return update
@@ -172,28 +234,53 @@ def _with_aliases(**aliases: str) -> Callable[[_Class], _Class]:
 @_with_aliases(rests="zero_gradient_is_noop", pool="reduction")
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """An algorithm. Only `update` and `slots` are needed; the rest is optional.
+    """An algorithm: a pure function of tensors, and a description of its state.
 
-    Attributes:
-        update: `(w, g, state, h) -> (w, state)`. State that it does not return stays as it is.
-        slots: the state to keep for a variable of a given shape.
-        derive: further scalars for `h`, computed in float64, for all variables at once.
-        specialize: further Python values for `h`; each distinct result gets its own kernel. One named `rule`
-            is what `plan()` and `summary()` call the algorithm for that variable, and they show a `MatrixView`
-            named `matrix`.
-        rowwise: whether rows are independent, so that a sparse gradient can stay sparse and state can be split by
-            rows. None assumes so only where the user sets `lazy`; False refuses `lazy`.
-        zero_gradient_is_noop: given its slots' names, whether a zero gradient changes nothing.
-        decays_inside: `update` applies `h.weight_decay` itself.
-        steps: `update` adds a step to `w`, which `cautious` can mask.
-        reduction: see `GlobalReduction`.
-        refresh: `(g, state, h) -> state`, run before `update` and outside XLA when the scalar slot
+    Set it as the `rule` of a subclass of `tf_optim.Optimizer`. Only `update` and `slots` are required.
+
+    Example:
+        ```python
+        from tf_optim.arguments import DECAY
+        from tf_optim.rule import Rule, elementwise, keeps
+
+        @elementwise
+        def signum(w, g, state, h):
+            m = h.beta.average(state["momentum"], g)
+            return w - h.lr * tf.sign(m), {"momentum": m}
+
+        class Signum(tf_optim.Optimizer):
+            rule = Rule(signum, keeps("momentum"), rowwise=True)
+            ranges = {"beta": DECAY}
+
+            def __init__(self, learning_rate=1e-3, beta=0.9, **kwargs):
+                super().__init__(learning_rate, beta=beta, **kwargs)
+
+        model.compile(optimizer=Signum(), loss="mse")
+        model.fit(x, y)
+        ```
+
+    Args:
+        update: `(w, g, state, h) -> (w, state)`. One step for one variable, from its weights, gradient,
+            slots and `Settings`. State that it does not return stays as it is.
+        slots: `(h, shape) -> list of Slot`. The state to keep for a variable of that shape.
+        derive: `h -> dict`. Further scalars for `h`, computed in float64 for all variables at once.
+        specialize: `(h, ParameterInfo) -> dict`. Further Python values for `h`; each distinct result is
+            compiled on its own. `plan()` and `summary()` show one named `rule` as the variable's
+            algorithm, and a `MatrixView` named `matrix`.
+        rowwise: Whether rows are independent, so that a sparse gradient can stay sparse and state can be
+            split by rows. `None` assumes so only where the user sets `lazy`; `False` refuses `lazy`.
+        zero_gradient_is_noop: `names of slots -> bool`. Whether a zero gradient changes nothing.
+        decays_inside: Whether `update` applies `h.weight_decay` itself.
+        steps: Whether `update` adds a step to `w`, which `cautious` can mask.
+        reduction: A `GlobalReduction`, for scalars that depend on all variables.
+        refresh: `(g, state, h) -> state`. Runs before `update`, and outside XLA, when the scalar slot
             `REFRESH_IN` has counted down to 0.
-        evaluate: `(w, state, h) -> (w, state)`: turns the training weights into the ones to serve.
-        evaluate_writes: the slots that `evaluate` changes.
-        resume: the inverse of `evaluate`.
-        offsets: slots that lead from `w` to other weights, which must obey the variable's constraint too.
-        drift: see `Drift`. The rule must be `rowwise`.
+        evaluate: `(w, state, h) -> (w, state)`. Turns the training weights into the ones to serve.
+        evaluate_writes: The names of the slots that `evaluate` changes.
+        resume: The inverse of `evaluate`.
+        offsets: The names of slots that lead from `w` to other weights, which must obey the variable's
+            constraint too.
+        drift: A `Drift`, which `catch_up` needs. The rule must be `rowwise`.
     """
 
     update: Callable[[Tensor, Tensor, State, Settings], Result]
@@ -214,21 +301,39 @@ class Rule:
 
     @property
     def is_elementwise(self) -> bool:
+        """Whether `update` is marked with `elementwise`."""
         return any(self.update is each for each in _elementwise)
 
 
 def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:
-    """The `slots` of a rule whose state is shaped like the variable and starts at zero."""
+    """Returns the `slots` of a rule whose state is shaped like the variable and starts at zero.
+
+    Args:
+        *names: The name of each slot.
+    """
     return lambda h, shape: [Slot(name) for name in names]
 
 
 def after(first: Tensor, value: Tensor, h: Settings) -> Tensor:
-    """`value`, computed after `first`. On a CPU, where the order matters, the optimizer finds it by itself."""
+    """Returns `value`, computed after `first`.
+
+    A rule rarely needs it: on a CPU, where the order matters, the optimizer finds the order by itself.
+
+    Args:
+        first: The tensor to compute first.
+        value: A tensor of the same shape and type.
+        h: The rule's settings.
+    """
     return tf.where(h.t < 0, first, value)
 
 
 def norm64(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    """The L2 norm in float64. It is finite exactly when all of `x` is. `axes` stay in the result, with size 1."""
+    """Returns the L2 norm in float64. It is finite exactly when all of `x` is.
+
+    Args:
+        x: A tensor of any floating type.
+        axes: The axes to sum over, which stay in the result with size 1. `None` gives a scalar.
+    """
     keep = axes is not None
     if x.dtype != tf.float64 and mode.current().float64:
         return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), axes, keep))
@@ -247,7 +352,12 @@ def fits_float32(norms: Tensor) -> Tensor:
 
 
 def norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    """The L2 norm in the type of `x`, without overflow in the squares."""
+    """Returns the L2 norm in the type of `x`, without overflow in the squares.
+
+    Args:
+        x: A tensor of any floating type.
+        axes: The axes to sum over, which stay in the result with size 1. `None` gives a scalar.
+    """
 
     def exact() -> Tensor:
         return tf.cast(norm64(x, axes), x.dtype)
@@ -260,4 +370,9 @@ def norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def rms(x: Tensor) -> Tensor:
+    """Returns the root mean square of all elements in the type of `x`, or 0 if it has none.
+
+    Args:
+        x: A tensor of any floating type, with a known shape.
+    """
     return tf.cast(norm64(x) / max(x.shape.num_elements(), 1) ** 0.5, x.dtype)

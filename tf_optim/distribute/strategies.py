@@ -25,7 +25,20 @@ class _ForKeras(tf.distribute.Strategy):
         kwargs: Mapping[str, Any] | None = None,
         options: tf.distribute.RunOptions | None = None,
     ) -> Any:
-        """As TensorFlow's, but a model's `train_step` and `test_step` are right for batches that divide unevenly."""
+        """Runs a function on each replica, as TensorFlow's method does.
+
+        If `fn` is a Keras model's `train_step` or `test_step`, it is corrected for batches that do not
+        divide evenly among the replicas.
+
+        Args:
+            fn: The function.
+            args: Its positional arguments. Each replica gets its own part of a distributed value.
+            kwargs: Its keyword arguments, or `None`.
+            options: A `tf.distribute.RunOptions`, or `None`.
+
+        Returns:
+            What `fn` returns, with a value for each replica in place of each tensor.
+        """
         model = getattr(fn, "__self__", None)
         if not isinstance(model, keras.Model) or self.num_replicas_in_sync == 1:
             return super().run(fn, args, kwargs, options)
@@ -36,7 +49,16 @@ class _ForKeras(tf.distribute.Strategy):
             return super().run(step, args, None, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
-        """As TensorFlow's, but `value` may be nested, and `axis` is ignored for scalars."""
+        """Combines the replicas' values, as TensorFlow's method does, but also in nested structures.
+
+        Args:
+            reduce_op: `"SUM"`, `"MEAN"` or a `tf.distribute.ReduceOp`.
+            value: A result of `run`, or a nested structure of them.
+            axis: An axis of each replica's tensor to reduce as well, or `None`. It is ignored for scalars.
+
+        Returns:
+            A structure like `value`, of plain tensors.
+        """
         frame = inspect.currentframe()
         from_keras = frame and frame.f_back and frame.f_back.f_globals.get("__name__", "").startswith("keras.")
         if from_keras and axis is None and tf.executing_eagerly():
@@ -54,12 +76,27 @@ class _ForKeras(tf.distribute.Strategy):
 
 
 class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
-    """`tf.distribute.MirroredStrategy`, under which batches need not divide evenly and `steps_per_execution` works.
+    """Synchronous training on several devices of one machine.
+
+    It is `tf.distribute.MirroredStrategy` with corrections for Keras's `fit`, with any optimizer.
+    Batches need not divide evenly, `steps_per_execution` works, and the moving statistics of
+    `BatchNormalization` are averaged over the replicas in every step.
+
+    Example:
+        ```python
+        strategy = tf_optim.distribute.MirroredStrategy()
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+            model.compile(optimizer=tf_optim.AdamW(1e-3, shard_state=True), loss="mse")
+        model.fit(np.ones((61, 8)), np.ones((61, 1)), batch_size=8)
+        ```
 
     Args:
-        devices: as for TensorFlow's class.
-        cross_device_ops: by default `NcclAllReduce` among whole GPUs, and otherwise `ReductionToOneDevice`.
-            TensorFlow's default, collective operations, fails in a function that is called from a loop.
+        devices: List of device names, such as `["GPU:0", "GPU:1"]`. `None` is all GPUs, or the CPU if
+            there is none.
+        cross_device_ops: A `tf.distribute.CrossDeviceOps`, which sums values over the devices. `None` is
+            `NcclAllReduce` among whole GPUs, and otherwise `ReductionToOneDevice`. TensorFlow's default,
+            collective operations, fails in a function that is called from a loop.
     """
 
     def __init__(self, devices: Sequence[Any] | None = None, cross_device_ops: Any = None) -> None:
@@ -72,9 +109,26 @@ class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
 
 
 class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
-    """`tf.distribute.MultiWorkerMirroredStrategy`, under which `fit`, `evaluate` and `predict` work.
+    """Synchronous training on several machines.
 
-    Create it before any other TensorFlow operation, and run the same program on all workers.
+    It is `tf.distribute.MultiWorkerMirroredStrategy`, corrected so that Keras's `fit`, `evaluate` and
+    `predict` work, with any optimizer. Create it before any other TensorFlow operation, and run the
+    same program on all workers. Create metrics inside its scope, and leave `steps_per_execution` at 1.
+
+    Example:
+        ```python
+        strategy = tf_optim.distribute.MultiWorkerMirroredStrategy()  # reads TF_CONFIG
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+            model.compile(optimizer=tf_optim.AdamW(1e-3), loss="mse")
+        model.fit(np.ones((64, 8)), np.ones((64, 1)), batch_size=8)  # the global batch size
+        ```
+
+    Args:
+        cluster_resolver: A `tf.distribute.cluster_resolver.ClusterResolver`, which says where the workers
+            are. `None` reads the environment variable `TF_CONFIG`; without that, there is one worker.
+        communication_options: A `tf.distribute.experimental.CommunicationOptions`, which chooses how the
+            workers exchange values. `None` lets TensorFlow choose.
     """
 
     def _check(self, model: keras.Model) -> None:
