@@ -10,6 +10,7 @@ import inspect
 import math
 import re
 import textwrap
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -96,6 +97,9 @@ _ENTRY = re.compile(r"^ {4}(\*{0,2}\w+):(.*(?:\n+ {5}.*)*)", re.MULTILINE)
 _AFTER_ARGS = re.compile(r"^(?=(?:Returns|Yields|Raises|References):$)|\Z", re.MULTILINE)
 _FORMULA = re.compile(r"^Update rule:\n.*?^ {4}```\n", re.MULTILINE | re.DOTALL)
 
+# Each completed class's entries without the remarks that hold for it alone, for its subclasses.
+_heritable: weakref.WeakKeyDictionary[type[Any], dict[str, str]] = weakref.WeakKeyDictionary()
+
 
 def entries(docstring: str | None) -> dict[str, str]:
     """The text of each entry under `Args:`, on one line."""
@@ -136,17 +140,17 @@ def optimizer_class(cls: Class, remarks: Mapping[str, str] | None = None, built_
         return cls
     signature, own, remarks = full_signature(cls), entries(cls.__doc__), remarks or {}
     owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
-    inherited = {name: text for name, text in entries(owner.__doc__).items() if name not in COMMON_ARGUMENTS}
-    texts = {} if owner is cls else inherited
+    inherited = {} if owner is cls else _heritable.get(owner) or entries(owner.__doc__)
+    texts = {name: text for name, text in inherited.items() if name not in COMMON_ARGUMENTS}
     meanings = {**COMMON_ARGUMENTS, **RECURRING_ARGUMENTS, **own} if built_in else COMMON_ARGUMENTS
     for name, parameter in signature.parameters.items():
         if name in meanings and name not in texts:
-            parts = _type(name, cls.ranges), meanings[name], _default(parameter), remarks.get(name, "")
-            texts[name] = " ".join(parts)
+            texts[name] = f"{_type(name, cls.ranges)} {meanings[name]} {_default(parameter)}"
+    _heritable[cls] = texts = texts if built_in else {**texts, **own}
     docstring = inspect.cleandoc(cls.__doc__) + "\n"
     if built_in:
         docstring = _FORMULA.sub(lambda match: f"{match[0]}\n{_wrapped(NOTATION, INDENT)}", docstring)
-    cls.__doc__ = _with_args(docstring, signature, texts if built_in else {**texts, **own})
+    cls.__doc__ = _with_args(docstring, signature, {k: f"{text} {remarks.get(k, '')}" for k, text in texts.items()})
     return cls
 
 
