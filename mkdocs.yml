@@ -51,7 +51,6 @@ plugins:
               returns_multiple_items: false
               returns_named_value: false
             filters: ["!^_"]
-            inherited_members: true
             line_length: 100
             members_order: source
             merge_init_into_class: true

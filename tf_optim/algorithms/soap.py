@@ -156,8 +156,8 @@ class Soap(Optimizer):
     Args:
         beta_2: The decay factor of the second moment and of the preconditioners `L` and `R`.
         precondition_frequency: The number of steps between refreshes of the bases.
-        max_precondition_dim: The longest side of a matrix that is rotated. A side of length n takes `2
-            * n**2` floats of state.
+        max_precondition_dim: The longest side of a matrix that is rotated. A side of length `n` takes
+            `2 * n**2` floats of state.
         noise_floor: Directions whose gradient is below this fraction of the typical one hold only
             rounding noise, and are not amplified to a full step. 0 gives the paper's rule.
 
