@@ -1,6 +1,8 @@
 """The code in the README and the docs, the examples, and installing the package."""
 
+import configparser
 import re
+import shlex
 import subprocess
 import sys
 
@@ -32,10 +34,41 @@ def test_a_page_s_code_runs(page, tmp_path, monkeypatch, capsys):
     assert "page done" in capsys.readouterr().out
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """The anchors of its headings, which GitHub and MkDocs spell alike for plain words."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = (page.parent / path).resolve() if path else page
+    if not target.exists() or not target.is_relative_to(page.parent):  # the site holds nothing outside docs/
+        return False
+    return not anchor or target.parent.name == "reference" or anchor in anchors_of(target)  # MkDocs checks those
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_s_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^):#]+)[#)]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\(([^):]+)\)", prose_of(page))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+
+
+def test_installing_without_dependencies_names_all_but_tensorflow():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    needed = {name for name in setup["options"]["install_requires"].split() if not name.startswith("tensorflow")}
+    (command,) = re.findall(r"--no-deps \.\npip install (.*)", (ROOT / "docs/index.md").read_text())
+    assert set(shlex.split(command)) == needed
 
 
 def test_every_class_and_function_is_in_the_manual():
