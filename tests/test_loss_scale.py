@@ -90,8 +90,6 @@ def test_groups_keep_their_ratios_under_reduce_on_plateau(wrap):
 def test_bad_arguments():
     with pytest.raises(TypeError, match="from_keras"):
         tf_optim.LossScaleOptimizer(keras.optimizers.SGD())
-    with pytest.raises(ValueError, match="loss_scale_factor"):
-        tf_optim.LossScaleOptimizer(tf_optim.SGD(loss_scale_factor=2))
     with pytest.raises(ValueError, match="initial_scale"):
         tf_optim.LossScaleOptimizer(tf_optim.SGD(), 0)
 

@@ -1,7 +1,17 @@
-"""Refuses Keras backends other than TensorFlow."""
+"""Refuses Keras backends other than TensorFlow, and warns where `tf.keras` is Keras 2."""
 
 import os
 import sys
+import warnings
+
+LEGACY_KERAS = (
+    "TF_USE_LEGACY_KERAS is set, so `tf.keras` is Keras 2, whose models cannot be compiled with a tf_optim optimizer. "
+    "Build the model with `import keras` (Keras 3), or unset TF_USE_LEGACY_KERAS."
+)
+
+
+def uses_legacy_keras() -> bool:
+    return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")  # the values that TensorFlow takes
 
 
 def _require_tensorflow() -> None:
@@ -19,3 +29,5 @@ def _require_tensorflow() -> None:
 
 
 _require_tensorflow()
+if uses_legacy_keras():  # no error: Keras 3 models and custom loops still work
+    warnings.warn(LEGACY_KERAS, stacklevel=2)

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from .loss_scale import LossScaleOptimizer
+from .multi_optimizer import USE_GROUPS, is_multi_optimizer
 from .optimizer import Optimizer
 from .structure.layers import all_layers
 
@@ -17,12 +18,36 @@ __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
 Logs = dict[str, Any] | None
 
 
-def _optimizer_of(callback: keras.callbacks.Callback) -> Optimizer:
-    optimizer, user = getattr(callback.model, "optimizer", None), type(callback).__name__
+def _unwrapped(optimizer: Any, needs: str) -> Optimizer:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"{user} needs a model compiled with a tf_optim optimizer; got {type(optimizer).__name__}.")
-    return optimizer
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    hint = USE_GROUPS if is_multi_optimizer(optimizer) else ""
+    raise TypeError(f"{needs}; got {type(optimizer).__name__}. {hint}".strip())
+
+
+class _OptimizerCallback(keras.callbacks.Callback):
+    """Works on the optimizer that it is given, or else on the model's."""
+
+    _given: Any = None
+
+    def __init__(self, optimizer: Any = None) -> None:
+        super().__init__()
+        if optimizer is not None:
+            _unwrapped(optimizer, "`optimizer` must be a tf_optim optimizer")
+        self._given = optimizer
+
+    @property
+    def _outer(self) -> Any:
+        """With its loss scale wrapper, which `compile` may have added."""
+        compiled = getattr(self.model, "optimizer", None)
+        is_compiled = self._given is None or self._given is getattr(compiled, "inner_optimizer", compiled)
+        return compiled if is_compiled else self._given
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        needs = f"{type(self).__name__} needs a model compiled with a tf_optim optimizer, or one as `optimizer=`"
+        return _unwrapped(self._outer, needs)
 
 
 def _input_batches(data: Any, batch_size: int) -> Iterator[Any]:
@@ -39,7 +64,10 @@ def _input_batches(data: Any, batch_size: int) -> Iterator[Any]:
 def refresh_batch_norm(model: keras.Model, data: Any, batch_size: int = 32) -> None:
     """Recomputes BatchNormalization's statistics for the weights that the model holds, such as an average.
 
-    `data` is the model's input as arrays, or a finite dataset of batches, with or without targets.
+    Args:
+        model: The model. Only its trainable BatchNormalization layers change.
+        data: The model's input as arrays, or a finite dataset of batches, with or without targets.
+        batch_size: The batch size, if `data` is arrays. Defaults to `32`.
     """
     layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
     layers = [layer for layer in layers if layer.trainable]
@@ -62,26 +90,41 @@ def refresh_batch_norm(model: keras.Model, data: Any, batch_size: int = 32) -> N
         raise ValueError("`data` holds no batch.")
 
 
-class AveragedWeights(keras.callbacks.Callback):
+class AveragedWeights(_OptimizerCallback):
     """Validation, prediction and end-of-epoch checkpoints use the optimizer's averaged weights.
 
     Training goes on from the training weights, bit for bit. A checkpoint holds them too, so a `fit` with this
     callback resumes from it exactly. List this callback before `ModelCheckpoint` and `EarlyStopping`.
 
     Args:
-        batch_norm_data: inputs from which `refresh_batch_norm` recomputes the statistics when `fit` ends.
+        batch_norm_data: Inputs from which `refresh_batch_norm` recomputes the statistics when `fit` ends. `None` leaves
+            them as they are.
+        optimizer: The optimizer that keeps the average, for a model that holds several, such as a GAN. `None` is the
+            one that was given to `compile`.
+
+    Example:
+        ```python
+        model.compile(optimizer=tf_optim.AdamW(use_ema=True), loss="mse")
+        model.fit(x, y, validation_data=(x, y), callbacks=[tf_optim.callbacks.AveragedWeights()])
+        ```
     """
 
-    def __init__(self, batch_norm_data: Iterable[Any] | None = None) -> None:
-        super().__init__()
+    def __init__(self, batch_norm_data: Iterable[Any] | None = None, optimizer: Any = None) -> None:
+        super().__init__(optimizer)
         self.batch_norm_data = batch_norm_data
         self._training = self._resumed = self._swapped = False
 
-    def _variables(self) -> list[Any]:
+    @property
+    def _is_compiled_in(self) -> bool:
+        return self._outer is getattr(self.model, "optimizer", None)
+
+    def _variables(self) -> list[Any] | None:
+        if not self._is_compiled_in:  # it trains only some of them
+            return None
         return list(self.model.trainable_variables or self.model.weights)  # all are frozen in a model for serving
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        if not _optimizer_of(self).has_averaged_weights:
+        if not self._optimizer.has_averaged_weights:
             raise ValueError(
                 "AveragedWeights needs an optimizer with an average: give it `use_ema=True` or `swa_start`."
             )
@@ -89,7 +132,7 @@ class AveragedWeights(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if not self._resumed:
-            _optimizer_of(self).use_training_weights(self._variables())
+            self._optimizer.use_training_weights(self._variables())
             self._resumed = True
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -97,16 +140,18 @@ class AveragedWeights(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._training = False
+        if not self._is_compiled_in:  # `fit` does this only for its own
+            self._optimizer.finalize_variable_values(self.model.trainable_variables)
         if self.batch_norm_data is not None:
             refresh_batch_norm(self.model, self.batch_norm_data)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        swapped, self._resumed = _optimizer_of(self).swap_in_averaged_weights(self._variables()), False
+        swapped, self._resumed = self._optimizer.swap_in_averaged_weights(self._variables()), False
         self._swapped = (swapped or self._swapped) and not self._training  # an interrupted call may have left them in
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self._swapped:
-            _optimizer_of(self).swap_out_averaged_weights()
+            self._optimizer.swap_out_averaged_weights()
             self._swapped = False
 
     on_predict_begin = on_test_begin
@@ -137,7 +182,7 @@ class _UnseenSkips:
             self.total += 1
 
 
-class OptimizerMonitor(keras.callbacks.Callback):
+class OptimizerMonitor(_OptimizerCallback):
     """Adds what the optimizer did to each epoch's logs. List it before `CSVLogger` and `TensorBoard`.
 
     For each group, with "default" for the variables in none:
@@ -149,16 +194,34 @@ class OptimizerMonitor(keras.callbacks.Callback):
 
     And `clipped_share`, the share of steps that `clipnorm`, `global_clipnorm` or `clipvalue` changed, and
     `skipped_steps`, the number so far. Without this callback a step computes none of them.
+
+    Args:
+        optimizer: The optimizer to watch, for a model that holds several, such as a GAN. `None` is the one that was
+            given to `compile`.
+        prefix: A string to put before each name in the logs, such as `"generator/"`. If another monitor has already
+            used the names, the optimizer's name is put before them too.
+
+    Example:
+        ```python
+        model.compile(optimizer=tf_optim.AdamW(global_clipnorm=1.0), loss="mse")
+        history = model.fit(x, y, callbacks=[tf_optim.callbacks.OptimizerMonitor()])
+        print(history.history["default/gradient_norm"])
+        ```
     """
 
+    prefix = ""
     _unseen: _UnseenSkips | None = None
 
+    def __init__(self, optimizer: Any = None, prefix: str = "") -> None:
+        super().__init__(optimizer)
+        self.prefix = prefix
+
     def on_train_begin(self, logs: Logs = None) -> None:
-        _optimizer_of(self).set_monitoring(True)
+        self._optimizer.set_monitoring(True)
         self.model.make_train_function(force=True)
         self._unseen = None
-        if not isinstance(self.model.optimizer, Optimizer | LossScaleOptimizer):
-            self._unseen = _UnseenSkips(self.model.optimizer)
+        if not isinstance(self._outer, Optimizer | LossScaleOptimizer):
+            self._unseen = _UnseenSkips(self._outer)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._unseen:
@@ -169,11 +232,14 @@ class OptimizerMonitor(keras.callbacks.Callback):
             self._unseen.count(self.model.steps_per_execution)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        measured = _optimizer_of(self).monitor_logs()
+        measured = self._optimizer.monitor_logs()
         if logs is not None and measured:
-            logs.update(measured)
-            logs["skipped_steps"] += self._unseen.total if self._unseen else 0
+            measured["skipped_steps"] += self._unseen.total if self._unseen else 0
+            prefix = self.prefix
+            while f"{prefix}clipped_share" in logs:
+                prefix = f"{self._optimizer.name}/{prefix}"
+            logs.update({prefix + name: value for name, value in measured.items()})
 
     def on_train_end(self, logs: Logs = None) -> None:
-        _optimizer_of(self).set_monitoring(False)
+        self._optimizer.set_monitoring(False)
         self.model.make_train_function(force=True)

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import algorithms  # noqa: F401  (fills the registry)
-from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, unknown
+from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, Number, unknown
 from .optimizer import Optimizer
 from .rates import checked_rate
-from .registry import BUILT_IN, REGISTRY
+from .recipes import with_numbers, without_betas
+from .registry import BUILT_IN, REGISTRY, Registration
+from .scheduled import checked_setting
 from .structure.variables import distinct, is_layer, is_variable, path_of
 
 # mindcv's "sgd" is torch's: the rate stays outside the buffer, unlike in the class SGD.
@@ -42,10 +44,30 @@ def _split_params(given: Any, groups: Any) -> tuple[Any, list[Any] | None, Any]:
     return None, items, groups
 
 
-def _warn_of_inherited_l2(opt: str, weight_decay: float, groups: Any) -> None:
+def _as_given(name: str, allowed: Number, value: Any) -> Any:
+    """A checked number or schedule. A subclass's constructor must get the schedule itself."""
+    checked = checked_setting(name, allowed, value)
+    return getattr(checked, "schedule", checked)
+
+
+def _algorithm_of(group: Mapping[str, Any]) -> Registration | None:
+    chosen = group.get("optimizer")
+    return REGISTRY.get(str(getattr(chosen, "__name__", chosen)).strip().lower())
+
+
+def _from_recipe(groups: Any, cls: Any) -> Any:
+    """What is malformed is left to the class, which names the cause."""
+
+    def plain(group: Mapping[str, Any]) -> dict[str, Any]:
+        own = _algorithm_of(group)
+        return without_betas(with_numbers(group), own.cls if own else cls)
+
+    return [plain(x) if isinstance(x, Mapping) else x for x in groups] if isinstance(groups, list | tuple) else groups
+
+
+def _warn_of_inherited_l2(opt: str, weight_decay: Any, groups: Any) -> None:
     for group in groups if isinstance(groups, list | tuple) else ():
-        chosen = group.get("optimizer")
-        registration = REGISTRY.get(str(getattr(chosen, "__name__", chosen)).strip().lower())
+        registration = _algorithm_of(group)
         inherits = "weight_decay_mode" not in group and group.get("weight_decay", weight_decay)
         if registration and inherits and registration.factory.get("weight_decay_mode") != "l2":
             warnings.warn(
@@ -59,8 +81,8 @@ def create_optimizer(
     model_or_params: Any,
     opt: str = "adam",
     lr: Any = 1e-3,
-    weight_decay: float = 0.0,
-    momentum: float = 0.9,
+    weight_decay: Any = 0.0,
+    momentum: Any = 0.9,
     nesterov: bool = False,
     filter_bias_and_bn: bool = True,
     loss_scale: float = 1.0,
@@ -71,30 +93,63 @@ def create_optimizer(
     eps: float | None = None,
     layer_decay_min_scale: float | None = None,
     no_weight_decay: Any = None,
+    betas: Any = None,
     **kwargs: Any,
 ) -> Optimizer:
-    """Creates an optimizer by name.
+    """Creates an optimizer by name, and reads from the model which variables should not decay.
 
-    The names sgd, momentum, nesterov, adam, adamw, lion, rmsprop, adagrad and lamb give mindcv's numbers, which
-    are not always those of the Keras class of the same name: see docs/groups.md.
+    Apart from the model, every argument can be plain data, so a whole recipe can come from a JSON or YAML file:
+    `create_optimizer(model, **recipe)`. Numbers that YAML reads as strings, such as `1e-3`, are converted.
+
+    The names sgd, momentum, nesterov, adam, adamw, lion, rmsprop, adagrad and lamb give the results of mindcv's
+    `create_optimizer`, which are not always those of the Keras class of the same name. For example, "adam" has L2
+    weight decay. The manual's page on parameter groups lists the differences.
 
     Args:
-        model_or_params: a model or layer, which is held weakly and may be built or unfrozen later; or a list of
-            variables or of groups, beyond which nothing may be trained.
-        opt: a name from `list_optimizers()` in any letter case, or "nesterov".
-        lr: a number, a schedule, a callable, or a list with one rate for each step.
-        weight_decay: L2 or decoupled as is usual for `opt`; `weight_decay_mode` overrides that.
-        momentum: for the optimizers that have one.
-        nesterov: for the optimizers that have it.
-        filter_bias_and_bn: no decay for biases, norms, position tables, class tokens and whatever has rank 0 or 1.
-        loss_scale: a fixed factor by which `fit` multiplies the loss and `apply` divides the gradient.
-        groups: dicts that give some variables their own settings.
-        layer_decay: each depth's rate is this times that of the next one toward the head.
-        blocks: the depths for `layer_decay`, from the input to the head, each given like a group's `params`.
-        eps: the optimizer's ε.
-        layer_decay_min_scale: a floor for layer decay's factor. Without one, a factor below 1e-4 warns.
-        no_weight_decay: further variables without decay, given like a group's `params`.
-        **kwargs: go to the class.
+        model_or_params: A model or layer, which may be built or unfrozen later. Or a list of variables or of groups;
+            then no other variable may be trained.
+        opt: A name from `list_optimizers()` in any letter case, or `"nesterov"`. Defaults to `"adam"`.
+        lr: The learning rate: a number, a schedule, a callable, or a list with one rate for each step. A dict describes
+            a schedule, by the keywords of `schedules.create_schedule` or in Keras's serialized form. Defaults to
+            `0.001`.
+        weight_decay: A number, or a schedule in any of these forms but the list. The decay is L2 or decoupled, as is
+            usual for `opt`, unless you pass `weight_decay_mode`. Defaults to `0.0`.
+        momentum: A number or a schedule. Algorithms without a `momentum` ignore it. Defaults to `0.9`.
+        nesterov: Whether to use Nesterov momentum. Algorithms without it ignore this. Defaults to `False`.
+        filter_bias_and_bn: Whether biases, normalization layers, position tables, class tokens and other variables of
+            rank 0 or 1 are exempt from weight decay. Defaults to `True`.
+        loss_scale: A fixed factor by which `fit` multiplies the loss and the optimizer divides the gradients. Defaults
+            to `1.0`.
+        groups: A list of dicts that give some variables their own settings. The key `"params"` selects them, by
+            variables, layers, glob patterns on `variable.path` or predicates. Other keys are `"lr"`, `"lr_scale"`,
+            `"weight_decay"`, `"optimizer"` for another algorithm by name, and the algorithm's own arguments.
+        layer_decay: Layer-wise learning rate decay, for fine-tuning. The output layer has the full rate, and each
+            block of the model has this factor times the rate of the block after it.
+        blocks: The blocks for `layer_decay`, from the input to the output, each given like a group's `"params"`. By
+            default they are read from the model.
+        eps: The algorithm's `epsilon`. `None` keeps its default.
+        layer_decay_min_scale: A floor for layer decay's factor. Without one, a factor below 1e-4 gives a warning.
+        no_weight_decay: Further variables without weight decay, given like a group's `"params"`.
+        betas: `beta_1` and `beta_2` as a pair, as torch takes them, and `beta_3` too where there is one. A group can
+            have this key as well.
+        **kwargs: Further arguments of the algorithm's class, such as `global_clipnorm` or `catch_up`.
+
+    Returns:
+        An optimizer for `model.compile` or a custom loop. It does not keep the model alive.
+
+    Example:
+        ```python
+        optimizer = tf_optim.create_optimizer(
+            model,
+            "adamw",
+            lr={"name": "cosine_decay", "lr": 1e-3, "steps_per_epoch": 100, "num_epochs": 10, "decay_epochs": 10},
+            weight_decay=0.05,
+            betas=(0.9, 0.95),
+            groups=[{"params": "head/*", "lr_scale": 10}],
+        )
+        optimizer.summary()
+        model.compile(optimizer=optimizer, loss="mse")
+        ```
     """
     if not isinstance(opt, str):
         raise TypeError(f"`opt` must be an optimizer's name; got {opt!r}.")
@@ -106,9 +161,12 @@ def create_optimizer(
     for theirs, ours in _OWN_SPELLING.items():
         if theirs in kwargs:
             raise TypeError(f"`create_optimizer` takes `{theirs}` as `{ours}`.")
+    lr, weight_decay, momentum, loss_scale, eps = map(with_numbers, (lr, weight_decay, momentum, loss_scale, eps))
+    layer_decay, layer_decay_min_scale = with_numbers(layer_decay), with_numbers(layer_decay_min_scale)
+    kwargs = without_betas(with_numbers(kwargs if betas is None else {**kwargs, "betas": betas}), cls)
 
     recipe = {
-        "momentum": FRACTION.check("momentum", momentum),
+        "momentum": _as_given("momentum", FRACTION, momentum),
         "nesterov": FLAG.check("nesterov", nesterov) or name == "nesterov",
     }
     if name == "sgd" and nesterov and not momentum:
@@ -120,11 +178,12 @@ def create_optimizer(
             raise ValueError(f"`eps={eps!r}` has no meaning for {name}, which has no ε.")
         if spelling in kwargs:
             raise ValueError(f"Give `eps` or `{spelling}`, not both.")
-        arguments[spelling] = NON_NEGATIVE.check("eps", eps)
+        arguments[spelling] = _as_given("eps", NON_NEGATIVE, eps)
     if POSITIVE.check("loss_scale", loss_scale) != 1:
         arguments["loss_scale_factor"] = loss_scale
 
     model, listed, groups = _split_params(model_or_params, groups)
+    groups = _from_recipe(groups, cls)
     optimizer: Optimizer = cls(
         checked_rate("lr", lr), weight_decay=weight_decay, groups=groups, **{**arguments, **kwargs}
     )

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .arguments import COUNT, POSITIVE, Number
+from .arguments import COUNT, POSITIVE, InvalidArgumentError, Number, unknown
 from .optimizer import Optimizer
 from .runtime.replicas import Replicas
 from .runtime.skipping import DynamicLossScale
@@ -27,13 +27,36 @@ from .versions import FORMAT_VERSION, check_version
 # The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.
 LOWEST_SCALE, HIGHEST_SCALE = 2.0**-24, 2.0**100
 _FORWARDED = (
-    *("summary", "plan", "skipped_steps", "set_monitoring", "monitor_logs"),
+    *("summary", "plan", "get_state", "skipped_steps", "set_monitoring", "monitor_logs"),
     *("averaged_weights", "has_averaged_weights", "use_training_weights"),
     *("swap_in_averaged_weights", "swap_out_averaged_weights"),
 )
 _RANGES = {"step_counter": Number(0, LARGEST_COUNT, integer=True), "dynamic_scale": POSITIVE}
 _STATE = tuple(_RANGES)
 _NO_SCALE = "The file holds another optimizer's state; the loss scale was not loaded."
+
+# Older versions of Keras put these into the wrapper's config. Any other value belongs to the inner optimizer.
+_BASE_DEFAULTS = {
+    **dict.fromkeys(("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "ema_overwrite_frequency")),
+    **dict.fromkeys(("loss_scale_factor", "gradient_accumulation_steps")),
+    **{"use_ema": False, "ema_momentum": 0.99},
+}
+
+
+def _check_keras_s_keywords(given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        if name == "dynamic":
+            if not value:
+                raise InvalidArgumentError(
+                    "For `dynamic=False`, use the inner optimizer alone, with `loss_scale_factor`."
+                )
+        elif name not in _BASE_DEFAULTS:
+            known = ("inner_optimizer", "initial_scale", "dynamic_growth_steps", "name")
+            raise InvalidArgumentError(unknown("argument of LossScaleOptimizer:", name, known))
+        elif value != _BASE_DEFAULTS[name]:
+            raise InvalidArgumentError(
+                f"LossScaleOptimizer does not support `{name}`. Set it on the `inner_optimizer`."
+            )
 
 
 def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,6 +87,26 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     `dynamic_growth_steps` good steps in a row double it. Sparse gradients stay sparse, and the scale and the
     inner optimizer's state resume exactly. Settings, `summary`, `plan`, `skipped_steps` and the averages are
     the inner optimizer's.
+
+    Args:
+        inner_optimizer: The tf_optim optimizer that updates the weights. If it has a fixed `loss_scale_factor`, that is
+            set to `None`, as in Keras.
+        initial_scale: Float > 0. The loss scale to start with. Defaults to `2**15`.
+        dynamic_growth_steps: Integer >= 1. The number of finite steps in a row after which the scale doubles. Defaults
+            to `2000`.
+        name: String or `None`. The optimizer's name.
+        **kwargs: Keras's base arguments, such as `clipnorm`, are accepted at their default values, so that Keras's
+            configs load. Set them on the inner optimizer.
+
+    Raises:
+        ValueError: For a bad argument.
+
+    Example:
+        ```python
+        optimizer = tf_optim.LossScaleOptimizer(tf_optim.AdamW(1e-3))
+        model.compile(optimizer=optimizer, loss="mse")
+        model.fit(x, y)
+        ```
     """
 
     def __init__(
@@ -72,22 +115,28 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         initial_scale: float = 2.0**15,
         dynamic_growth_steps: int = 2000,
         name: str | None = None,
+        **kwargs: Any,
     ) -> None:
+        _check_keras_s_keywords(kwargs)
         if not isinstance(inner_optimizer, Optimizer):
-            raise TypeError(
+            raise InvalidArgumentError(
                 f"`inner_optimizer` must be a tf_optim optimizer; got {type(inner_optimizer).__name__}. "
                 "tf_optim.from_keras converts one of Keras's."
             )
-        if inner_optimizer.loss_scale_factor is not None:
-            raise ValueError("The inner optimizer has a fixed `loss_scale_factor`; a dynamic scale replaces it.")
         if type(inner_optimizer).apply is not Optimizer.apply:
             warnings.warn(
                 f"{type(inner_optimizer).__name__}.apply will not run: tf_optim.LossScaleOptimizer unscales inside the "
                 "step. keras.optimizers.LossScaleOptimizer calls it with unscaled gradients.",
                 stacklevel=2,
             )
-        initial_scale = POSITIVE.check("initial_scale", initial_scale)
-        dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
+        try:
+            initial_scale = POSITIVE.check("initial_scale", initial_scale)
+            dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(error) from None
+        if not isinstance(name, str | None):
+            raise InvalidArgumentError(f"`name` must be a string; got {name!r}.")
+        inner_optimizer.loss_scale_factor = None  # the dynamic scale replaces it
         with common_name():
             super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name=name)
         for setting in inner_optimizer._opt_state.settings:
@@ -123,6 +172,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def build(self, var_list: Iterable[Any]) -> None:
+        """Creates the inner optimizer's state.
+
+        Args:
+            var_list: The variables to train.
+        """
         self.inner_optimizer.build(var_list)
         scalars = self.inner_optimizer._opt_state.scalars
         self._scalars.move(scalars.strategy, scalars.device)
@@ -130,6 +184,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: Any) -> Any:
+        """Returns the loss times the current scale. A custom loop takes its gradients from this.
+
+        Args:
+            loss: The loss.
+        """
         if not self.built:  # a trace keeps the scale where it is, so this is the last chance to bring it to the step
             self._scalars.move(current_strategy(), default_device())
         loss = tf.convert_to_tensor(loss)
@@ -145,6 +204,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        """Takes one step, unless a gradient is not finite, and adjusts the scale.
+
+        Args:
+            grads: The gradients of the scaled loss.
+            trainable_variables: The variables to update. Without them, those that the optimizer was built with.
+        """
         inner = self.inner_optimizer
         scale = DynamicLossScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
         if not self.built:
@@ -154,22 +219,43 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+        """Takes one step, as `apply` does, and returns `iterations`.
+
+        Args:
+            grads_and_vars: Pairs of a gradient of the scaled loss and its variable.
+        """
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
         return self.iterations
 
+    # These only say what to use instead.
+    update_step, stateless_apply, __str__ = Optimizer.update_step, Optimizer.stateless_apply, Optimizer.__str__
+
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        """Exempts variables from the inner optimizer's weight decay.
+
+        Args:
+            var_list: Variables or layers.
+            var_names: Regular expressions for their names.
+        """
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def add_variable(self, *args: Any, **kwargs: Any) -> keras.Variable:
-        """A subclass's variables are saved with the inner optimizer's state."""
+        """Creates a variable for a subclass's own use. It is saved with the inner optimizer's state.
+
+        Args:
+            *args: As for `Optimizer.add_variable`.
+            **kwargs: As for `Optimizer.add_variable`.
+        """
         return self.inner_optimizer.add_variable(*args, **kwargs)
 
     def reset_state(self) -> None:
+        """Forgets all steps, and goes back to `initial_scale`."""
         self._scalars.assign(self._scalars.initial)
         self.inner_optimizer.reset_state()
 
     def get_config(self) -> dict[str, Any]:
+        """Returns the settings, with the inner optimizer's, as plain data."""
         return {
             "name": self.name,
             "inner_optimizer": keras.saving.serialize_keras_object(self.inner_optimizer),
@@ -179,6 +265,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> LossScaleOptimizer:
+        """Creates an optimizer, without state, from a config.
+
+        Args:
+            config: A dict from `get_config`.
+            custom_objects: Your own classes and functions that the config names, by name.
+        """
         try:
             arguments = dict(config)
             inner = keras.saving.deserialize_keras_object(arguments.pop("inner_optimizer"), custom_objects)
@@ -187,25 +279,41 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             raise InvalidConfigError(f"The config of a LossScaleOptimizer cannot be read: {error!r}") from error
 
     def get_weights(self) -> list[Any]:
-        """The inner optimizer's, then the count of good steps and the scale."""
+        """Returns the inner optimizer's arrays, then the count of good steps and the scale."""
         weights: list[Any] = self.inner_optimizer.get_weights()
         weights.extend(self._scalars[name].numpy() for name in _STATE)
         return weights
 
     def set_weights(self, weights: Sequence[Any]) -> None:
+        """Replaces the inner optimizer's state and the scale.
+
+        Args:
+            weights: The list from `get_weights`, or the values of `variables`.
+        """
         inner = copy.copy(weights) if isinstance(weights, list) else list(weights)  # a copy keeps the manifest
+        if inner and getattr(inner[-1], "dtype", None) == np.int64:  # no scale, so the order is that of `variables`
+            inner = [*inner[len(_STATE) :], *inner[: len(_STATE)]]
         own = _checked(dict(zip(_STATE, inner[-len(_STATE) :], strict=False)))
         del inner[-len(_STATE) :]
         self.inner_optimizer.set_weights(inner)
         self._scalars.assign(own)
 
     def save_own_variables(self, store: Any) -> None:
-        """Keras saves the inner optimizer by itself, as an attribute of this one."""
+        """Writes the scale. Keras saves the inner optimizer by itself, as an attribute of this one.
+
+        Args:
+            store: A dict, or Keras's stand-in for one, that receives arrays by name.
+        """
         store["format_version"] = np.array(FORMAT_VERSION)
         for name, value in self._scalars.values().items():
             store[name] = np.array(value)
 
     def load_own_variables(self, store: Any) -> None:
+        """Reads the scale. Keras loads the inner optimizer by itself.
+
+        Args:
+            store: The arrays that `save_own_variables` wrote, by name.
+        """
         keys = set(store.keys())
         if keys >= {"format_version", *_STATE}:
             check_version(np.asarray(store["format_version"]).tolist(), "state")

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
-from . import building, devices, plan, rates, registry, scheduled, summary
-from .arguments import COMMON, POSITIONAL, Range, check_combination, unknown
+from . import building, devices, docstrings, rates, registry, scheduled
+from ._backend import LEGACY_KERAS, uses_legacy_keras
+from .arguments import COMMON, POSITIONAL, InvalidArgumentError, Range, check_combination, unknown
+from .averages import AveragesWeights
 from .groups import LayerDecay, ParameterGroups
 from .groups import config as group_configs
+from .inspection import Inspects
 from .rule import Rule, Settings
-from .runtime import bad_rows, evaluation
 from .runtime.checks import checked_gradients, checked_schedules
 from .runtime.frozen import replay_missed_steps
 from .runtime.launch import in_branch
 from .runtime.replicas import run_on_replicas
-from .runtime.skipping import DynamicLossScale, warn_if_stuck
+from .runtime.skipping import DynamicLossScale
 from .runtime.step import apply_step
 from .saving.containers import SavesState
 from .saving.saver import PARTLY_RESTORED
@@ -34,30 +36,13 @@ from .subclassing import AddsVariables, atomic_build
 from .weak_type import weakened
 
 
-class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
-    """A Keras optimizer that runs its class's `rule`.
+@docstrings.optimizer_class
+class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.optimizers.Optimizer):
+    """The base class of all tf_optim optimizers: a Keras optimizer that runs its class's `rule`.
 
-    Every class takes Keras's base arguments (`weight_decay`, `clipnorm`, `clipvalue`, `global_clipnorm`,
-    `use_ema`, `ema_momentum`, `ema_overwrite_frequency`, `loss_scale_factor`, `gradient_accumulation_steps`,
-    `name`) and these:
-
-    Args:
-        groups: dicts that give some variables their own settings. `params` holds variables, layers, glob
-            patterns on `variable.path`, or predicates; `optimizer` names another algorithm for them.
-        lazy: rows that a sparse gradient does not list keep their weights and state.
-        catch_up: a step is `lazy`, but a row makes up for the steps that it has missed when it is next listed, and
-            when `fit` ends. The result is that of updating all rows.
-        weight_decay_mode: "decoupled" shrinks the weights; "l2" adds `weight_decay * w` to the gradient.
-        grad_centralization: subtracts each output unit's mean gradient.
-        skip_nonfinite: a step with a NaN or infinite gradient changes nothing and counts in `skipped_steps`.
-        state_dtype: "bfloat16" halves the state, and "int8" leaves 28% of it. Both round stochastically.
-        shard_state: keeps each shard of the state on one replica only, of all workers'.
-        jit_compile: "auto" uses XLA on each device where it works; True also warns where it does not. False runs the
-            update without it, for debugging.
-        adaptive_clip: limits each unit's gradient norm to this multiple of its weights' norm.
-        cautious: drops the parts of a step that go up the gradient.
-        lookahead_steps, lookahead_alpha: Lookahead's period, and the step of its slow weights.
-        swa_start, swa_frequency: keeps an equally weighted average of the weights after that many steps.
+    Use one of its subclasses, such as `tf_optim.AdamW`, or `tf_optim.create_optimizer`. They all have the methods and
+    take the arguments below. As in Keras, each setting is also an attribute that can be read and set. To write an
+    algorithm of your own, subclass this and define `rule`; the manual's page on extending shows how.
     """
 
     rule: ClassVar[Rule]
@@ -82,12 +67,14 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         if not isinstance(name, str | None):
             raise TypeError(f"`name` must be a string; got {name!r}.")
         ranges = self._all_ranges()
+        if "decay" not in ranges and kwargs.pop("decay", None) is not None:
+            warnings.warn("`decay` is ignored, as in Keras. Use a learning rate schedule.", stacklevel=3)
         for argument in kwargs:
             if argument not in ranges:
                 known = ["learning_rate", *ranges, "groups", "name"]
-                raise TypeError(unknown(f"argument of {kind}:", argument, known))
+                raise InvalidArgumentError(unknown(f"argument of {kind}:", argument, known))
         given = {**{setting: default for setting, (_, default) in COMMON.items()}, **self.defaults, **kwargs}
-        settings = {name: scheduled.checked_setting(name, ranges[name], value) for name, value in given.items()}
+        settings = {each: scheduled.checked_setting(each, ranges[each], value) for each, value in given.items()}
         if missing := [setting for setting in ranges if setting not in settings]:
             raise TypeError(f"{kind} has {missing} in its `ranges`, but its constructor passes on no value.")
         rate = rates.checked_rate("learning_rate", learning_rate)
@@ -106,7 +93,11 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         return {**{name: kind for name, (kind, _) in COMMON.items()}, **cls.ranges}
 
     def check_settings(self, h: Settings) -> None:
-        """Raises for a combination that the algorithm cannot honour. Subclasses add their own."""
+        """Raises a `ValueError` for a combination that the algorithm cannot honour. A subclass may add its own checks.
+
+        Args:
+            h: The settings of the optimizer or of one of its groups, as attributes.
+        """
         kind, rule = type(self).__name__, self.rule
         if h.lazy and rule.rowwise is False:
             raise ValueError(f"{kind} cannot be `lazy`: each row's update depends on the other rows.")
@@ -155,6 +146,10 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         else:
             super().__setattr__(name, value)
 
+    def __str__(self) -> str:
+        """Keras 2 puts this into its error, "Could not interpret optimizer identifier"."""
+        return f"{self!r}. {LEGACY_KERAS}" if uses_legacy_keras() else repr(self)
+
     def __dir__(self) -> Iterable[str]:
         return [*super().__dir__(), *self._opt_state.settings]
 
@@ -181,13 +176,22 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
 
     @tf.autograph.experimental.do_not_convert
     def build(self, variables: Iterable[Any]) -> None:
-        """Creates state for those of `variables` that have none. It can be called again, with more."""
+        """Creates the optimizer's state. The first step calls this, and it can be called again with more variables.
+
+        Args:
+            variables: The variables to train. Those that have state already keep it.
+        """
         building.build(self._opt_state, list(variables))
         self.built = True
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
-        """One step. A gradient is a tensor, an array, `tf.IndexedSlices` or None."""
+        """Takes one step.
+
+        Args:
+            grads: A gradient for each variable: a tensor, an array, `tf.IndexedSlices`, or `None` to leave it alone.
+            trainable_variables: The variables to update. Without them, those that the optimizer was built with.
+        """
         self._apply_with_loss_scale(grads, trainable_variables)
 
     def _apply_with_loss_scale(
@@ -220,14 +224,48 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> keras.Variable:
+        """Takes one step, as `apply` does.
+
+        Args:
+            grads_and_vars: Pairs of a gradient and its variable.
+
+        Returns:
+            The variable that counts the steps.
+        """
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
         return self._opt_state.scalars["iteration"]
 
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        """Exempts variables or layers, and whatever a regular expression finds in a variable's or layer's name.
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        """Not supported: a tf_optim optimizer updates all variables of a step together. Use `apply`.
 
-        Calls add up, and they take effect after `build` too.
+        Args:
+            gradient: Unused.
+            variable: Unused.
+            learning_rate: Unused.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} has no `update_step` for a single variable. Use `apply([gradient], [variable])`; "
+            "to write an algorithm, define a `rule` in a subclass of tf_optim.Optimizer."
+        )
+
+    def stateless_apply(self, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+        """Not supported, as by Keras's own optimizers on TensorFlow. Use `apply`.
+
+        Args:
+            optimizer_variables: Unused.
+            grads: Unused.
+            trainable_variables: Unused.
+        """
+        raise ValueError("`stateless_apply` is not supported with the TensorFlow backend. Use `apply`.")
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        """Exempts variables from weight decay. Calls add up, and they take effect after `build` too.
+
+        Args:
+            var_list: Variables or layers.
+            var_names: Regular expressions. Each is searched for in a variable's own name and in its layer's, and may
+                also match the whole name of a layer further out.
         """
         add_exclusions(self._opt_state, var_list, var_names)
 
@@ -242,7 +280,17 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         layer_decay_min_scale: float | None = None,
         no_weight_decay: Any = None,
     ) -> None:
-        """Tells a new optimizer of its model, or of the only variables that it may train. See `create_optimizer`."""
+        """Tells a new optimizer about its model. `create_optimizer` calls this, and describes the arguments in full.
+
+        Args:
+            model: A model or layer, or `None`.
+            variables: The only variables that the optimizer may train, or `None`.
+            filter_bias_and_bn: Whether biases, normalization layers and the like are exempt from weight decay.
+            layer_decay: The factor between the learning rates of neighbouring depths, or `None`.
+            blocks: The depths for `layer_decay`, or `None` to read them from the model.
+            layer_decay_min_scale: A floor for layer decay's factor.
+            no_weight_decay: Further variables without weight decay.
+        """
         if self._opt_state.parameters:
             raise ValueError("A model can only be attached before the optimizer is built.")
         decay = LayerDecay(layer_decay, layer_decay_min_scale, blocks)
@@ -253,95 +301,16 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         detached(self._opt_state.reset)
 
     def fresh_copy(self, learning_rate: float | None = None) -> Optimizer:
-        """The same settings and groups, without state.
+        """Returns a new optimizer with the same settings and groups, and no state.
 
-        With `learning_rate`, the copy has that rate, and every group's rate but 0 follows it when it changes.
+        Args:
+            learning_rate: If given, the copy has this rate, and every group's rate but 0 follows it when it changes.
         """
         config = self._config(plain=False)
         if learning_rate is not None:
             groups = config["groups"] and group_configs.following_the_rate(config["groups"])
             config.update(learning_rate=learning_rate, groups=groups)
         return type(self).from_config(config)
-
-    # Averaged weights
-
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Brings all rows up to date under `catch_up`, and leaves the averaged weights, if any, in the variables.
-
-        `fit` calls this when it ends.
-        """
-        state = self._opt_state
-        warn_if_stuck(state, finalizing=True)
-        bad_rows.warn(state)
-        if var_list:
-            building.claim_deferred(state, var_list)
-        evaluation.finalize(state, [state.parameters[key(v)] for v in var_list if key(v) in state.parameters])
-
-    @contextlib.contextmanager
-    def averaged_weights(self) -> Iterator[None]:
-        """The model holds the averaged weights inside the block, and its training weights again after it."""
-        if self.has_averaged_weights:
-            building.claim_deferred(self._opt_state, None)
-        swapped_before = evaluation.is_swapped(self._opt_state)
-        try:
-            self.swap_in_averaged_weights()
-            yield
-            if not swapped_before:
-                self.swap_out_averaged_weights()
-        except BaseException:  # `finally` would miss an interrupt that comes as it begins
-            if not swapped_before:
-                self.swap_out_averaged_weights()
-            raise
-
-    @property
-    def has_averaged_weights(self) -> bool:
-        """Whether the optimizer keeps a weight average, or has an algorithm that does."""
-        return evaluation.keeps_average(self._opt_state)
-
-    def swap_in_averaged_weights(self, variables: Sequence[Any] | None = None) -> bool:
-        """The start of an `averaged_weights` block. Returns False if the model held the averaged weights already.
-
-        An optimizer whose state was loaded before `build` needs the `variables`, unless it comes from the factory.
-        """
-        if not self.has_averaged_weights:
-            raise ValueError(evaluation.NO_AVERAGE)
-        building.claim_deferred(self._opt_state, variables)
-        return evaluation.swap_in(self._opt_state)
-
-    def swap_out_averaged_weights(self) -> None:
-        """The end of an `averaged_weights` block."""
-        evaluation.swap_out(self._opt_state)
-
-    def use_training_weights(self, variables: Sequence[Any] | None = None) -> None:
-        """Takes averaged weights out of the model again, where the training weights were kept or can be rebuilt.
-
-        A custom loop calls this after loading a checkpoint that was saved with averaged weights in place.
-        `variables` are as for `swap_in_averaged_weights`.
-        """
-        building.claim_deferred(self._opt_state, variables)
-        evaluation.resume(self._opt_state)
-
-    # Looking inside
-
-    def plan(self) -> list[dict[str, Any]]:
-        """For each variable, as plain data: its group, its settings, and how and where its state is kept."""
-        return plan.describe(self._opt_state)
-
-    def summary(self, print_fn: Callable[[str], Any] = print) -> None:
-        """Prints `plan()` as a table, with a row for the variables that are trained alike, and the totals by device."""
-        summary.show(f"{type(self).__name__} ({self.name})", self.plan(), print_fn)
-
-    def set_monitoring(self, enabled: bool) -> None:
-        """Whether steps that are traced or run eagerly from now on measure themselves for `monitor_logs`."""
-        self._opt_state.set_monitoring(enabled)
-
-    def monitor_logs(self) -> dict[str, float]:
-        """The logs of `callbacks.OptimizerMonitor` for the steps since the last call; none without monitoring."""
-        state = self._opt_state
-        if state.monitor is None:
-            return {}
-        logs = state.monitor.drain(sorted({parameter.options.group for parameter in state.parameters.values()}))
-        return {**logs, "skipped_steps": state.scalars.values()["skipped_steps"]}
 
     # Saving
 
@@ -355,10 +324,17 @@ class Optimizer(SavesState, AddsVariables, keras.optimizers.Optimizer):
         return {"name": state.name, "learning_rate": rate, **settings, "groups": groups}
 
     def get_config(self) -> dict[str, Any]:
+        """Returns the settings, schedules and groups as plain data, from which `from_config` makes a new optimizer."""
         return self._config(plain=True)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> Optimizer:
+        """Creates an optimizer, without state, from a config.
+
+        Args:
+            config: A dict from `get_config`, of this or an earlier release.
+            custom_objects: Your own classes and functions that the config names, such as schedules, by name.
+        """
         try:
             config = dict(config)
             with keras.saving.custom_object_scope(custom_objects or {}):

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from .arguments import POSITIVE, Number
 from .loss_scale import LossScaleOptimizer
+from .multi_optimizer import USE_GROUPS, is_multi_optimizer
 from .optimizer import Optimizer
 from .structure.layers import all_layers
 from .structure.variables import storage
@@ -27,7 +28,14 @@ MARGIN = 10.0  # the suggestion is this far below the rate with the lowest loss,
 
 @dataclass(frozen=True)
 class RangeTest:
-    """The rates that were tried, the loss after each, and the rate to start from."""
+    """The result of `find_learning_rate`.
+
+    Args:
+        rates: The learning rates that were tried.
+        losses: The loss of the batch at each of them.
+        smoothed: A moving average of `losses`.
+        suggestion: The rate to start from: a tenth of the one with the lowest smoothed loss.
+    """
 
     rates: list[float]
     losses: list[float]
@@ -41,7 +49,11 @@ class RangeTest:
         return f"RangeTest(suggestion={self.suggestion:.3g}, {len(self.rates)} rates tried)"
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure of the loss over the rate, saved to `path` if one is given."""
+        """Returns a matplotlib figure of the loss over the learning rate.
+
+        Args:
+            path: A file to save the figure to, or `None`.
+        """
         try:
             from matplotlib.figure import Figure  # noqa: PLC0415
         except ImportError as error:
@@ -161,20 +173,29 @@ def find_learning_rate(
     Only the rate of `model.optimizer` is swept.
 
     Args:
-        model: a compiled model.
-        data: what `fit` takes as `x`, or a pair of arrays `(x, y)`. It is repeated if it is too short.
-        y: the targets, if `data` is arrays.
-        min_lr: the first rate.
-        max_lr: the last rate, unless the loss diverges before.
-        steps: the number of rates.
-        batch_size: for arrays.
-        verbose: 0 hides the progress bar.
+        model: A compiled model.
+        data: What `fit` takes as `x`, or a pair of arrays `(x, y)`. It is repeated if it is too short.
+        y: The targets, if `data` is arrays.
+        min_lr: The first learning rate. Defaults to `1e-6`.
+        max_lr: The last learning rate, unless the loss diverges before. Defaults to `10.0`.
+        steps: The number of rates to try, with one batch each. Defaults to `100`.
+        batch_size: The batch size, if `data` is arrays. `None` is 32, as in `fit`.
+        verbose: `0` hides the progress bar. Defaults to `1`.
 
     Returns:
-        The curve, with `suggestion` and `plot()`.
+        An object with the rate to start from as `suggestion`, the curve as `rates`, `losses` and `smoothed`, and a
+        method `plot(path=None)`.
+
+    Example:
+        ```python
+        model.compile(optimizer=tf_optim.AdamW(), loss="mse")
+        model.optimizer.learning_rate = tf_optim.find_learning_rate(model, x, y, steps=30).suggestion
+        ```
     """
     if getattr(model, "optimizer", None) is None:
         raise ValueError("`find_learning_rate` needs a compiled model.")
+    if is_multi_optimizer(getattr(model.optimizer, "inner_optimizer", model.optimizer)):
+        raise ValueError(f"`find_learning_rate` needs an optimizer with one learning rate. {USE_GROUPS}")
     low = POSITIVE.check("min_lr", min_lr)
     high, steps = Number(low, ends="()").check("max_lr", max_lr), Number(2, integer=True).check("steps", steps)
     if y is None and isinstance(data, tuple) and len(data) == 2:

@@ -128,10 +128,10 @@ def deserialize(config: Any, name: str = "learning_rate") -> Any:
 def _from_keras_s_form(config: dict[str, Any], name: str) -> Any:
     """People who write this form by hand leave out the module, so a bare name may be any built-in schedule's."""
     modules = (keras.optimizers.schedules, schedules) if "module" not in config else ()
-    classes = {key: x for module in modules for key, x in vars(module).items() if isinstance(x, type)}
+    classes: dict[str, Any] = {k: x for module in modules for k, x in vars(module).items() if isinstance(x, type)}
     try:
         if (cls := classes.get(config["class_name"])) and not keras.saving.get_registered_object(config["class_name"]):
-            config.update(module=cls.__module__, registered_name=keras.saving.get_registered_name(cls))
+            return cls.from_config(config["config"])
         return keras.saving.deserialize_keras_object(config)
     except (AttributeError, ImportError, LookupError, ArithmeticError, RecursionError) as error:
         what = "learning rate" if name in ("learning_rate", "lr") else f"`{name}`"

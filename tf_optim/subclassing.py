@@ -70,13 +70,28 @@ class AddsVariables:
         layout: Any = None,
         name: str | None = None,
     ) -> keras.Variable:
-        """As in Keras. The variable is saved and restored with the optimizer's state. TensorFlow has no `layout`."""
+        """Creates a variable for a subclass's own use. It is saved and restored with the optimizer's state.
+
+        Args:
+            shape: Its shape.
+            initializer: A Keras initializer, or the name of one.
+            dtype: Its type. `None` is Keras's default float type.
+            aggregation: How updates from several replicas are combined, as for `keras.Variable`.
+            layout: Ignored, because the TensorFlow backend has no layouts.
+            name: Its name.
+        """
         return _add(self._opt_state, name or "", None, initializer, tuple(shape), dtype, aggregation)
 
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> keras.Variable:
-        """As in Keras. Its saved value follows `reference_variable`, as a slot's does."""
+        """Creates a variable like one of the model's. When state is loaded, it is matched by that one, as a slot is.
+
+        Args:
+            reference_variable: The variable whose shape, type and device it gets.
+            name: The end of its name.
+            initializer: A Keras initializer, or the name of one.
+        """
         value = storage(reference_variable)
         return _add(self._opt_state, name or "var", reference_variable, initializer, tuple(value.shape), value.dtype)
 

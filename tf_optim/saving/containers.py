@@ -31,10 +31,15 @@ def _wrapper_s_frame() -> types.FrameType | None:
     return callers[1] if names in (["variables", f"{x}_own_variables"] for x in ("save", "load")) else None
 
 
-def _placeholders(loading: types.FrameType) -> list[Any]:
-    """As many as the wrapper's file has of our variables. Our own part of the file has them too."""
-    own = keras.optimizers.Optimizer.variables.fget(loading.f_locals["self"])
-    return [types.SimpleNamespace(assign=lambda value: None)] * (len(loading.f_locals["store"].keys()) - len(own))
+def _placeholders(loading: types.FrameType, count: int) -> list[Any]:
+    """As many as the wrapper's file has of our variables. Our own part of the file has them too.
+
+    A MultiOptimizer's file does not tell how many are each member's, so it gets the `count` that we have now.
+    """
+    wrapper = loading.f_locals["self"]
+    if isinstance(wrapper, keras.optimizers.LossScaleOptimizer):
+        count = len(loading.f_locals["store"].keys()) - len(keras.optimizers.Optimizer.variables.fget(wrapper))
+    return [types.SimpleNamespace(assign=lambda value: None)] * count
 
 
 class SavesState:
@@ -58,20 +63,36 @@ class SavesState:
             return self._variable_list()
         # The saved slots may have other shapes, and another number: other shards, frozen layers, another matrix view.
         loading = frame.f_code.co_name == "load_own_variables"
-        return _placeholders(frame) if loading and self._opt_state.parameters else self._variable_list.released()
+        released = self._variable_list.released()
+        return _placeholders(frame, len(released)) if loading and self._opt_state.parameters else released
 
     def get_weights(self) -> list[Any]:
-        """The state as arrays, in the order of `variables`, and the same for any number of replicas."""
+        """Returns the state as arrays, in the order of `variables`, and the same for any number of replicas."""
         return weight_lists.get_weights(self._opt_state)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Takes the list from `get_weights`, matched by variable; any other list is taken by position."""
+        """Replaces the optimizer's state.
+
+        Args:
+            weights: The list from `get_weights`, which is matched to the variables in any order. Any other list of
+                arrays is taken by position, and needs a built optimizer.
+        """
         weight_lists.set_weights(self._opt_state, weights)
 
     def save_own_variables(self, store: Any) -> None:
+        """Writes the state. Keras calls this when it saves a model.
+
+        Args:
+            store: A dict, or Keras's stand-in for one, that receives arrays by name.
+        """
         saver.save(self._opt_state).write(store)
 
     def load_own_variables(self, store: Any) -> None:
+        """Reads the state, before or after `build`. Keras calls this when it loads a model.
+
+        Args:
+            store: The arrays that `save_own_variables` wrote, by name.
+        """
         keys = list(store.keys())
         undo, self._opt_state.undo_wrapper_load = self._opt_state.undo_wrapper_load, None
         if MANIFEST in keys:

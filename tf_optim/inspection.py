@@ -1,0 +1,104 @@
+"""The methods of `Optimizer` that show what it does and holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from . import building, devices, plan, summary
+from .rule import State
+from .runtime.frozen import replay_missed_steps
+from .state.listed_rows import LISTED
+from .state.optimizer_state import OptimizerState
+from .state.parameter import Parameter
+from .structure.variables import distinct, is_variable, key, path_of
+from .update import history, storage
+from .update.catch_up import CatchUp
+
+_BOOKKEEPING = (LISTED, history.VISITS, history.CLOCK, history.PRODUCTS, history.SUMS)
+
+
+def _full_precision_slots(parameter: Parameter) -> State:
+    stored = {name: parameter.state.read(name) for name in parameter.state.specs}
+    with tf.device(devices.HOST):  # the temporaries may not fit on an accelerator
+        w, slots = storage.widened(parameter.config, tf.convert_to_tensor(parameter.value), stored)
+        if parameter.config.catch_up:
+            slots = {**slots, **CatchUp(parameter.config, slots, all_rows=True).missed_steps(w)[1]}
+    return {name: value for name, value in slots.items() if name not in _BOOKKEEPING}
+
+
+class Inspects:
+    """Comes before Keras's optimizer among the bases of `Optimizer`."""
+
+    _opt_state: OptimizerState
+
+    def get_state(self, variable: Any) -> dict[str, np.ndarray[Any, Any]]:
+        """Returns a copy of one variable's optimizer state, like `optimizer.state[p]` in torch.
+
+        The result does not depend on how the state is stored. Shards are joined, `"bfloat16"` and `"int8"` state is
+        converted to full precision, and under `catch_up` all rows are shown up to date. With sharded or accumulated
+        state on several machines, every worker must call this.
+
+        Args:
+            variable: A variable that this optimizer trains.
+
+        Returns:
+            A dict from slot name, such as `"momentum"` or `"velocity"`, to a NumPy array. Weight averages and the sum
+            of accumulated gradients are among the slots. Changing the arrays does not change the optimizer.
+
+        Raises:
+            ValueError: If the optimizer has not been built for the variable.
+
+        Example:
+            ```python
+            model.compile(optimizer=tf_optim.Adam(), loss="mse")
+            model.fit(x, y)
+            momentum = model.optimizer.get_state(model.trainable_variables[-1])["momentum"]
+            ```
+        """
+        state = self._opt_state
+        if not is_variable(variable):
+            raise TypeError(f"`get_state` takes one variable, such as `layer.kernel`; got {variable!r}.")
+        if not tf.executing_eagerly():
+            raise ValueError("`get_state` returns NumPy arrays, so it cannot be called inside a `tf.function`.")
+        if key(variable) not in state.parameters and key(variable) in map(key, state.groups.known()):
+            building.claim_deferred(state, distinct([*state.default_variables(), variable]))
+        if key(variable) not in state.parameters:
+            raise ValueError(
+                f"This optimizer has no state for {path_of(variable)}. It creates a variable's state in `build`, or in "
+                "the first step that is given the variable."
+            )
+        replay_missed_steps(state)
+        slots = _full_precision_slots(state.parameters[key(variable)])
+        return {name: np.array(value.numpy()) for name, value in slots.items()}
+
+    def plan(self) -> list[dict[str, Any]]:
+        """Returns a dict for each variable, with its group, its settings, and how and where its state is kept."""
+        return plan.describe(self._opt_state)
+
+    def summary(self, print_fn: Callable[[str], Any] = print) -> None:
+        """Prints `plan()` as a table, with one row for variables that are trained alike, and the totals by device.
+
+        Args:
+            print_fn: The function that is given each line of text.
+        """
+        summary.show(f"{type(self).__name__} ({self._opt_state.name})", self.plan(), print_fn)
+
+    def set_monitoring(self, enabled: bool) -> None:
+        """Turns the measurements for `monitor_logs` on or off. `callbacks.OptimizerMonitor` does this in `fit`.
+
+        Args:
+            enabled: Whether steps measure themselves. It reaches eager steps, and functions traced from now on.
+        """
+        self._opt_state.set_monitoring(enabled)
+
+    def monitor_logs(self) -> dict[str, float]:
+        """Returns the logs of `callbacks.OptimizerMonitor` for the steps since the last call; none if it is off."""
+        state = self._opt_state
+        if state.monitor is None:
+            return {}
+        logs = state.monitor.drain(sorted({parameter.options.group for parameter in state.parameters.values()}))
+        return {**logs, "skipped_steps": state.scalars.values()["skipped_steps"]}

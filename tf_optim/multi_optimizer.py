@@ -1,0 +1,17 @@
+"""Keras's `MultiOptimizer`, which older versions of Keras do not have. Parameter groups do its job here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+GROUPS_EXAMPLE = '`tf_optim.Adam(groups=[{"params": "head/*", "optimizer": "SGD", "lr": 0.1}])`'
+USE_GROUPS = (
+    f"Instead of a MultiOptimizer, use one optimizer with parameter groups, as in {GROUPS_EXAMPLE}. "
+    "`tf_optim.from_keras` converts it."
+)
+
+
+def is_multi_optimizer(optimizer: Any) -> bool:
+    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
