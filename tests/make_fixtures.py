@@ -5,7 +5,7 @@ from helpers import TESTS
 
 from tf_optim.versions import FORMAT_VERSION
 
-KINDS = ("everything", "scaled", "Prodigy", "mixed", "catch_up")
+KINDS = ("everything", "scaled", "Prodigy", "mixed", "catch_up", "scheduled", "int8")
 
 if __name__ == "__main__":
     for kind in KINDS:

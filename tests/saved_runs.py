@@ -22,10 +22,13 @@ HALF = 5  # in the middle of an accumulation
 class Net(keras.Model):
     """Its layers get other automatic names each time that it is created or loaded."""
 
-    def __init__(self, **kwargs):
+    def __init__(self, width=3, **kwargs):
         super().__init__(**kwargs)
         self.table = keras.layers.Embedding(6, 3)
-        self.hidden, self.top = keras.layers.Dense(3, "tanh"), keras.layers.Dense(3)
+        self.hidden, self.top = keras.layers.Dense(width, "tanh"), keras.layers.Dense(3)
+
+    def get_config(self):
+        return {**super().get_config(), "width": self.hidden.units}
 
     def build(self, shape):
         self.call(tf.zeros([1], tf.int32))
@@ -51,19 +54,25 @@ def new_optimizer(kind, model):
         return tf_optim.create_optimizer(model, "adamw", 0.05, 0.1, groups=groups, **options)
     if kind == "catch_up":
         return tf_optim.AdamW(0.05, 0.1, catch_up=True, gradient_accumulation_steps=2)
+    if kind == "scheduled":
+        decay, beta = ({"name": "cosine_decay", "lr": x, "min_lr": x / 2, "total_steps": 8} for x in (0.4, 0.9))
+        groups = [{"params": model.table, "optimizer": "SGD", "momentum": beta}]
+        return tf_optim.create_optimizer(model, "adamw", 0.05, decay, betas=(beta, 0.99), groups=groups)
+    if kind == "int8":
+        return tf_optim.AdamW(0.005, state_dtype="int8")
     if kind == "scaled":
         return tf_optim.LossScaleOptimizer(tf_optim.Nadam(0.05), 4.0, 2)
     return tf_optim.Prodigy(d0=0.01) if kind == "Prodigy" else tf_optim.Soap(precondition_frequency=3)
 
 
-def new_net():
-    model = Net()
+def new_net(**options):
+    model = Net(**options)
     model(np.zeros(1, "int32"))
     return seeded(model)
 
 
 def new_model(kind):
-    model = new_net()
+    model = new_net(width=12) if kind == "int8" else new_net()  # smaller tensors are not quantized
     model.compile(optimizer=new_optimizer(kind, model), loss="mse")
     return model
 

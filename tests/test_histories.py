@@ -27,8 +27,9 @@ EXPECTED = (
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", *(f"ignore:{text}" for text in EXPECTED))
 CASES = int(os.environ.get("HISTORIES", 12))
 SEEDS = range(max(2, CASES // 20))
+FALLING = {"name": "step_decay", "lr": 0.2, "decay_steps": 4, "decay_rate": 0.5}
 OPTIONS = [  # one of each line, or none
-    [{"weight_decay": 0.1}, {"weight_decay": 0.1, "weight_decay_mode": "l2"}],
+    [{"weight_decay": 0.1}, {"weight_decay": 0.1, "weight_decay_mode": "l2"}, {"weight_decay": FALLING}],
     [{"clipnorm": 1.0}, {"global_clipnorm": 2.0}, {"clipvalue": 0.5}],
     [{"use_ema": True, "ema_momentum": 0.7}, {"use_ema": True, "ema_overwrite_frequency": 3}, {"swa_start": 1}],
     [{"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 4}],
@@ -195,6 +196,8 @@ def test_histories(number):
         if (optimizer.catch_up or not optimizer.lazy) and "RowWiseAdagrad" not in str(options):
             assert_close(run(name, options, frozen, all_dense(events))[ends], unbroken[ends], 1e-4)
         if count := options.pop("gradient_accumulation_steps", None):
+            if options.get("weight_decay") is FALLING:  # a schedule counts batches
+                options["weight_decay"] = {**FALLING, "decay_steps": FALLING["decay_steps"] // count}
             assert_close(run(name, options, frozen, list(merged(events, count)))[ends], unbroken[ends], 1e-4)
 
     check()

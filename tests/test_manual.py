@@ -3,6 +3,7 @@
 import configparser
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -149,4 +150,8 @@ def test_an_installed_copy_works(source, tmp_path):
         pip("wheel", package, "--wheel-dir", tmp_path)
         (package,) = tmp_path.glob("*.whl")
     pip("install", package, "--target", tmp_path / "site")
-    assert "installed copy works" in run_python("-c", USE, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    outside = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
+    assert "installed copy works" in run_python("-c", USE, **outside)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    example = "train_cnn.py" if source == "wheel" else "finetune.py"
+    assert "out accuracy" in run_python(tmp_path / "examples" / example, **outside)

@@ -32,8 +32,8 @@ def test_every_format_version_has_fixtures():
 @pytest.mark.parametrize("route", saved_runs.ROUTES)
 @pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 def test_files_of_every_format_version_resume(folder, route):
-    # Another processor may round differently, and one stochastic rounding of bfloat16 state then falls otherwise.
-    tolerance = 1e-3 if folder.name == "everything" else 1e-5
+    # Another processor may round differently, and one stochastic rounding of the state then falls otherwise.
+    tolerance = 1e-3 if folder.name in ("everything", "int8") else 1e-5
     assert_close(
         saved_runs.ending(saved_runs.load(folder.name, folder, route)), saved_runs.expected_ending(folder), tolerance
     )

@@ -12,7 +12,7 @@ from .optimizer import Optimizer
 from .rate_finder import find_learning_rate
 from .registry import list_optimizers
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LossScaleOptimizer",

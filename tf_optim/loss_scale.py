@@ -164,10 +164,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @property
     def iterations(self) -> Any:
+        """The inner optimizer's count of update steps. Skipped steps do not count."""
         return self.inner_optimizer.iterations
 
     @property
     def variables(self) -> list[keras.Variable]:
+        """The count of good steps and the scale, then the inner optimizer's variables."""
         return [*self._scalars.variables.values(), *self.inner_optimizer.variables]
 
     @tf.autograph.experimental.do_not_convert

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import ROOT, assert_same, run_python
-from keras_hub import models
+from keras_hub import layers, models
 
 import tf_optim
 
@@ -133,6 +133,17 @@ def test_lora_factors_have_their_block_s_depth():
     plan = tf_optim.create_optimizer(model, "muon", layer_decay=0.5).plan()
     one_block = [(1, WIDTH, HEADS * 2), (1, 2, 8), (1, WIDTH, 2 * 2), (1, 2, 8)]  # the query's factors, the value's
     assert [(x["depth"], x["matrix"]) for x in plan] == [(depth, view) for depth in (2, 1, 0) for view in one_block]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("option", ["lazy", "catch_up"])
+@pytest.mark.parametrize("from_the_factory", [False, True])
+def test_a_position_table_beside_a_lazy_one_gives_no_warning(from_the_factory, option):
+    model = keras.Sequential([keras.Input((8,), dtype="int32"), layers.TokenAndPositionEmbedding(VOCABULARY, 8, 4)])
+    options, unseen = {option: True}, model.get_weights()[0][8:]
+    model.compile(tf_optim.create_optimizer(model, **options) if from_the_factory else tf_optim.Adam(**options), "mse")
+    model.fit(np.arange(8)[None], np.ones((1, 8, 4)), verbose=0)
+    assert_same([model.get_weights()[0][8:]], [unseen])
 
 
 def counting_model(name):

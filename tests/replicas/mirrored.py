@@ -116,6 +116,21 @@ def test_int8_state_rounds_as_on_one_device_and_resumes_there(kind, shard):
         assert np.isclose(got, wanted, rtol=0, atol=1e-5).mean() > 0.98  # a sum's last bit can change a rare code
 
 
+@pytest.mark.parametrize("kind", ["dense", "catch_up"])
+def test_scheduled_settings_and_get_state_with_sharded_state(kind):
+    shapes, steps = (SHAPES, dense_steps(5)) if kind == "dense" else (TABLE, sparse_steps(5))
+    falling, results = keras.optimizers.schedules.PolynomialDecay(0.9, 5, 0.5), []
+    for place, run, grads in ((strategy.scope(), run_shares, steps[0]), (tf.name_scope("one"), train, steps[1])):
+        with place:
+            optimizer = tf_optim.AdamW(tf.Variable(0.05), falling, falling, shard_state=True, catch_up=kind != "dense")
+            variables = make_variables(shapes)
+        run(optimizer, variables, grads)
+        state = optimizer.get_state(variables[0])
+        optimizer.finalize_variable_values(variables)
+        results.append([state["momentum"], state["velocity"], *values(variables)])
+    assert_close(*results)
+
+
 def shares(first, second):
     return [[first], [second], *[[0.0]] * (COUNT - 2)]
 
