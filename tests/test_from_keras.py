@@ -3,7 +3,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, make_gradients, make_variables, named, train, values
+from helpers import assert_close, make_gradients, make_variables, named, small_model, train, values
 from problems import DROP_INS, OWN
 
 import tf_optim
@@ -169,3 +169,35 @@ def test_lamb_s_state_is_carried_over_when_the_other_decay_is_asked_for():
     train(theirs, variables, gradients := make_gradients(1))
     ours = tf_optim.from_keras(theirs, weight_decay=0.1)
     assert_close([ours.get_state(variables[0])["momentum"]], [0.1 * gradients[0][0]])
+
+
+@newer_keras
+@pytest.mark.parametrize("option", ["lazy", "catch_up"])
+@pytest.mark.parametrize("kind", ["muon", "multi"])
+def test_overrides_reach_the_groups(kind, option):
+    theirs = (
+        keras.optimizers.Muon() if kind == "muon" else multi(keras.optimizers.SGD(), embedding=keras.optimizers.Adam())
+    )
+    theirs.build(make_variables(NET))
+    table = tf_optim.from_keras(theirs, weight_decay=0.25, **{option: True}).plan()[-1]
+    assert (table[option], table["weight_decay"]) == (True, 0.25)
+
+
+@newer_keras
+def test_a_variable_that_the_groups_do_not_know_is_refused():
+    theirs, variables = multi(keras.optimizers.Adam(), head=keras.optimizers.SGD()), make_variables(NET)
+    theirs.build(variables[:2] + variables[3:])
+    with pytest.raises(ValueError, match="head/kernel is not among"):
+        tf_optim.from_keras(theirs).build(variables)
+
+
+@newer_keras
+def test_members_that_one_optimizer_cannot_stand_for_are_refused():
+    warmed_up, variables = keras.optimizers.SGD(), make_variables(NET)
+    train(warmed_up, variables[2:3], [make_gradients(1, NET)[0][2:3]])
+    (theirs := multi(keras.optimizers.Adam(), head=warmed_up)).build(variables)
+    with pytest.raises(ValueError, match=r"numbers of steps, \[0, 1\]"):
+        tf_optim.from_keras(theirs)
+    model = small_model()
+    with pytest.raises(ValueError, match="read from the model"):
+        tf_optim.from_keras(multi(tf_optim.create_optimizer(model, "muon"), head=tf_optim.SGD()))

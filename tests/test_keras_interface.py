@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from helpers import (
     assert_close,
+    assert_same,
     compiled,
     fit,
     make_gradients,
@@ -204,7 +205,7 @@ class TwoPlayers(keras.Model):
 
     def __init__(self, **options):
         super().__init__()
-        self.parts = [small_model(), small_model()]
+        self.parts = [small_model("abc", name) for name in ("generator", "critic")]
         self.first, self.second = tf_optim.Adam(0.1, name="first", **options), tf_optim.SGD(0.2, name="second")
         self.compile(loss="mse")
         self(small_data()[0])
@@ -236,6 +237,23 @@ def test_callbacks_take_one_of_several_optimizers():
     assert got["second/default/learning_rate"] == [0.2, 0.2]
     assert_close(model.parts[0].get_weights(), alone.get_weights())
     assert fit(model, callbacks=monitors[2:]).history["d/default/learning_rate"] == [0.2]
+
+
+@pytest.mark.parametrize("compiled_with_one", [False, True])
+def test_a_model_with_several_optimizers_resumes_from_averaged_weights(compiled_with_one, tmp_path):
+    def run(epochs, load=None):
+        model = TwoPlayers(use_ema=True)
+        if compiled_with_one:
+            model.compile(model.first)
+        if load:
+            model.load_weights(load)
+        saving = keras.callbacks.ModelCheckpoint(f"{tmp_path}/{epochs}_{{epoch}}.weights.h5", save_weights_only=True)
+        fit(model, epochs, callbacks=[AveragedWeights(optimizer=model.first), saving])
+        return model
+
+    unbroken, resumed = run(2), run(1, tmp_path / "2_1.weights.h5")
+    assert_same(resumed.get_weights(), unbroken.get_weights())
+    assert len(resumed.first.plan()) == len(resumed.parts[0].weights)
 
 
 def test_callbacks_say_which_optimizer_they_need():

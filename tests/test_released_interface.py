@@ -13,7 +13,7 @@ import tensorflow as tf
 from helpers import assert_close, compiled, fit, named, run_python, small_model, train
 
 import tf_optim
-from tf_optim import arguments
+from tf_optim import arguments, registry
 from tf_optim.engine import rule as rules
 
 RELEASED = [
@@ -174,3 +174,23 @@ def test_a_subclass_that_only_changes_defaults_shares_its_parent_s_state():
     train(quick, [named("w", 1.0)], [[1.0]])
     plain.set_weights(quick.get_weights())
     assert (int(plain.iterations), quick.lazy, isinstance(quick, keras.optimizers.Optimizer)) == (1, True, True)
+
+
+def test_a_class_with_betas_of_its_own_gets_them_from_the_factory(monkeypatch):
+    class TorchLike(tf_optim.Adam):
+        def __init__(self, learning_rate, betas=(0.9, 0.999), **kwargs):
+            super().__init__(learning_rate, beta_1=betas[0], beta_2=betas[1], **kwargs)
+
+    monkeypatch.setitem(registry.REGISTRY, "torchlike", None)  # so that it is removed again
+    del registry.REGISTRY["torchlike"]
+    registry.register("newer")(TorchLike)
+    assert tf_optim.create_optimizer([named("w", 1.0)], "torchlike", betas=(0.5, 0.6)).beta_2 == 0.6
+
+
+def test_a_monitor_s_subclass_keeps_its_attributes():
+    class Own(tf_optim.callbacks.OptimizerMonitor):
+        def __init__(self):
+            super().__init__()
+            self.prefix, self._optimizer = "own/", None
+
+    assert "clipped_share" in fit(compiled(small_model(), tf_optim.Adam()), callbacks=[Own()]).history

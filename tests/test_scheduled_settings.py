@@ -148,6 +148,13 @@ def test_bad_schedules_are_refused():
             create(line(5.0, 1.0))
 
 
+def test_what_would_silently_go_wrong_is_refused():
+    with pytest.raises(ValueError, match=r"`beta_2` ≥ `beta_1`.* at step 27"):
+        tf_optim.Adam(beta_1=line(0.85, 0.95, 50), beta_2=0.9, catch_up=True)
+    with pytest.raises(TypeError, match="`lr` cannot be a variable"):
+        tf_optim.Adam(groups=[{"params": "head", "lr": tf.Variable(0.1)}])
+
+
 def test_a_schedule_can_be_set_unless_a_traced_step_would_miss_it():
     optimizer, w = tf_optim.SGD(1.0, weight_decay=0.5), named("w", 1.0)
     train(optimizer, [w], [[0.0]])

@@ -96,7 +96,9 @@ def claim_deferred(state: OptimizerState, variables: Sequence[Any] | None) -> No
         raise ValueError("The loaded state needs its variables: call `build(model.trainable_variables)` first.")
     new = [variable for variable in variables if key(variable) not in state.parameters]
     restored = _match_deferred(state, new)
-    build(state, [each for i, each in enumerate(new) if i in restored or (each.trainable and not state.parameters)])
+    # The others may be another optimizer's, as in a GAN. If nothing matches, the next step could not use the state.
+    unmatched = [] if state.parameters else [each for each in new if each.trainable]
+    build(state, [new[i] for i in sorted(restored)] or unmatched)
 
 
 def _with_saved_views(

@@ -29,25 +29,27 @@ def _unwrapped(optimizer: Any, needs: str) -> Optimizer:
 class _OptimizerCallback(keras.callbacks.Callback):
     """Works on the optimizer that it is given, or else on the model's."""
 
-    _given: Any = None
+    _given_optimizer: Any = None
 
     def __init__(self, optimizer: Any = None) -> None:
         super().__init__()
         if optimizer is not None:
             _unwrapped(optimizer, "`optimizer` must be a tf_optim optimizer")
-        self._given = optimizer
+        self._given_optimizer = optimizer
 
     @property
-    def _outer(self) -> Any:
+    def _outer_optimizer(self) -> Any:
         """With its loss scale wrapper, which `compile` may have added."""
         compiled = getattr(self.model, "optimizer", None)
-        is_compiled = self._given is None or self._given is getattr(compiled, "inner_optimizer", compiled)
-        return compiled if is_compiled else self._given
+        is_compiled = self._given_optimizer is None or self._given_optimizer is getattr(
+            compiled, "inner_optimizer", compiled
+        )
+        return compiled if is_compiled else self._given_optimizer
 
     @property
-    def _optimizer(self) -> Optimizer:
+    def _unwrapped_optimizer(self) -> Optimizer:
         needs = f"{type(self).__name__} needs a model compiled with a tf_optim optimizer, or one as `optimizer=`"
-        return _unwrapped(self._outer, needs)
+        return _unwrapped(self._outer_optimizer, needs)
 
 
 def _input_batches(data: Any, batch_size: int) -> Iterator[Any]:
@@ -114,17 +116,11 @@ class AveragedWeights(_OptimizerCallback):
         self.batch_norm_data = batch_norm_data
         self._training = self._resumed = self._swapped = False
 
-    @property
-    def _is_compiled_in(self) -> bool:
-        return self._outer is getattr(self.model, "optimizer", None)
-
-    def _variables(self) -> list[Any] | None:
-        if not self._is_compiled_in:  # it trains only some of them
-            return None
+    def _variables(self) -> list[Any]:
         return list(self.model.trainable_variables or self.model.weights)  # all are frozen in a model for serving
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        if not self._optimizer.has_averaged_weights:
+        if not self._unwrapped_optimizer.has_averaged_weights:
             raise ValueError(
                 "AveragedWeights needs an optimizer with an average: give it `use_ema=True` or `swa_start`."
             )
@@ -132,7 +128,7 @@ class AveragedWeights(_OptimizerCallback):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if not self._resumed:
-            self._optimizer.use_training_weights(self._variables())
+            self._unwrapped_optimizer.use_training_weights(self._variables())
             self._resumed = True
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -140,18 +136,18 @@ class AveragedWeights(_OptimizerCallback):
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._training = False
-        if not self._is_compiled_in:  # `fit` does this only for its own
-            self._optimizer.finalize_variable_values(self.model.trainable_variables)
+        if self._outer_optimizer is not self.model.optimizer:  # `fit` does this only for its own
+            self._unwrapped_optimizer.finalize_variable_values(self.model.trainable_variables)
         if self.batch_norm_data is not None:
             refresh_batch_norm(self.model, self.batch_norm_data)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        swapped, self._resumed = self._optimizer.swap_in_averaged_weights(self._variables()), False
+        swapped, self._resumed = self._unwrapped_optimizer.swap_in_averaged_weights(self._variables()), False
         self._swapped = (swapped or self._swapped) and not self._training  # an interrupted call may have left them in
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self._swapped:
-            self._optimizer.swap_out_averaged_weights()
+            self._unwrapped_optimizer.swap_out_averaged_weights()
             self._swapped = False
 
     on_predict_begin = on_test_begin
@@ -209,19 +205,22 @@ class OptimizerMonitor(_OptimizerCallback):
         ```
     """
 
-    prefix = ""
+    _log_prefix = ""
     _unseen: _UnseenSkips | None = None
 
     def __init__(self, optimizer: Any = None, prefix: str = "") -> None:
         super().__init__(optimizer)
-        self.prefix = prefix
+        self._log_prefix = prefix
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._optimizer.set_monitoring(True)
+        self._unwrapped_optimizer.set_monitoring(True)
         self.model.make_train_function(force=True)
-        self._unseen = None
-        if not isinstance(self._outer, Optimizer | LossScaleOptimizer):
-            self._unseen = _UnseenSkips(self._outer)
+        outer, self._unseen = self._outer_optimizer, None
+        inner: Any = getattr(self.model.optimizer, "inner_optimizer", None)
+        if is_multi_optimizer(inner) and outer in inner.optimizers:
+            outer = self.model.optimizer
+        if not isinstance(outer, Optimizer | LossScaleOptimizer):
+            self._unseen = _UnseenSkips(outer)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._unseen:
@@ -232,14 +231,14 @@ class OptimizerMonitor(_OptimizerCallback):
             self._unseen.count(self.model.steps_per_execution)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        measured = self._optimizer.monitor_logs()
+        measured = self._unwrapped_optimizer.monitor_logs()
         if logs is not None and measured:
             measured["skipped_steps"] += self._unseen.total if self._unseen else 0
-            prefix = self.prefix
+            prefix = self._log_prefix
             while f"{prefix}clipped_share" in logs:
-                prefix = f"{self._optimizer.name}/{prefix}"
+                prefix = f"{self._unwrapped_optimizer.name}/{prefix}"
             logs.update({prefix + name: value for name, value in measured.items()})
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._optimizer.set_monitoring(False)
+        self._unwrapped_optimizer.set_monitoring(False)
         self.model.make_train_function(force=True)

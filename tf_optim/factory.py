@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -48,6 +49,12 @@ def _as_given(name: str, allowed: Number, value: Any) -> Any:
     """A checked number or schedule. A subclass's constructor must get the schedule itself."""
     checked = checked_setting(name, allowed, value)
     return getattr(checked, "schedule", checked)
+
+
+def _names_beta_1_only(cls: Any) -> bool:
+    """A user's constructor that does not may have a `betas` of its own."""
+    names = inspect.signature(cls.__init__).parameters
+    return "beta_1" in names and "betas" not in names
 
 
 def _algorithm_of(group: Mapping[str, Any]) -> Registration | None:
@@ -163,7 +170,9 @@ def create_optimizer(
             raise TypeError(f"`create_optimizer` takes `{theirs}` as `{ours}`.")
     lr, weight_decay, momentum, loss_scale, eps = map(with_numbers, (lr, weight_decay, momentum, loss_scale, eps))
     layer_decay, layer_decay_min_scale = with_numbers(layer_decay), with_numbers(layer_decay_min_scale)
-    kwargs = without_betas(with_numbers(kwargs if betas is None else {**kwargs, "betas": betas}), cls)
+    kwargs = with_numbers(kwargs if betas is None else {**kwargs, "betas": betas})
+    if cls in (each.cls for each in BUILT_IN.values()) or _names_beta_1_only(cls):
+        kwargs = without_betas(kwargs, cls)
 
     recipe = {
         "momentum": _as_given("momentum", FRACTION, momentum),

@@ -78,12 +78,15 @@ def evaluate(rate: Rate, step: keras.Variable) -> Any:
         return rate(tf.cast(count, tf.float64))
 
 
-def first_value(rate: Rate) -> float:
-    """The value before any step."""
+def value_after(rate: Rate, steps: int) -> float:
     if not callable(rate):
         return rate
     with tf.init_scope():
-        return float(as_float64(evaluate(rate, tf.zeros([], tf.int64))))
+        return float(as_float64(evaluate(rate, tf.constant(steps, tf.int64))))
+
+
+def first_value(rate: Rate) -> float:
+    return value_after(rate, 0)
 
 
 def as_float64(value: Any) -> tf.Tensor:

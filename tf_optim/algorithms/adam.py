@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from ..arguments import DECAY, FLAG, NON_NEGATIVE
 from ..optimizer import Optimizer
-from ..rates import Rate, first_value
+from ..rates import Rate, value_after
 from ..registry import register
 from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
@@ -91,11 +91,16 @@ _DRIFT = Drift(
 
 
 def _check_catch_up(h: Settings) -> None:
-    if h.catch_up and not h.amsgrad and (beta_2 := first_value(h.beta_2)) < (beta_1 := first_value(h.beta_1)):
-        raise ValueError(
-            f"`catch_up` needs `beta_2` ≥ `beta_1`; got {beta_2} and {beta_1}. Otherwise v fades so fast that "
-            "the missed steps have no accurate closed form."
-        )
+    """Schedules are sampled up to step 2²⁴, at steps that are 19% apart."""
+    if not h.catch_up or h.amsgrad:
+        return
+    scheduled = callable(h.beta_1) or callable(h.beta_2)
+    for step in sorted({0, *(round(2 ** (i / 4)) for i in range(97 * scheduled))}):
+        if (beta_2 := value_after(h.beta_2, step)) < (beta_1 := value_after(h.beta_1, step)):
+            raise ValueError(
+                f"`catch_up` needs `beta_2` ≥ `beta_1`; got {beta_2} and {beta_1}{f' at step {step}' * scheduled}. "
+                "Otherwise v fades so fast that the missed steps have no accurate closed form."
+            )
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:

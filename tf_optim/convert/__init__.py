@@ -61,9 +61,10 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
     Args:
         optimizer: One of the eleven Keras classes that tf_optim replaces, or Keras's `Lamb`, `Muon` or
             `MultiOptimizer`; alone or in Keras's `LossScaleOptimizer`. `Muon` and `MultiOptimizer` become one optimizer
-            with parameter groups.
+            with parameter groups, which, like theirs, trains no further variables once it is built.
         **overrides: Arguments for the new optimizer's constructor that add to the converted ones or replace them, such
-            as `catch_up=True`.
+            as `catch_up=True`. One that a group can have goes to each group too; `lazy` and `catch_up` go to those
+            whose algorithm supports them.
 
     Returns:
         A tf_optim optimizer that computes the same updates, in a `tf_optim.LossScaleOptimizer` if Keras's was in one.

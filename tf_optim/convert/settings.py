@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -16,11 +16,12 @@ from ..parameter_info import ParameterInfo
 from ..registry import BUILT_IN, OptimizerClass
 from ..structure.names import guess
 from ..structure.variables import path_of
-from .state import SLOTS
+from .state import SLOTS, calls_of
 
 Predicate = Callable[[Any], bool]
 
 _WHOLE_OPTIMIZER = [name for name in COMMON if name not in PER_GROUP]
+_SPARSE = ("lazy", "catch_up")
 _MUON_RMS = 0.2  # of a step with `scaling="match_adamw"`
 
 
@@ -30,17 +31,32 @@ class Call:
 
     cls: OptimizerClass
     arguments: dict[str, Any]
-    groups: list[dict[str, Any]] = field(default_factory=list)
+    groups: list[dict[str, Any]] | None = None  # None: all variables are trained alike
 
     def create(self, variables: Sequence[Any] | None, overrides: Mapping[str, Any]) -> Optimizer:
-        groups = self.groups
+        """With `variables`, it trains no others if it has groups, since those would no longer know their place."""
+        groups = [{**group, **self._overrides_for(group, overrides)} for group in self.groups or ()]
         if variables is not None:
             listed = [{**group, "params": list(filter(group["params"], variables))} for group in groups]
             groups = [group for group in listed if group["params"]]
         if self.groups and "groups" in overrides:
             raise InvalidArgumentError("`groups` cannot be overridden, because this optimizer is converted to groups.")
-        optimizer: Optimizer = self.cls(**{**self.arguments, **({"groups": groups} if groups else {}), **overrides})
+        taken = {key for key in _SPARSE if any(group.get(key) for group in groups)}
+        own = {key: value for key, value in overrides.items() if key not in taken or _supports(self.cls, key)}
+        optimizer: Optimizer = self.cls(**{**self.arguments, **({"groups": groups} if groups else {}), **own})
+        if self.groups is not None and variables is not None:
+            optimizer.attach_model(None, variables, filter_bias_and_bn=False, layer_decay=None, blocks=None)
         return optimizer
+
+    def _overrides_for(self, group: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """An override of a setting that groups can have holds for all, but a sparse one only where it is supported."""
+        cls = group.get("optimizer", self.cls)
+        given = {key: overrides[key] for key in PER_GROUP if key in overrides}
+        return {key: value and _supports(cls, key) if key in _SPARSE else value for key, value in given.items()}
+
+
+def _supports(cls: OptimizerClass, sparse_option: str) -> bool:
+    return bool(cls.rule.drift) if sparse_option == "catch_up" else cls.rule.rowwise is not False
 
 
 def _source(name: str, config: Mapping[str, Any], *keys: str) -> str:
@@ -139,6 +155,9 @@ def _call_for_member(member: Any, overrides: Mapping[str, Any]) -> Call:
     groups = member._opt_state.groups
     if groups.groups or groups.layer_decay or member.catch_up or member.rule.reduction:
         raise _cannot_merge(f"{member.name} has groups, layer decay, `catch_up` or state that its variables share")
+    reads_layouts = member.rule.specialize or member.grad_centralization or member.adaptive_clip
+    if reads_layouts and groups.model is not None:
+        raise _cannot_merge(f"{member.name} depends on what `create_optimizer` has read from the model")
     return Call(type(member), {key: value for key, value in member._config(plain=False).items() if key != "groups"})
 
 
@@ -147,9 +166,10 @@ def _as_groups(call: Call, name: str, owns: Predicate) -> list[dict[str, Any]]:
     rate = call.arguments["learning_rate"]
     shared = {"weight_decay": None, **{key: call.arguments[key] for key in PER_GROUP if key in call.arguments}}
     own = {"optimizer": call.cls, **{key: call.arguments[key] for key in call.cls.ranges if key in call.arguments}}
-    rest = {"params": lambda variable: not any(group["params"](variable) for group in call.groups)}
+    inner = call.groups or []
+    rest = {"params": lambda variable: not any(group["params"](variable) for group in inner)}
     groups = []
-    for group in (*call.groups, *[rest] * (len(call.groups) < 2)):  # Muon's two leave none
+    for group in (*inner, *[rest] * (len(inner) < 2)):  # Muon's two leave none
         settings = {**shared, **({} if "optimizer" in group else own), **group}
         scale = settings.pop("lr_scale", 1)
         if callable(rate) and scale != 1:
@@ -166,6 +186,8 @@ def call_for_multi(theirs: Any, overrides: Mapping[str, Any]) -> Call:
     if not members:
         raise ValueError("Build the MultiOptimizer first: until then it cannot tell which optimizers it has.")
     members.sort(key=lambda member: member is not getattr(owner_of, "default_optimizer", None))
+    if len(steps := {int(calls_of(member)) for member in members}) > 1:
+        raise _cannot_merge(f"its members have taken different numbers of steps, {sorted(steps)}")
     main, *others = calls = [_call_for_member(member, overrides) for member in members]
     for key in _WHOLE_OPTIMIZER:
         values = [call.arguments.get(key, COMMON[key][1]) for call in calls]
@@ -177,7 +199,7 @@ def call_for_multi(theirs: Any, overrides: Mapping[str, Any]) -> Call:
     def owns(member: Any) -> Predicate:
         return lambda variable: owner_of(variable) is member
 
-    groups = [{**x, "params": lambda v, picks=x["params"]: owns(members[0])(v) and picks(v)} for x in main.groups]
+    groups = [{**x, "params": lambda v, picks=x["params"]: owns(members[0])(v) and picks(v)} for x in main.groups or ()]
     defaults = {key: COMMON[key][1] for key in PER_GROUP if key != "weight_decay" and key in main.arguments}
     for index, (member, call) in enumerate(zip(members[1:], others, strict=True)):
         groups += [{**defaults, **group} for group in _as_groups(call, f"{member.name}_{index}", owns(member))]

@@ -33,7 +33,7 @@ SLOTS = {  # for each Keras class, the attribute that holds each of our slots
 _COMMON_SLOTS = {AVERAGE: "_model_variables_moving_average", ACCUMULATOR: "_accumulated_gradients"}
 
 
-def _calls(theirs: Any) -> Any:
+def calls_of(theirs: Any) -> Any:
     return (theirs._opt_state.scalars["iteration"] if isinstance(theirs, Optimizer) else theirs._iterations).numpy()
 
 
@@ -44,7 +44,7 @@ def _keras_s_slots(theirs: Any, variable: Any, names: Sequence[str], ours: Optim
         if name == "product":
             slots[name] = theirs._u_product.numpy()
         elif name == STARTED:
-            slots[name] = np.float32(theirs.use_ema and _calls(theirs) >= (ours.gradient_accumulation_steps or 1))
+            slots[name] = np.float32(theirs.use_ema and calls_of(theirs) >= (ours.gradient_accumulation_steps or 1))
         elif name in attributes and (held := getattr(theirs, attributes[name], None)) and held[index] is not None:
             slots[name] = held[index].numpy()
     if kind == "Muon" and "momentum" in slots and "velocity" not in slots:  # Keras keeps a sum, and we an average
@@ -61,7 +61,7 @@ def carry_state(variables: Sequence[Any], owner_of: Callable[[Any], Any], ours: 
     if not variables:
         return
     fresh, scalars = ours.get_weights(), len(ours._opt_state.scalar_names[0])
-    weights, initial = [_calls(owner_of(variables[0])), *fresh[1:scalars]], iter(fresh[scalars:])
+    weights, initial = [calls_of(owner_of(variables[0])), *fresh[1:scalars]], iter(fresh[scalars:])
     for variable, line in zip(variables, ours.plan(), strict=True):
         slots, theirs = {name: next(initial) for name in line["state"]}, owner_of(variable)
         is_ours = isinstance(theirs, Optimizer)

@@ -11,6 +11,7 @@ from typing import Any
 from .. import rates, scheduled
 from ..arguments import COMMON, NON_NEGATIVE, PER_GROUP, Range, unknown
 from ..registry import OptimizerClass
+from ..structure.variables import is_variable
 from .algorithm import GroupAlgorithm, find_class
 from .overrides import Overrides
 from .selection import Selection
@@ -74,6 +75,11 @@ class Group:
             settings = {
                 key: scheduled.checked_setting(key, ranges[key], value) for key, value in given.items() if key in ranges
             }
+            if is_variable(given.get("lr")):
+                raise TypeError(
+                    "`lr` cannot be a variable, because only the optimizer's own is saved and restored. Use "
+                    "`lr_scale`, or pass `lambda: variable` and save the variable yourself."
+                )
             own = GroupAlgorithm.of(chosen, settings) if names_algorithm else None
             return cls(
                 name,
