@@ -13,7 +13,7 @@ RECORDS = TESTS / "data" / "interfaces"
 def public_objects():
     """By dotted name below `tf_optim`: the classes and functions, and the methods that the package defines."""
     found = {name: getattr(tf_optim, name) for name in tf_optim.__all__}
-    for module in ("ops", "schedules", "callbacks"):
+    for module in ("ops", "schedules", "callbacks", "distribute"):
         found.update({f"{module}.{name}": getattr(found[module], name) for name in found[module].__all__})
     for owner in ("Optimizer", "LossScaleOptimizer"):
         ours = [base for base in found[owner].__mro__ if base.__module__.startswith("tf_optim")]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import algorithms  # noqa: F401  (fills the registry)
-from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, Number, unknown
+from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, InvalidArgumentError, Number, unknown
 from .optimizer import Optimizer
 from .rates import checked_rate
 from .recipes import with_numbers, without_betas
@@ -49,6 +49,15 @@ def _as_given(name: str, allowed: Number, value: Any) -> Any:
     """A checked number or schedule. A subclass's constructor must get the schedule itself."""
     checked = checked_setting(name, allowed, value)
     return getattr(checked, "schedule", checked)
+
+
+def _check_keywords(kwargs: Mapping[str, Any], cls: Any) -> None:
+    """The class would suggest only its own arguments for a misspelt one."""
+    names = [*inspect.signature(create_optimizer).parameters, *inspect.signature(cls).parameters]
+    known = [name for name in names if name not in ("model_or_params", "kwargs", *_OWN_SPELLING)]
+    for name in kwargs:
+        if name not in (*known, "decay"):  # which the class ignores with a warning, as Keras does
+            raise InvalidArgumentError(unknown(f"argument of {cls.__name__}:", name, known))
 
 
 def _names_beta_1_only(cls: Any) -> bool:
@@ -171,8 +180,11 @@ def create_optimizer(
     lr, weight_decay, momentum, loss_scale, eps = map(with_numbers, (lr, weight_decay, momentum, loss_scale, eps))
     layer_decay, layer_decay_min_scale = with_numbers(layer_decay), with_numbers(layer_decay_min_scale)
     kwargs = with_numbers(kwargs if betas is None else {**kwargs, "betas": betas})
-    if cls in (each.cls for each in BUILT_IN.values()) or _names_beta_1_only(cls):
+    is_built_in = cls in (each.cls for each in BUILT_IN.values())
+    if is_built_in or _names_beta_1_only(cls):
         kwargs = without_betas(kwargs, cls)
+    if is_built_in:
+        _check_keywords(kwargs, cls)
 
     recipe = {
         "momentum": _as_given("momentum", FRACTION, momentum),

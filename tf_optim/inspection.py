@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,6 +15,7 @@ from .runtime.frozen import replay_missed_steps
 from .state.listed_rows import LISTED
 from .state.optimizer_state import OptimizerState
 from .state.parameter import Parameter
+from .structure.layers import all_layers
 from .structure.variables import distinct, is_variable, key, path_of
 from .update import history, storage
 from .update.catch_up import CatchUp
@@ -28,6 +30,20 @@ def _full_precision_slots(parameter: Parameter) -> State:
         if parameter.config.catch_up:
             slots = {**slots, **CatchUp(parameter.config, slots, all_rows=True).missed_steps(w)[1]}
     return {name: value for name, value in slots.items() if name not in _BOOKKEEPING}
+
+
+def _notes(state: OptimizerState) -> Iterator[str]:
+    """What a reader of the summary could take for a mistake."""
+    if not state.rate_is_number or state.scheduled_settings or any(callable(x.lr) for x in state.groups.groups):
+        yield f"Scheduled values are those of step {int(state.scalars['iteration'])}."
+    model = state.groups.model
+    frozen = (
+        []
+        if model is None
+        else [layer for layer in all_layers(model) if isinstance(layer, keras.Layer) and not layer.trainable]
+    )
+    if any(key(variable) not in state.parameters for layer in frozen for variable in layer.weights):
+        yield "Frozen layers are listed once they have been trained."
 
 
 class Inspects:
@@ -85,7 +101,8 @@ class Inspects:
         Args:
             print_fn: The function that is given each line of text.
         """
-        summary.show(f"{type(self).__name__} ({self._opt_state.name})", self.plan(), print_fn)
+        state = self._opt_state
+        summary.show(f"{type(self).__name__} ({state.name})", self.plan(), list(_notes(state)), print_fn)
 
     def set_monitoring(self, enabled: bool) -> None:
         """Turns the measurements for `monitor_logs` on or off. `callbacks.OptimizerMonitor` does this in `fit`.

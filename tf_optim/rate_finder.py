@@ -211,5 +211,11 @@ def find_learning_rate(
         raise ValueError("The loss of the very first batch is not finite, so no rate can be tested.")
     # A batch's loss is measured before its step, so it speaks of the rate before.
     best = max(int(np.argmin(sweep.smoothed)) - 1, 0)
+    if best < steps // 4:
+        warnings.warn(
+            f"The loss was lowest at a rate of {sweep.rates[best]:.2g}, early in the range test, so the suggestion may "
+            "be far too low. The test needs a model that has not been trained yet; or else lower `min_lr`.",
+            stacklevel=2,
+        )
     rates = sweep.rates[: len(sweep.losses)]
     return RangeTest(rates, sweep.losses, sweep.smoothed, max(rates[best] / MARGIN, low))

@@ -72,7 +72,7 @@ def _table(plan: Sequence[Mapping[str, Any]]) -> Table:
     return table
 
 
-def show(title: str, plan: Sequence[Mapping[str, Any]], print_fn: Callable[[str], Any]) -> None:
+def show(title: str, plan: Sequence[Mapping[str, Any]], notes: Sequence[str], print_fn: Callable[[str], Any]) -> None:
     """`print_fn` gets one string. The table has the width that it needs, since a path that is cut tells nothing."""
     devices: Counter[str] = Counter()
     for line in plan:
@@ -81,5 +81,5 @@ def show(title: str, plan: Sequence[Mapping[str, Any]], print_fn: Callable[[str]
     by_device = [f"State on {device}: {_memory(size)}" for device, size in sorted(devices.items())]
     text = io.StringIO()
     console = Console(file=text, width=10_000, color_system=None, force_jupyter=False, markup=False, emoji=False)
-    console.print(f"Optimizer: {title}", _table(plan), totals, *by_device, sep="\n")
+    console.print(f"Optimizer: {title}", _table(plan), *notes, totals, *by_device, sep="\n")
     print_fn(text.getvalue().rstrip())
