@@ -74,6 +74,11 @@ def excluding(optimizer, variables):
     return stepped(other, variables)
 
 
+def counting(optimizer):
+    """Keras 3.8's wrapper leaves the count to its inner optimizer."""
+    return optimizer.inner_optimizer if type(optimizer) is keras.optimizers.LossScaleOptimizer else optimizer
+
+
 def assign_each(source, target):
     for a, b in zip(source.variables, target.variables, strict=True):
         b.assign(a)
@@ -93,7 +98,7 @@ USES = {
         3
     ],
     **dict.fromkeys(("from_config", "get_config"), lambda o, v: stepped(type(o).from_config(o.get_config()), v)),
-    "iterations": lambda o, v: (stepped(o, v), stepped(o, v), [o.iterations.numpy()])[2],
+    "iterations": lambda o, v: (stepped(o, v), stepped(o, v), [counting(o).iterations.numpy()])[2],
     "learning_rate": lambda o, v: (setattr(o, "learning_rate", 0.5), [float(o.learning_rate), *stepped(o, v)])[1],
     **dict.fromkeys(("load_own_variables", "save_own_variables"), copied_by(through_a_store)),
     "scale_loss": lambda o, v: [o.scale_loss(tf.constant(3.0))],
@@ -111,7 +116,9 @@ MEMBERS = [name for name in dir(keras.optimizers.Optimizer) if not name.startswi
 
 
 def create(library, wrapped):
-    inner = library.AdamW(0.1, 0.5, use_ema=True, ema_momentum=0.5, loss_scale_factor=2.0)
+    """A wrapper drops the inner optimizer's fixed scale. Keras 3.8's does not, so Keras's gets none."""
+    factor = None if wrapped and library is not tf_optim else 2.0
+    inner = library.AdamW(0.1, 0.5, use_ema=True, ema_momentum=0.5, loss_scale_factor=factor)
     return library.LossScaleOptimizer(inner, 4.0) if wrapped else inner
 
 
