@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .arguments import COUNT, POSITIVE, InvalidArgumentError, Number, unknown
+from .arguments import COMMON, COUNT, POSITIONAL, POSITIVE, InvalidArgumentError, Number, unknown
 from .optimizer import Optimizer
 from .runtime.replicas import Replicas
 from .runtime.skipping import DynamicLossScale
@@ -36,11 +36,7 @@ _STATE = tuple(_RANGES)
 _NO_SCALE = "The file holds another optimizer's state; the loss scale was not loaded."
 
 # Older versions of Keras put these into the wrapper's config. Any other value belongs to the inner optimizer.
-_BASE_DEFAULTS = {
-    **dict.fromkeys(("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "ema_overwrite_frequency")),
-    **dict.fromkeys(("loss_scale_factor", "gradient_accumulation_steps")),
-    **{"use_ema": False, "ema_momentum": 0.99},
-}
+_BASE_DEFAULTS = {name: COMMON[name][1] for name in POSITIONAL if name in COMMON}
 
 
 def _check_keras_s_keywords(given: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from ..arguments import COMMON, PER_GROUP, InvalidArgumentError
 from ..multi_optimizer import GROUPS_EXAMPLE
 from ..optimizer import Optimizer
 from ..parameter_info import ParameterInfo
-from ..registry import BUILT_IN, OptimizerClass
+from ..registry import BUILT_IN, OptimizerClass, Registration
 from ..structure.names import guess
 from ..structure.variables import path_of
 from .state import SLOTS, calls_of
@@ -56,7 +56,7 @@ class Call:
 
 
 def _supports(cls: OptimizerClass, sparse_option: str) -> bool:
-    return bool(cls.rule.drift) if sparse_option == "catch_up" else cls.rule.rowwise is not False
+    return Registration(cls, kind="").capabilities[sparse_option]
 
 
 def _source(name: str, config: Mapping[str, Any], *keys: str) -> str:
