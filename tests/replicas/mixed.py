@@ -49,14 +49,18 @@ def recommender():
     return compiled(model, tf_optim.create_optimizer(model, "adamw", 0.05, groups=groups, shard_state=True, **options))
 
 
-def test_a_sharded_fit_resumes_with_a_frozen_table_and_ends_where_one_device_does(tmp_path):
+@pytest.mark.parametrize("accumulating", [False, True])
+def test_a_sharded_fit_resumes_with_a_frozen_table_and_ends_where_one_device_does(accumulating, tmp_path):
+    """A partly accumulated gradient is saved as its sum over the replicas, which changes the order of the additions."""
+    data = id_data(16 if accumulating else 12)
+
     def run(model, reload):
-        fit(model, data=id_data(16))
+        fit(model, data=data)
         model.get_layer("table").trainable = False
         model = reload(compiled(model, model.optimizer))
-        fit(model, data=id_data(16))
+        fit(model, data=data)
         model.get_layer("table").trainable = True
-        fit(compiled(model, model.optimizer), data=id_data(16))
+        fit(compiled(model, model.optimizer), data=data)
         return model.get_weights()
 
     def reload(model):
@@ -65,7 +69,7 @@ def test_a_sharded_fit_resumes_with_a_frozen_table_and_ends_where_one_device_doe
 
     with strategy.scope():
         resumed, unbroken = run(recommender(), reload), run(recommender(), lambda model: model)
-    assert_same(resumed, unbroken)
+    assert_close(resumed, unbroken, 1e-7 if accumulating else 0)
     assert_close(resumed, run(recommender(), lambda model: model))
 
 
