@@ -12,7 +12,7 @@ from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, InvalidArgumentEr
 from .optimizer import Optimizer
 from .rates import checked_rate
 from .recipes import with_numbers, without_betas
-from .registry import BUILT_IN, REGISTRY, Registration
+from .registry import BUILT_IN, REGISTRY, Registration, is_built_in
 from .scheduled import checked_setting
 from .structure.variables import distinct, is_layer, is_variable, path_of
 
@@ -180,10 +180,9 @@ def create_optimizer(
     lr, weight_decay, momentum, loss_scale, eps = map(with_numbers, (lr, weight_decay, momentum, loss_scale, eps))
     layer_decay, layer_decay_min_scale = with_numbers(layer_decay), with_numbers(layer_decay_min_scale)
     kwargs = with_numbers(kwargs if betas is None else {**kwargs, "betas": betas})
-    is_built_in = cls in (each.cls for each in BUILT_IN.values())
-    if is_built_in or _names_beta_1_only(cls):
+    if is_built_in(cls) or _names_beta_1_only(cls):
         kwargs = without_betas(kwargs, cls)
-    if is_built_in:
+    if is_built_in(cls):
         _check_keywords(kwargs, cls)
 
     recipe = {

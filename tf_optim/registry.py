@@ -42,7 +42,7 @@ BUILT_IN: dict[str, Registration] = {}
 _SINCE_FORMAT_2 = ("RowWiseAdam",)
 
 
-def _is_built_in(cls: OptimizerClass) -> bool:
+def is_built_in(cls: OptimizerClass) -> bool:
     return cls.__module__.startswith("tf_optim.algorithms.")
 
 
@@ -76,7 +76,7 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
     def enter(cls: Class) -> Class:
         name, package = cls.__name__.lower(), "tf_optim"
         REGISTRY[name] = Registration(cls, kind, factory)
-        if _is_built_in(cls):
+        if is_built_in(cls):
             BUILT_IN[name] = REGISTRY[name]
         elif name in BUILT_IN:
             if cls.__name__ == BUILT_IN[name].cls.__name__:  # in Keras's names, letter case counts
@@ -87,7 +87,7 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
                 stacklevel=2,
             )
         cls.__signature__ = docstrings.full_signature(cls)
-        docstrings.optimizer_class(cls, _remarks(REGISTRY[name]) if hasattr(cls, "rule") else {}, _is_built_in(cls))
+        docstrings.optimizer_class(cls, _remarks(REGISTRY[name]) if hasattr(cls, "rule") else {}, is_built_in(cls))
         keras.saving.register_keras_serializable(package)(cls)
         return cls
 
@@ -97,7 +97,7 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
 def algorithm_of(optimizer: Any) -> Algorithm:
     """A subclass shares the saved state of the class that it has its rule from."""
     cls, rule = type(optimizer), optimizer.rule
-    ancestor: Any = next(filter(_is_built_in, cls.__mro__), None)
+    ancestor: Any = next(filter(is_built_in, cls.__mro__), None)
     if ancestor and ancestor.rule is rule:
         name = ancestor.__name__
     else:
@@ -108,7 +108,7 @@ def algorithm_of(optimizer: Any) -> Algorithm:
 def class_for_config(cls: Class, config: Mapping[str, Any]) -> Class:
     """Format 1 saved a user's class under the name of the built-in one that it hid. Only its settings can tell."""
     registration = REGISTRY.get(cls.__name__.lower())
-    if not _is_built_in(cls) or registration is None or registration.cls.__name__ != cls.__name__:
+    if not is_built_in(cls) or registration is None or registration.cls.__name__ != cls.__name__:
         return cls
     if cls.__name__ in _SINCE_FORMAT_2 and "catch_up" not in config:  # which every later config has
         return cast(Class, registration.cls)

@@ -32,6 +32,7 @@ class Call:
     cls: OptimizerClass
     arguments: dict[str, Any]
     groups: list[dict[str, Any]] | None = None  # None: all variables are trained alike
+    all_grouped: bool = False  # no variable is left to the default group
 
     def create(self, variables: Sequence[Any] | None, overrides: Mapping[str, Any]) -> Optimizer:
         """With `variables`, it trains no others if it has groups, since those would no longer know their place."""
@@ -135,11 +136,11 @@ def _muon(theirs: Any, config: Mapping[str, Any]) -> Call:
     adamw = {"name": "adamw", "params": lambda variable: not is_matrix(variable), "optimizer": BUILT_IN["adamw"].cls}
     adamw.update(beta_1=config["adam_beta_1"], beta_2=config["adam_beta_2"], epsilon=config["epsilon"])
     groups = [{**adamw, **scaled(config["adam_lr_ratio"], config["adam_weight_decay"])}]
-    if config["rms_rate"] != _MUON_RMS:
+    if rescaled := config["rms_rate"] != _MUON_RMS:
         groups += [
             {"name": "muon", "params": is_matrix, **scaled(config["rms_rate"] / _MUON_RMS, config["weight_decay"])}
         ]
-    return Call(BUILT_IN["muon"].cls, arguments, groups)
+    return Call(BUILT_IN["muon"].cls, arguments, groups, all_grouped=rescaled)
 
 
 def _cannot_merge(why: str) -> InvalidArgumentError:
@@ -169,7 +170,7 @@ def _as_groups(call: Call, name: str, owns: Predicate) -> list[dict[str, Any]]:
     inner = call.groups or []
     rest = {"params": lambda variable: not any(group["params"](variable) for group in inner)}
     groups = []
-    for group in (*inner, *[rest] * (len(inner) < 2)):  # Muon's two leave none
+    for group in inner if call.all_grouped else [*inner, rest]:
         settings = {**shared, **({} if "optimizer" in group else own), **group}
         scale = settings.pop("lr_scale", 1)
         if callable(rate) and scale != 1:
