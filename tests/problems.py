@@ -40,7 +40,7 @@ OWN = {
         {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.2},
         {"l2_shrinkage_regularization_strength": 0.3},
     ],
-    "Lion": [{"beta_1": 0.7, "beta_2": 0.9}],
+    "Lion": [{"beta_1": 1}, {"beta_1": 0.7, "beta_2": 0.9}],
     "Adafactor": [
         {"learning_rate": 0.4, "beta_2_decay": -0.5, "epsilon_1": 0.01, "epsilon_2": 2.0, "clip_threshold": 0.5}
     ],
