@@ -24,12 +24,13 @@ def shapes(width=3):
 
 @keras.saving.register_keras_serializable("tests")
 class Holder(keras.Model):
-    def __init__(self, weight_type="float32", frozen=(), name="holder", width=3, **kwargs):
+    def __init__(self, weight_type="float32", frozen=(), name="holder", width=3, sizes=None, **kwargs):
         super().__init__(name=name, **kwargs)
         self.weight_type, self.width, self.parts = weight_type, width, [keras.Layer(name=part) for part in NAMES]
+        self.sizes = sizes or shapes(width)
         for i, layer in enumerate(self.parts):
             with keras.name_scope(layer.name):
-                layer.add_weight(shape=shapes(width)[layer.name], dtype=weight_type, name=NAMES[layer.name])
+                layer.add_weight(shape=tuple(self.sizes[layer.name]), dtype=weight_type, name=NAMES[layer.name])
             layer.built, layer.trainable = True, i not in frozen
         self.built = True
 
@@ -38,7 +39,8 @@ class Holder(keras.Model):
 
     def get_config(self):
         frozen = [i for i, x in enumerate(self.parts) if not x.trainable]
-        return {"weight_type": self.weight_type, "frozen": frozen, "width": self.width}
+        sizes = {name: list(shape) for name, shape in self.sizes.items()}
+        return {"weight_type": self.weight_type, "frozen": frozen, "width": self.width, "sizes": sizes}
 
     @property
     def held(self):
@@ -48,7 +50,7 @@ class Holder(keras.Model):
 
 def holder(optimizer, **options):
     model = Holder(**options)
-    for variable, value in zip(model.held, make_variables(shapes(model.width)), strict=True):
+    for variable, value in zip(model.held, make_variables(model.sizes), strict=True):
         variable.assign(tf.cast(value, variable.dtype))
     model.compile(optimizer=optimizer, loss="mse")
     return model

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from ..schema import validated
 from ..state.added import AddedRecord
@@ -16,6 +17,14 @@ from ..versions import FORMAT_VERSION
 from .manifest import ARRAY_TYPES, Counters, Manifest, parse
 
 MANIFEST = "tf_optim"
+
+
+def as_array(value: Any) -> Any:
+    """Returns a tensor, variable or array as an array, which may share its memory."""
+    if isinstance(value, tf.Tensor) and value.shape.rank == 0:
+        # NumPy cannot convert a bfloat16 tensor of rank 0 by itself.
+        value = value.numpy()
+    return np.asarray(value)
 
 
 @dataclass
@@ -80,7 +89,7 @@ class Snapshot:
         """Into a Keras weights store, or a dict."""
         store[MANIFEST] = np.frombuffer(json.dumps(self.manifest()).encode(), np.uint8)
         for name, value in self.arrays().items():
-            store[name] = np.asarray(value).copy()
+            store[name] = as_array(value).copy()
 
 
 class StoredArray:
@@ -89,7 +98,7 @@ class StoredArray:
     def __init__(self, store: Any, name: str) -> None:
         self.store, self.name = store, name
         try:
-            value = np.asarray(store[name])
+            value = as_array(store[name])
         except (OSError, TypeError, ValueError) as error:
             raise ValueError(f"The saved optimizer state's array {name!r} cannot be read: {error}") from None
         self.shape, self.dtype = value.shape, value.dtype.name
@@ -98,7 +107,7 @@ class StoredArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         """An array of the caller's own. A file gives a new one anyway."""
-        value = np.asarray(self.store[self.name])
+        value = as_array(self.store[self.name])
         return value.astype(dtype or value.dtype.newbyteorder("="), order="C", copy=isinstance(self.store, Mapping))
 
 

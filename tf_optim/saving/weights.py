@@ -14,7 +14,7 @@ from ..state.optimizer_state import OptimizerState
 from ..update.quantization import SCALES, without_scales
 from . import extra_state, loader, saver, views
 from .manifest import parse
-from .snapshot import SavedState, Snapshot
+from .snapshot import SavedState, Snapshot, as_array
 
 _EXTRA = "extra_state"
 
@@ -38,7 +38,7 @@ def _names(state: OptimizerState, snapshot: Snapshot) -> tuple[list[str], list[s
 
 def get_weights(state: OptimizerState) -> Weights:
     snapshot = saver.save(state)
-    arrays = {name: np.asarray(value).copy() for name, value in snapshot.arrays().items()}
+    arrays = {name: as_array(value).copy() for name, value in snapshot.arrays().items()}
     arrays.update({f"first_step.{i}": np.array(each.first_step, np.int64) for i, each in enumerate(snapshot.records)})
     arrays[_EXTRA] = extra_state.encode(state, snapshot)
     names = [name for part in _names(state, snapshot) for name in part]
@@ -54,7 +54,7 @@ def set_weights(state: OptimizerState, weights: Sequence[Any]) -> None:
             parse(weights.manifest), {**weights.others, **dict(zip(weights.names, weights, strict=False))}
         )
     else:
-        saved, extra = _by_position(state, [np.asarray(value) for value in weights])
+        saved, extra = _by_position(state, [as_array(value) for value in weights])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Loading the optimizer's state replaced")
         loader.restore(state, saved, extra)
