@@ -137,6 +137,11 @@ def test_a_gradient_whose_square_overflows_is_skipped(name):
         ({"global_clipnorm": 1}, "float32", 1e21, 0),
         ({"clipvalue": 1}, "float32", 1e21, 0),
         ({"loss_scale_factor": 1e6}, "float32", 1e21, 0),
+        ({"global_clipnorm": 1e30}, "float32", 1e25, 2),
+        ({"clipnorm": 1e30}, "float32", 1e25, 2),
+        ({"clipvalue": 1e30}, "float32", 1e25, 2),
+        ({"clipvalue": 1e30}, "float64", 1e25, 0),
+        ({"clipnorm": 1e30, "gradient_accumulation_steps": 2}, "float32", 1e25, 2),
         ({}, "float64", 1e21, 0),
         ({}, "float64", 1e160, 2),
         ({"gradient_accumulation_steps": 2}, "float32", 1e21, 2),
@@ -151,39 +156,23 @@ def test_only_what_would_overflow_is_skipped(options, dtype, gradient, skipped):
     assert w.numpy() == 0 if skipped else -0.21 < w.numpy() < -0.09
 
 
+@pytest.mark.parametrize("clip", ["clipnorm", "adaptive_clip"])
+def test_a_clip_limit_that_is_raised_in_a_traced_step_stops_protecting_it(clip):
+    groups = [{"params": "b", "optimizer": "Adamax"}]
+    optimizer = tf_optim.Adam(0.1, skip_nonfinite=True, groups=groups, **{clip: 1.0})
+    variables = [named(f"{layer}/kernel", [[1.0]]) for layer in "abc"]
+    step = tf.function(lambda g: optimizer.apply([tf.ones((1, 1)), tf.ones((1, 1)), g], variables))
+    step(tf.constant([[1e25]]))
+    assert int(optimizer.skipped_steps) == 0
+    setattr(optimizer, clip, 1e30)
+    step(tf.constant([[1e25]]))
+    assert int(optimizer.skipped_steps) == 1
+    step(tf.constant([[1.0]]))
+    assert_close(variables, [[[0.8]]] * 3, 1e-3)
+
+
 def test_row_ids_beyond_32_bits_stay_apart():
     """A table that large takes 17 GB, so this stops short of the table."""
     rows = sparse.merge(slices([2**32 + 7, 7, 2**32 + 7], [1, 10, 100]), (2**32 + 8,), tf.float32, Mode("xla"))
     listed = dict(zip(rows.ids.numpy().tolist(), rows.values.numpy().tolist(), strict=True))
     assert listed == {2**32 + 7: 101, 7: 10, sparse.NO_ROW: 0}
-
-
-@pytest.mark.parametrize("rate", [0.1, [0.1, 0.2]], ids=["number", "schedule"])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("traced", [False, True])
-def test_the_learning_rate_multiplies_tensors_of_either_type(rate, dtype, traced):
-    optimizer, v, g = tf_optim.SGD(rate), tf.Variable(tf.zeros(2, dtype)), tf.ones(2, dtype)
-    ones = tf.Variable(g)
-
-    def step():
-        lr = optimizer.learning_rate
-        for change in (lr * g, g * lr, -lr * -g, lr * ones, tf.multiply(g, lr), lr * keras.ops.ones(2, dtype)):
-            v.assign_sub(change)
-        return tf.function(lambda x: 0 - x)(-lr)
-
-    assert float((tf.function(step) if traced else step)()) == 0.1
-    assert_close([v], [[-0.6, -0.6]], 1e-7 if dtype == "float32" else 1e-15)
-
-
-def test_a_small_rate_times_float16_and_a_rate_times_rows():
-    assert float(tf_optim.SGD(1e-8).learning_rate * tf.constant(1e4, "float16")) == pytest.approx(1e-4, rel=1e-3)
-    rows = tf_optim.SGD(0.5).learning_rate * tf.IndexedSlices(tf.ones((1, 2)), tf.constant([3]), tf.constant([9, 2]))
-    assert_same([rows.indices, rows.values], [[3], [[0.5, 0.5]]])
-
-
-def test_a_scheduled_rate_still_serves_as_a_number():
-    lr = tf_optim.SGD([0.125]).learning_rate
-    other = tf_optim.SGD(lr)
-    other.learning_rate = other.learning_rate * 2
-    assert [float(lr), lr.numpy(), np.asarray(lr), round(lr, 3), float(other.learning_rate) / 2] == [0.125] * 5
-    assert f"{lr:.3f}" == "0.125"

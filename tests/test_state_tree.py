@@ -139,13 +139,12 @@ def test_zeros_in_the_shapes_of_the_variables_start_afresh():
 def test_a_run_whose_step_count_was_set_back_still_loads():
     optimizer = late_run("Adam")[0]
     optimizer.iterations.assign(0)
-    with pytest.warns(UserWarning, match="set back"):
-        weights = optimizer.get_weights()
+    weights = optimizer.get_weights()
     (other := tf_optim.Adam(0.1)).set_weights(weights)
-    assert_same(other.get_weights()[:6], weights[:6])
+    assert_same(other.get_weights(), weights)
     weights.manifest["format_version"], weights.manifest["variables"][1]["first_step"] = 1, 1  # as that format had it
-    with pytest.warns(UserWarning, match="set back"):
-        other.set_weights(weights)
+    other.set_weights(weights)
+    assert [line["first_step"] for line in other.get_weights().manifest["variables"]] == [0, 0]
 
 
 def test_keras_s_wrapper_keeps_the_scale_that_it_saved_with_the_first_release():

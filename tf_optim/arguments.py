@@ -13,8 +13,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from . import weak_type
-
 # YAML 1.1, which PyYAML follows, reads these as strings unless they have both a dot and a sign in the exponent.
 EXPONENT_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
@@ -95,7 +93,6 @@ class Number:
         """
         if value is None and self.optional:
             return None
-        value = weak_type.plain(value)
         plain = value.numpy() if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value) else value
         plain = plain.item() if isinstance(plain, np.ndarray | np.generic) and plain.size == 1 else plain
         message = f"`{name}` must be {self}; got {value!r}."

@@ -21,7 +21,7 @@ from .saving.validation import check_record, match_variables
 from .scopes import detached
 from .state.optimizer_state import OptimizerState
 from .state.parameter import DeferredParameter, Parameter
-from .structure.variables import distinct, key, path_of, storage
+from .structure.variables import distinct, key, path_of, shape_of, storage
 
 
 def build(state: OptimizerState, variables: Sequence[Any]) -> None:
@@ -49,14 +49,31 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
         detached(_allocate, state, parameters, records, steps)
         state.write_tables(parameters)
 
-    everything = {**state.parameters, **{id(parameter.value): parameter for parameter in parameters}}
+    everything = {id(parameter.value): parameter for parameter in (*state.parameters.values(), *parameters)}
     if len(variables) == len(everything):  # take their order, as a reloaded model would
         everything = {key(variable): everything[key(variable)] for variable in variables}
     # Once some of a file's state has matched, the file is this model's, and the rest may be for frozen variables.
     left = [each._replace(unverified=each.unverified and not taken) for each in state.deferred if id(each) not in taken]
     # Assignments without parameters do no harm: the next build reuses them.
     state.groups.assignments = assignments
-    state.commit(everything.values(), left)
+    state.commit(list(everything.values()), set(map(key, variables)), left)
+
+
+def forget_resized(state: OptimizerState, variables: Sequence[Any]) -> None:
+    """Drops the parameters of variables without a fixed shape that have changed it, if they have no slots."""
+    resized = set()
+    for parameter in state.parameters.values():
+        if parameter.has_fixed_shape or shape_of(parameter.value) == parameter.info.shape:
+            continue
+        if parameter.specs:
+            raise ValueError(
+                f"{parameter.info.path} now has shape {shape_of(parameter.value)}, but its optimizer state has "
+                f"shape {parameter.info.shape}. Create a new optimizer for it."
+            )
+        resized.add(parameter)
+    if resized:
+        others = [parameter for parameter in state.parameters.values() if parameter not in resized]
+        state.commit(others, set(map(key, variables)), state.deferred)
 
 
 def preview(state: OptimizerState, variables: Sequence[Any]) -> list[Parameter]:

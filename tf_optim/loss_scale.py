@@ -14,7 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from .arguments import COMMON, COUNT, POSITIONAL, POSITIVE, InvalidArgumentError, Number, unknown
-from .optimizer import Optimizer
+from .attributes import check_new_attribute
+from .optimizer import KERAS_S_NAMES, Optimizer
 from .runtime.replicas import Replicas
 from .runtime.skipping import DynamicLossScale
 from .saving.checkpoint import CheckpointState
@@ -135,13 +136,15 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         inner_optimizer.loss_scale_factor = None  # the dynamic scale replaces it
         with common_name():
             super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name=name)
-        for setting in inner_optimizer._opt_state.settings:
+        for setting in (*inner_optimizer._opt_state.settings, *KERAS_S_NAMES):
             self.__dict__.pop(setting, None)
         scalars = Scalars(self.name, {"step_counter": 0, "dynamic_scale": initial_scale})
         self.__dict__.update(_scalars=scalars, _checkpoint_state=_in_a_checkpoint(scalars))
 
     def _is_inner_setting(self, name: str) -> bool:
-        return "_scalars" in self.__dict__ and name in self.inner_optimizer._opt_state.settings
+        if "_scalars" not in self.__dict__:
+            return False
+        return name in KERAS_S_NAMES or name in self.inner_optimizer._opt_state.settings
 
     def __getattr__(self, name: str) -> Any:
         if name in _STATE and "_scalars" in self.__dict__:
@@ -151,11 +154,16 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_scalars" in self.__dict__ and name in ("loss_scale_factor", "initial_scale", "dynamic_growth_steps"):
+        if "_scalars" not in self.__dict__:
+            super().__setattr__(name, value)
+        elif name in ("loss_scale_factor", "initial_scale", "dynamic_growth_steps"):
             raise ValueError(f"`{name}` cannot be set on a LossScaleOptimizer; create a new one.")
-        if self._is_inner_setting(name):
+        elif name in _STATE:
+            self._scalars.assign(_checked({name: value}))
+        elif self._is_inner_setting(name):
             setattr(self.inner_optimizer, name, value)
         else:
+            check_new_attribute(self.inner_optimizer, name)
             super().__setattr__(name, value)
 
     @property

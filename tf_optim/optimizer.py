@@ -10,13 +10,14 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from . import building, devices, docstrings, rates, registry, scheduled
+from . import attributes, building, devices, docstrings, rates, registry, scheduled
 from ._backend import LEGACY_KERAS, uses_legacy_keras
 from .arguments import COMMON, POSITIONAL, InvalidArgumentError, Range, check_combination, unknown
 from .averages import AveragesWeights
 from .groups import LayerDecay, ParameterGroups
 from .groups import config as group_configs
 from .inspection import Inspects
+from .rate_variable import in_keras_s_type
 from .rule import Rule, Settings
 from .runtime.checks import checked_gradients, checked_schedules
 from .runtime.frozen import replay_missed_steps
@@ -33,7 +34,9 @@ from .state.settings import add_exclusions, change_settings, set_learning_rate
 from .state.variables import common_name
 from .structure.variables import key, path_of
 from .subclassing import AddsVariables, atomic_build
-from .weak_type import weakened
+
+# Programs written for Keras use these private attributes, so they lead to the live values.
+KERAS_S_NAMES = ("_iterations", "_learning_rate")
 
 
 @docstrings.optimizer_class
@@ -83,8 +86,8 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         self._check_all(settings, groups)
         with common_name():  # Keras gets a callable so that it makes no rate variable: ours is float64
             super().__init__(learning_rate=lambda: 0.0, name=name)
-        for setting in COMMON:
-            self.__dict__.pop(setting, None)
+        for replaced in (*COMMON, *KERAS_S_NAMES):
+            self.__dict__.pop(replaced, None)
         warn_if_fit_cannot_work()
         self._adopt_state(OptimizerState(self.name, registry.algorithm_of(self), settings, rate, groups))
 
@@ -126,17 +129,28 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
     def __getattr__(self, name: str) -> Any:
         state = self.__dict__.get("_opt_state")
         if state is not None and name in state.settings:
-            value = weakened(scheduled.value_at(state.settings[name], state.scalars["iteration"]))
+            value = in_keras_s_type(scheduled.value_at(state.settings[name], state.scalars["iteration"]))
             return value or state.settings["catch_up"] if name == "lazy" else value
+        if state is not None and name == "_iterations":
+            return state.scalars["iteration"]
+        if state is not None and name == "_learning_rate":
+            is_schedule = callable(state.rate) and not isinstance(state.rate, rates.VariableRate)
+            return state.rate if is_schedule else self.learning_rate
+        if state is not None and name == "lr":
+            raise AttributeError(attributes.no_such_setting(self, name))
         if name == "_model_variables_moving_average":
             raise ValueError("With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for SwapEMAWeights.")
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         state = self.__dict__.get("_opt_state")
-        if state is not None and name == "learning_rate":
+        if state is None:
+            super().__setattr__(name, value)
+        elif name in ("learning_rate", "_learning_rate"):
             set_learning_rate(state, value)
-        elif state is not None and name in state.settings:
+        elif name == "_iterations":
+            state.scalars["iteration"].assign(value)
+        elif name in state.settings:
             settings = {**state.settings, name: scheduled.checked_setting(name, self._all_ranges()[name], value)}
             if name == "lazy" and settings["catch_up"] and not value:
                 raise ValueError("`lazy` cannot be turned off while `catch_up` is on.")
@@ -144,6 +158,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
                 self._check_all(settings, state.groups)
                 change_settings(state, name, settings)
         else:
+            attributes.check_new_attribute(self, name)
             super().__setattr__(name, value)
 
     def __str__(self) -> str:
@@ -155,11 +170,12 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
 
     @property
     def learning_rate(self) -> Any:
-        """A float64 variable, or the current value of the schedule or callable.
+        """A variable, or the current value of the schedule or callable. As in Keras, it is float32."""
+        state = self._opt_state
+        return state.rate_variable if state.rate_is_number else in_keras_s_type(state.learning_rate())
 
-        A float64 rate takes the type of the tensor that it is multiplied with.
-        """
-        return weakened(self._opt_state.learning_rate())
+    def _get_current_learning_rate(self) -> Any:
+        return self.learning_rate
 
     @property
     def iterations(self) -> Any:
@@ -208,6 +224,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             raise RuntimeError(PARTLY_RESTORED)
         if not self.built:
             self.build(variables)  # a subclass's too, which Keras calls only once
+        building.forget_resized(state, variables)
         if any(key(variable) not in state.parameters for variable in variables):
             building.build(state, variables)
         replay_missed_steps(state)
@@ -318,6 +335,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         """Unless it is to be `plain` data, it holds schedules and functions as they are."""
         state = self._opt_state
         serialize: Callable[..., Any] = rates.serialize if plain else lambda rate, name=None: rate
+        state.parameters.forget_dropped()
         rate = state.scalars.values()["learning_rate"] if state.rate_is_number else serialize(state.rate)
         groups = group_configs.to_config(state.groups, serialize, restored=bool(state.deferred), plain=plain)
         settings = scheduled.to_config(state.settings, serialize)

@@ -14,6 +14,7 @@ from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
 from . import schedules
 from .arguments import NON_NEGATIVE, why_not_a_number
+from .rate_variable import RateVariable, is_an_optimizer_s_rate
 from .schedules import RateList
 
 Rate: TypeAlias = float | Schedule | Callable[..., Any]
@@ -37,6 +38,9 @@ def checked_rate(name: str, value: Any) -> Rate:
     value = deserialize(value, name=name)
     if callable(value):
         return value
+    if is_an_optimizer_s_rate(value):
+        # A copy: to share it would let each optimizer's callbacks change the other's rate.
+        value = first_value(VariableRate(value))
     if isinstance(value, tf.Variable | keras.Variable):
         if not tf.as_dtype(value.dtype).is_floating or np.prod(value.shape) != 1:
             raise TypeError(f"A variable for `{name}` must hold one floating-point number; got {value!r}.")
@@ -90,7 +94,10 @@ def first_value(rate: Rate) -> float:
 
 
 def as_float64(value: Any) -> tf.Tensor:
-    value = value.value if isinstance(value, keras.Variable) else value
+    if isinstance(value, RateVariable):
+        value = value.exact
+    if isinstance(value, keras.Variable):
+        value = tf.convert_to_tensor(value)
     value = tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
     return value if value.shape.rank == 0 else tf.reshape(value, [])
 

@@ -13,7 +13,7 @@ from .saving.manifest import ARRAY_TYPES
 from .scopes import current_strategy, detached, scope, strategy_of
 from .state.added import AddedVariable
 from .state.optimizer_state import OptimizerState
-from .structure.variables import key, path_of, storage
+from .structure.variables import key, path_of, shape_of, storage
 
 
 def atomic_build(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,7 +93,7 @@ class AddsVariables:
             initializer: A Keras initializer, or the name of one.
         """
         value = storage(reference_variable)
-        return _add(self._opt_state, name or "var", reference_variable, initializer, tuple(value.shape), value.dtype)
+        return _add(self._opt_state, name or "var", reference_variable, initializer, shape_of(value), value.dtype)
 
 
 def _add(

@@ -15,6 +15,7 @@ from .steps import corrected
 class _ForKeras(tf.distribute.Strategy):
     """What the two strategies share."""
 
+    @tf.autograph.experimental.do_not_convert  # it cannot convert a function that is only a docstring
     def _check(self, model: keras.Model) -> None:
         """Raises if Keras cannot run the model's steps under this strategy."""
 

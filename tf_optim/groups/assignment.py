@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,13 +28,23 @@ class Assignments(NamedTuple):
     variable known so far, and a reloaded optimizer gives each to the variable that matches it.
     """
 
-    live: Mapping[int, tuple[Any, Assignment]] = {}  # by the variable's key
+    live: Mapping[int, tuple[weakref.ref[Any], Assignment]] = {}  # by the variable's key
     saved: tuple[tuple[Identity, Assignment], ...] = ()  # those that have met no variable yet
     checked: bool = False  # the patterns are known to match variables
 
     @property
+    def pairs(self) -> list[tuple[Any, Assignment]]:
+        """Each variable that still exists, with its assignment."""
+        pairs = [(reference(), assignment) for reference, assignment in self.live.values()]
+        return [(variable, assignment) for variable, assignment in pairs if variable is not None]
+
+    @property
     def variables(self) -> list[Any]:
-        return [variable for variable, _ in self.live.values()]
+        return [variable for variable, _ in self.pairs]
+
+    def without_freed(self) -> Assignments:
+        """Drops those of freed variables, whose keys new variables may get."""
+        return self._replace(live={}).replacing(self.pairs)
 
     def of(self, variable: Any) -> Assignment:
         return self.live[key(variable)][1]
@@ -43,7 +54,8 @@ class Assignments(NamedTuple):
         return self.replacing((variable, self.of(variable)._replace(excluded=True)) for variable in variables)
 
     def replacing(self, changed: Iterable[tuple[Any, Assignment]]) -> Assignments:
-        return self._replace(live={**self.live, **{key(variable): (variable, new) for variable, new in changed}})
+        entries = {key(variable): (weakref.ref(variable), assignment) for variable, assignment in changed}
+        return self._replace(live={**self.live, **entries})
 
     def match_saved(self, variables: Sequence[Any]) -> dict[int, int]:
         """For each index of `variables` that has one, its index in `saved`. Raises if they are another model's."""

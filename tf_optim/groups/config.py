@@ -11,7 +11,7 @@ from .. import rates
 from ..schema import Count, Flag, Items, Schema, validated
 from ..structure.identity import Identity, SavedLayout, identify
 from ..structure.names import guess
-from ..structure.variables import distinct, path_of
+from ..structure.variables import distinct, path_of, shape_of
 from ..versions import FORMAT_VERSION, check_version
 from .assignment import Assignment, Assignments
 from .exclusions import Exclusions
@@ -78,7 +78,7 @@ def _from_config(config: Mapping[str, Any], owner: Any) -> ParameterGroups:
 
 
 def _goes_beyond_patterns(groups: ParameterGroups) -> bool:
-    assignments = [assignment for _, assignment in groups.assignments.live.values()]
+    assignments = [assignment for _, assignment in groups.assignments.pairs]
     exempt = groups.exclusions.no_weight_decay
     return bool(
         groups.needs_saved_assignments
@@ -95,8 +95,11 @@ def _goes_beyond_patterns(groups: ParameterGroups) -> bool:
 
 def _goes_beyond_names(assignments: Assignments) -> bool:
     """Whether the model has told of a matrix what a reloaded optimizer could not guess."""
-    matrices = ((variable, each) for variable, each in assignments.live.values() if len(variable.shape) > 1)
-    return any((each.kind, each.axes) != guess(path_of(x), tuple(x.shape)) for x, each in matrices)
+    for variable, assignment in assignments.pairs:
+        shape = shape_of(variable)
+        if len(shape) > 1 and (assignment.kind, assignment.axes) != guess(path_of(variable), shape):
+            return True
+    return False
 
 
 def _line(identity: Identity, assignment: Assignment) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import rates, scheduled
 from ..arguments import COMMON, NON_NEGATIVE, PER_GROUP, Range, unknown
+from ..rate_variable import is_an_optimizer_s_rate
 from ..registry import OptimizerClass
 from ..structure.variables import is_variable
 from .algorithm import GroupAlgorithm, find_class
@@ -75,7 +76,7 @@ class Group:
             settings = {
                 key: scheduled.checked_setting(key, ranges[key], value) for key, value in given.items() if key in ranges
             }
-            if is_variable(given.get("lr")):
+            if is_variable(given.get("lr")) and not is_an_optimizer_s_rate(given["lr"]):
                 raise TypeError(
                     "`lr` cannot be a variable, because only the optimizer's own is saved and restored. Use "
                     "`lr_scale`, or pass `lambda: variable` and save the variable yourself."

@@ -12,7 +12,7 @@ from ..parameter_info import HEAD
 from ..rule import ParameterInfo, Settings
 from ..structure.depth import Depths
 from ..structure.model import ModelStructure
-from ..structure.variables import distinct, key, path_of, storage, weights_of
+from ..structure.variables import distinct, key, path_of, shape_of, weights_of
 from ..update.algorithm import Algorithm
 from .assignment import Assignment, Assignments
 from .exclusions import Exclusions, is_named
@@ -124,7 +124,7 @@ class ParameterGroups:
 
         A pattern may match nothing but the paths of `frozen` variables, which are known from restored state.
         """
-        before = self.assignments
+        before = self.assignments.without_freed()
         variables = [variable for variable in variables if key(variable) not in before.live]
         try:
             matched = before.match_saved(variables)
@@ -138,15 +138,16 @@ class ParameterGroups:
         # Saved assignments override patterns, since one that names an automatic layer may now mean another layer.
         unmatched = [variable for i, variable in enumerate(variables) if i not in matched]
         new = self._new_assignments(unmatched, among, first=not before.live and not matched) if unmatched else {}
-        excluded_as_object, live = self.exclusions.test(by_name=False), dict(before.live)
+        excluded_as_object = self.exclusions.test(by_name=False)
         for i, variable in enumerate(variables):
             if i in matched:
                 saved = before.saved[matched[i]][1]
                 new[key(variable)] = saved._replace(excluded=saved.excluded or excluded_as_object(variable))
-            live[key(variable)] = variable, new[key(variable)]
         taken = set(matched.values())
         return Assignments(
-            live, tuple(x for j, x in enumerate(before.saved) if j not in taken), before.checked or check
+            live=before.replacing((variable, new[key(variable)]) for variable in variables).live,
+            saved=tuple(x for j, x in enumerate(before.saved) if j not in taken),
+            checked=before.checked or check,
         )
 
     def _new_assignments(self, variables: Sequence[Any], among: Candidates, first: bool) -> dict[int, Assignment]:
@@ -192,9 +193,12 @@ class ParameterGroups:
 
     def default_variables(self, built: Sequence[Any]) -> list[Any]:
         """The variables of `apply(grads)`, in order."""
-        model, live = self.model, self.assignments.live
-        ranked = sorted((each.position, own) for own, (_, each) in live.items() if each.position is not None)
-        first = [live[own][0] for _, own in ranked] if self.needs_saved_assignments else self._expected()
+        model = self.model
+        if self.needs_saved_assignments:
+            placed = [pair for pair in self.assignments.pairs if pair[1].position is not None]
+            first = [variable for variable, _ in sorted(placed, key=lambda pair: pair[1].position or 0)]
+        else:
+            first = self._expected()
         return distinct([*first, *(built or (self.listed if model is None else model.trainable_variables))])
 
     def _group(self, assignment: Assignment) -> Group:
@@ -206,7 +210,7 @@ class ParameterGroups:
 
     def info(self, variable: Any, assignment: Assignment) -> ParameterInfo:
         """What was read of a variable, with its group's overrides."""
-        group, shape = self._group(assignment), tuple(storage(variable).shape)
+        group, shape = self._group(assignment), shape_of(variable)
         head = assignment.head or assignment.kind == HEAD
         read = ParameterInfo(path_of(variable), shape, head, assignment.kind, assignment.axes)
         with naming(group.name):

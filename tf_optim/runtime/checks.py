@@ -10,7 +10,7 @@ import tensorflow as tf
 from .. import devices
 from ..rule import Shape, Tensor
 from ..state.optimizer_state import OptimizerState
-from ..structure.variables import path_of, storage
+from ..structure.variables import path_of, shape_of, storage
 from ..update.precision import FLOATS, compute_dtype
 from . import sparse
 from .launch import in_xla
@@ -21,8 +21,6 @@ def check_trainable(value: tf.Variable, name: str) -> None:
         raise TypeError(
             f"{name} has type {value.dtype.name}; only float16, bfloat16, float32 and float64 variables can be updated."
         )
-    if not value.shape.is_fully_defined():
-        raise ValueError(f"{name} has shape {value.shape}; its shape must be fully known.")
 
 
 def _floating(x: Any, dtype: tf.DType, name: str) -> Tensor:
@@ -99,9 +97,11 @@ def checked_gradients(grads: Sequence[Any], variables: Sequence[Any]) -> tuple[d
             continue
         value, path = storage(variable), path_of(variable)
         check_trainable(value, path)
-        gradient = gradients[id(value)] = checked_gradient(gradient, tuple(value.shape), value.dtype, path, checks)
+        shape = shape_of(value)
+        gradient = checked_gradient(gradient, shape, value.dtype, path, checks)
+        gradients[id(value)] = gradient
         if isinstance(gradient, tf.IndexedSlices) and (tf.executing_eagerly() or devices.is_cpu(value.device)):
-            checks.append(sparse.assert_in_range(gradient.indices, tuple(value.shape), path))
+            checks.append(sparse.assert_in_range(gradient.indices, shape, path))
     if variables and not gradients:
         raise ValueError(f"No gradients provided for any variable: {list(map(path_of, variables))}.")
     return gradients, [check for check in checks if check is not None]

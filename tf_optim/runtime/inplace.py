@@ -13,7 +13,7 @@ from .. import devices
 from ..arguments import JIT_COMPILE
 from ..mode import Mode
 from ..rule import Settings, Shape, State, Tensor
-from ..structure.variables import storage
+from ..structure.variables import shape_of, storage
 from ..update.precision import compute_dtype
 from . import sparse
 from .checks import check_trainable, checked_gradient
@@ -83,12 +83,12 @@ def run(
             raise TypeError(f"`{name}` is distributed. Pass one replica's own variables, or use an optimizer class.")
     (first, model), *others = held.items()
     check_trainable(model, f"`{first}`")
-    shape, seen = tuple(model.shape), {id(model): first}
+    shape, seen = shape_of(model), {id(model): first}
     for name, value in others:
         if value.dtype != model.dtype:
             raise TypeError(f"`{name}` has type {value.dtype.name}, but `{first}` has type {model.dtype.name}.")
-        if value.shape != shape:
-            raise ValueError(f"`{name}` has shape {value.shape}, but `{first}` has shape {shape}.")
+        if shape_of(value) != shape:
+            raise ValueError(f"`{name}` has shape {shape_of(value)}, but `{first}` has shape {shape}.")
         if seen.setdefault(id(value), name) != name:
             raise ValueError(f"`{name}` and `{seen[id(value)]}` are the same variable.")
     for name, flag in flags.items():

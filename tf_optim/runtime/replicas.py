@@ -12,6 +12,7 @@ import tensorflow as tf
 from ..rule import Tensor
 from ..scopes import Strategy, current_strategy, local_replicas, spans_workers, strategy_of
 from ..state.parameter import Parameter
+from ..structure.variables import shape_of
 from ..update.precision import HALF
 from .launch import read, write
 from .sparse import NO_ROW, Gradient, Summand, length
@@ -41,7 +42,7 @@ class Replicas:
 
     def read(self, variable: tf.Variable) -> Tensor:
         """The value of a variable whose copies are equal."""
-        return read(self.copies(variable)[0].handle, variable.dtype, tuple(variable.shape))
+        return read(self.copies(variable)[0].handle, variable.dtype, shape_of(variable))
 
     def assign(self, variable: tf.Variable, value: Tensor) -> None:
         for copy in self.copies(variable):

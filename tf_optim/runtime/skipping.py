@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from ..rule import Tensor, norm64
-from ..state.optimizer_state import OptimizerState
+from ..state.optimizer_state import OptimizerState, by_algorithm
 from ..state.parameter import Parameter
+from ..update.coefficients import column_names
 from .gradients import gradient_norms
+from .launch import read
 from .replicas import Gradients, Replicas
 
 WARN_AFTER_SKIPS = 25  # more than a dynamic loss scale needs to settle
 FAIL_AFTER_SKIPS = 1000
 SQUARE_HEADROOM = 16  # rules square differences of gradients, and add up squares
+LARGEST_WEIGHTS = 1e9  # the norm that `adaptive_clip` is taken to multiply, at most
 _CAUSE = "because a gradient was NaN or infinite, or too large to square; nothing is being trained."
 
 
@@ -28,13 +31,41 @@ class DynamicLossScale(NamedTuple):
     adjust: Callable[[Replicas, Tensor], None]
 
 
-def _norm_limit(state: OptimizerState, parameter: Parameter) -> float:
-    """Of an unscaled gradient: from here on, a rule's squares or an accumulated sum could overflow."""
-    settings, config = state.settings, parameter.config
-    largest = float(config.compute_dtype.max)
-    if not (settings["clipnorm"] or settings["global_clipnorm"] or config.clip_value or config.adaptive_clip):
-        return float(math.sqrt(largest) / SQUARE_HEADROOM * (settings["loss_scale_factor"] or 1))
-    return largest / state.accumulation_steps if state.accumulation_steps > 1 else math.inf
+def _norm_limits(state: OptimizerState, replicas: Replicas, parameters: Sequence[Parameter]) -> Tensor:
+    """Returns the norm of each unscaled gradient from which a rule's squares or a sum could overflow."""
+    settings = state.settings
+    largest = np.array([parameter.config.compute_dtype.max for parameter in parameters], np.float64)
+    squarable = np.sqrt(largest) / SQUARE_HEADROOM
+    unclipped = squarable * (settings["loss_scale_factor"] or 1)
+    if not any(map(_clips, parameters)):
+        return tf.constant(unclipped)
+    # A gradient of any size is safe if clipping makes it small enough to square.
+    clipped = np.full_like(largest, np.inf)
+    if state.accumulation_steps > 1:
+        clipped = largest / state.accumulation_steps
+    is_safe = _clip_bounds(state, replicas, parameters) <= squarable
+    return tf.where(is_safe, tf.constant(clipped), tf.constant(unclipped))
+
+
+def _clips(parameter: Parameter) -> bool:
+    settings = parameter.options.settings
+    config = parameter.config
+    return bool(settings["clipnorm"] or settings["global_clipnorm"] or config.clip_value or config.adaptive_clip)
+
+
+def _clip_bounds(state: OptimizerState, replicas: Replicas, parameters: Sequence[Parameter]) -> Tensor:
+    """Returns the most that clipping leaves of each gradient. The limits may change after a step is traced."""
+    places = {parameter: place for place, parameter in enumerate(parameters)}
+    order, bounds = [], []
+    for algorithm, members in by_algorithm(parameters).items():
+        table = read(replicas.copies(state.tables[algorithm])[0].handle, tf.float64, None)
+        columns = [column_names(algorithm).index(name) for name in ("clip_limit", "clipvalue", "adaptive_clip")]
+        limits = tf.gather(tf.gather(table, [member.row for member in members]), columns, axis=1)
+        limits *= [[1.0, 1.0, LARGEST_WEIGHTS * member.config.adaptive_clip] for member in members]
+        # The table has 0 for a limit that is not set.
+        bounds.append(tf.reduce_min(tf.where(limits > 0, limits, tf.constant(np.inf, tf.float64)), 1))
+        order += [places[member] for member in members]
+    return tf.ensure_shape(tf.gather(tf.concat(bounds, 0), np.argsort(order)), [len(parameters)])
 
 
 def all_finite(
@@ -49,7 +80,7 @@ def all_finite(
 
     `norms` are those of the summed gradients. Without them, each replica checks its own.
     """
-    limits = tf.constant([_norm_limit(state, parameter) for parameter in gradients], tf.float64) / unscale
+    limits = _norm_limits(state, replicas, list(gradients)) / unscale
     if norms is None:
         own_norms = (gradient_norms(state, replicas, gradients, replica) for replica in range(len(replicas.local)))
         finite = replicas.everywhere([tf.reduce_all(x < limits / state.num_replicas) for x in own_norms])

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-
 from ..update.algorithm import Algorithm
 from .manifest import Manifest
 from .snapshot import Snapshot
-
-SET_BACK = "`iterations` was set back to before some variables joined. In a resumed run they count as joining now."
 
 
 def migrate(manifest: Manifest, reader: Algorithm) -> Manifest:
@@ -24,8 +20,7 @@ def _from_format_1(manifest: Manifest, reader: Algorithm) -> Manifest:
 
 
 def limit_first_steps(snapshot: Snapshot) -> None:
-    """Format 1 saved a `first_step` beyond the step count, which later formats refuse."""
+    """Format 1 saved a `first_step` beyond a step count that was set back, which later formats refuse."""
     steps = snapshot.scalars["iteration"] // snapshot.accumulation
-    for record in (each for each in snapshot.records if each.first_step > steps):
-        warnings.warn(SET_BACK, stacklevel=3)
-        record.first_step = steps
+    for record in snapshot.records:
+        record.first_step = min(record.first_step, steps)

@@ -13,7 +13,6 @@ from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
 from ..state.parameter_state import ParameterState
 from ..structure.identity import Identity, identify
-from .migration import SET_BACK
 from .snapshot import Record, Snapshot
 
 Reader: TypeAlias = Callable[[ParameterState, str], Any]
@@ -23,9 +22,8 @@ PARTLY_RESTORED = "The last load failed after it had written a part of the optim
 def save(state: OptimizerState) -> Snapshot:
     if state.partly_restored:
         warnings.warn(PARTLY_RESTORED, stacklevel=3)
-    if max((each.state.first_step for each in state.all_parameters), default=0) > state.steps:
-        warnings.warn(SET_BACK, stacklevel=3)
     warn_if_stuck(state)
+    state.parameters.forget_dropped()
     return take_snapshot(state)
 
 

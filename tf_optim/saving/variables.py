@@ -83,7 +83,9 @@ class VariableList:
         self._assigned = weakref.WeakSet[ParameterState]()  # since the extra state was last assigned
 
     def __call__(self) -> list[keras.Variable]:
-        state, parameters = self.state, self.state.all_parameters
+        state = self.state
+        state.parameters.forget_dropped()
+        parameters = state.all_parameters
         if new := [each for each in parameters if each.state not in self._first_steps]:
             self._first_steps.update(self._created(lambda: {each.state: self._first_step(each) for each in new}))
         return [

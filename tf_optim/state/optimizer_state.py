@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,17 @@ import tensorflow as tf
 from .. import devices, rates
 from ..groups import Assignment, ParameterGroups
 from ..mode import Mode
+from ..rate_variable import RateVariable
 from ..rule import Tensor
 from ..scheduled import ScheduledSetting, scheduled_in
-from ..scopes import Strategy, detached, scope
+from ..scopes import Strategy, detached, scope, spans_workers
 from ..update.algorithm import Algorithm
 from ..update.coefficients import table_row
 from .added import AddedVariables
 from .monitor import Monitor
 from .parameter import DeferredParameter, Parameter
 from .parameter_state import ParameterState
+from .parameters import Parameters
 from .reductions import shared_scalars
 from .variables import Scalars, new_variable
 
@@ -39,6 +42,30 @@ def _table_row(parameter: Parameter) -> list[float]:
     return table_row(options.algorithm, options.settings, options.rate_index, options.lr_scale, first_step)
 
 
+def _table(parameters: Sequence[Parameter]) -> Any:
+    """Returns the hyperparameters of one algorithm's parameters. Those without a row get a free one."""
+    taken = {parameter.row for parameter in parameters}
+    free = (row for row in itertools.count() if row not in taken)
+    rows = {}
+    for parameter in parameters:
+        if parameter.row < 0:
+            parameter.row = next(free)
+        rows[parameter.row] = _table_row(parameter)
+    unused = np.zeros_like(rows[parameters[0].row])
+    return np.array([rows.get(row, unused) for row in range(max(rows) + 1)])
+
+
+def _unless_freed(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """Returns a function that calls a method without keeping its object alive."""
+    reference = weakref.WeakMethod(method)
+
+    def call(value: Tensor) -> None:
+        if alive := reference():
+            alive(value)
+
+    return call
+
+
 class OptimizerState:
     """Not a container and not trackable, so neither Keras nor TensorFlow looks inside it when saving.
 
@@ -52,7 +79,7 @@ class OptimizerState:
         self.rate = rate  # a number here is the one that the user last gave
         self.rate_is_number = not callable(rate)
         self.group_rates = groups.rates()
-        self.parameters: dict[int, Parameter] = {}  # by the key of the variable
+        self.parameters = Parameters()
         self.deferred: tuple[DeferredParameter, ...] = ()
         self.tables: dict[Algorithm, tf.Variable] = {}  # of hyperparameters, with a row for each parameter
         self.added = AddedVariables()
@@ -65,6 +92,8 @@ class OptimizerState:
         initial = {"iteration": 0, "learning_rate": 0.0 if callable(rate) else rate}
         initial.update((x.name, x.initial) for scalars in self.shared_scalars.values() for x in scalars.values())
         self.scalars = Scalars(name, {**initial, "skipped_steps": 0, "skipped_in_a_row": 0})
+        self.rate_variable = detached(RateVariable, self.scalars["learning_rate"])
+        self.scalars["iteration"].after_assign = _unless_freed(self._limit_first_steps)
 
         # For the warning that nothing is being trained.
         self.applied = self.applied_in_branch = False
@@ -172,24 +201,28 @@ class OptimizerState:
         others = (rates.evaluate(rate, self.scalars["iteration"]) for rate in self.group_rates)
         return tf.stack([rates.as_float64(rate) for rate in (self.learning_rate(), *others)])
 
-    def commit(self, parameters: Iterable[Parameter], deferred: Iterable[DeferredParameter]) -> None:
-        """Replaces both at once: no interrupt can come between the two."""
-        vars(self).update(parameters={id(each.value): each for each in parameters}, deferred=tuple(deferred))
+    def commit(
+        self, parameters: Sequence[Parameter], in_use: Collection[int], deferred: Iterable[DeferredParameter]
+    ) -> None:
+        """Replaces the parameters and the deferred state at once: no interrupt can come between the two.
+
+        Args:
+            in_use: the keys of the variables that are being trained now. See `Parameters`.
+        """
+        if spans_workers(self.strategy):  # each worker would free a variable at another time
+            in_use = {id(parameter.value) for parameter in parameters}
+        vars(self).update(parameters=Parameters(parameters, in_use), deferred=tuple(deferred))
 
     def write_tables(self, new: Sequence[Parameter] = ()) -> None:
         """Sends the hyperparameters to the device, where steps that were traced earlier read them too.
 
-        `new` parameters get the rows after the others. No step reads those until they are committed.
+        `new` parameters get free rows. No step reads those until they are committed.
         """
 
         def send() -> None:
             tables = dict(self.tables) if self.parameters else {}  # an interrupted build may have left some
             for algorithm, members in by_algorithm([*self.parameters.values(), *new]).items():
-                rows = {}
-                for place, parameter in enumerate(members):
-                    parameter.row = place if parameter.row < 0 else parameter.row
-                    rows[parameter.row] = _table_row(parameter)
-                table = np.array([rows[row] for row in range(len(rows))])
+                table = _table(members)
                 if algorithm in tables:
                     tables[algorithm].assign(table)
                     continue
@@ -209,6 +242,25 @@ class OptimizerState:
 
         if step != own.first_step:
             detached(write)
+
+    def _limit_first_steps(self, calls: Tensor) -> None:
+        """Follows an assignment to the step count: a variable that joined later now joins at that count.
+
+        Otherwise its own count would stand at 1, with the first step's bias correction, until it was reached.
+        """
+        late = [parameter.state for parameter in self.all_parameters if parameter.state.first_step]
+
+        def limit(calls: Any) -> None:
+            steps = max(int(calls), 0) // self.accumulation_steps
+            if beyond := [own for own in late if own.first_step > steps]:
+                for own in beyond:
+                    own.first_step = steps
+                self.write_tables()
+
+        if late and tf.executing_eagerly():
+            limit(calls)
+        elif late:
+            tf.numpy_function(limit, [calls], [])
 
     def reset(self) -> None:
         """Forgets all steps and all restored state. Call it detached."""

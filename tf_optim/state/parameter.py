@@ -26,6 +26,7 @@ class Parameter:
     def __init__(self, variable: Any, info: ParameterInfo, options: ParameterOptions) -> None:
         self.variable, self.value, self.info, self.options = variable, storage(variable), info, options
         self.strategy = strategy_of(self.value)
+        self.has_fixed_shape = self.value.shape.is_fully_defined()
         self.overwritten = is_overwritten(variable)
         if self.overwritten:  # no rule runs on it, so it has no slots
             self.config = StaticConfig(options.algorithm, (), info.shape, self.value.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .. import rates, weak_type
+from .. import rates
 from ..groups import Assignments
 from ..scheduled import scheduled_in
 from ..update.coefficients import Features
@@ -23,7 +23,6 @@ _SHAPE_THE_STEP = ("skip_nonfinite", "lazy", "jit_compile", "loss_scale_factor")
 
 
 def set_learning_rate(state: OptimizerState, value: Any) -> None:
-    value = weak_type.plain(value)
     symbolic = tf.is_symbolic_tensor(value) or isinstance(value, keras.Variable | tf.Variable)
     rate = state.rate if symbolic else rates.checked_rate("learning_rate", value)
     if isinstance(state.rate, rates.VariableRate) and (symbolic or not callable(rate)):

@@ -13,7 +13,6 @@ import tensorflow as tf
 from .. import devices
 from ..rule import Shape
 from ..scopes import Strategy, current_strategy, detached, scope
-from ..weak_type import WeaklyTyped
 
 
 class Movable(keras.Variable):
@@ -73,16 +72,20 @@ class _Scalar(keras.Variable):
         return float(self.numpy())
 
 
-class _Float64(WeaklyTyped, _Scalar):
-    """Such as the learning rate, which users multiply with their own tensors."""
+class MovableScalar(Movable, _Scalar):
+    """A counter, the learning rate, or a number that an algorithm's variables share."""
 
+    after_assign: Callable[[tf.Tensor], None] | None = None
 
-class _MovableCount(Movable, _Scalar):
-    pass
+    def assign(self, value: Any) -> Any:
+        value = super().assign(value)
+        if self.after_assign:
+            self.after_assign(value)
+        return value
 
-
-class _MovableFloat64(Movable, _Float64):
-    pass
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy no longer belongs to the optimizer."""
+        return {**vars(self), "after_assign": None}
 
 
 def common_name() -> Any:
@@ -111,7 +114,7 @@ def valid_name(name: str) -> str:
 
 def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
     """State is created detached, so that no trace owns it and no scope of the caller's places it."""
-    kind = keras.Variable if shape else _Float64 if dtype == tf.float64 else _Scalar
+    kind = keras.Variable if shape else _Scalar
 
     def constant() -> tf.Tensor:
         return tf.fill(shape, tf.constant(initial, dtype))
@@ -150,13 +153,13 @@ class Scalars:
         self.initial, self.strategy = dict(values), current_strategy()
         self.device = devices.for_float64(detached(default_device))
 
-        def create(name: str, value: float) -> Movable:
-            kind, dtype = (_MovableCount, np.int64) if isinstance(value, int) else (_MovableFloat64, np.float64)
-            return kind(np.array(value, dtype), name, owner, self.strategy, self.device)
+        def create(name: str, value: float) -> MovableScalar:
+            dtype = np.int64 if isinstance(value, int) else np.float64
+            return MovableScalar(np.array(value, dtype), name, owner, self.strategy, self.device)
 
         self.variables = detached(lambda: {name: create(name, value) for name, value in values.items()})
 
-    def __getitem__(self, name: str) -> Movable:
+    def __getitem__(self, name: str) -> MovableScalar:
         return self.variables[name]
 
     def values(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ..rule import Shape
 from ..schema import Count, Flag, Name, SavedShape, Schema
-from .variables import path_of, storage
+from .variables import path_of, shape_of, storage
 
 SAMPLE = 32  # weights in a fingerprint
 
@@ -72,6 +72,6 @@ def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Ident
     values = [storage(variable) for variable in variables]
     prints = [fingerprint(value) if fingerprints else None for value in values]
     return [
-        Identity(path_of(variable), tuple(value.shape), value.dtype.name, bool(variable.trainable), mark)
+        Identity(path_of(variable), shape_of(value), value.dtype.name, bool(variable.trainable), mark)
         for variable, value, mark in zip(variables, values, prints, strict=True)
     ]

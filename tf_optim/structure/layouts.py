@@ -11,7 +11,7 @@ from ..parameter_info import BIAS, EMBEDDING, HEAD, INPUT, KERNEL, NORM, OUTPUT,
 from .layers import LayerTree
 from .names import Layout, Names, guess
 from .tracing import Use, trace
-from .variables import key, path_of
+from .variables import key, path_of, shape_of
 
 DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
@@ -33,7 +33,7 @@ def read_layouts(model: LayerTree) -> dict[int, Layout]:
             alike = (
                 type(tree.layer),
                 *_switches(tree.layer),
-                *((path_of(x).rsplit("/", 1)[-1].rstrip("_0123456789"), *x.shape) for x in unknown),
+                *((path_of(x).rsplit("/", 1)[-1].rstrip("_0123456789"), *shape_of(x)) for x in unknown),
             )
             if alike not in traced:
                 traced[alike] = _by_trace(tree, unknown)
@@ -48,12 +48,12 @@ def _switches(layer: Any) -> list[Any]:
 
 
 def _by_class(tree: LayerTree, variable: Any) -> Layout | None:
-    layer, path, rank = tree.layer, path_of(variable), len(variable.shape)
+    layer, path, rank = tree.layer, path_of(variable), len(shape_of(variable))
     names, usual = Names(path), outputs_last(rank)
     if tree.is_norm or isinstance(layer, layers.PReLU):
         return Layout(NORM, usual)
     if rank <= 1 or "bias" in names.own:
-        return guess(path, tuple(variable.shape))
+        return guess(path, shape_of(variable))
     if isinstance(layer, layers.Embedding) and "embeddings" in names.own:
         return Layout(HEAD if "reverse" in names.own else POSITION if names.position else EMBEDDING, usual)
     if "kernel" not in names.own:
@@ -90,7 +90,7 @@ def _by_trace(tree: LayerTree, variables: list[Any]) -> list[Layout]:
     first = {use.weight.key: use for use in reversed(traced.uses)} if traced else {}
     layouts = []
     for variable in variables:
-        path, shape, use = path_of(variable), tuple(variable.shape), first.get(key(variable))
+        path, shape, use = path_of(variable), shape_of(variable), first.get(key(variable))
         layouts.append((use and _by_use(use, Names(path), shape)) or guess(path, shape))
     return layouts
 

@@ -10,7 +10,7 @@ from .graph import Graph
 from .layers import LayerTree
 from .layouts import read_layouts
 from .names import Layout, guess
-from .variables import key, path_of
+from .variables import key, path_of, shape_of
 
 
 class ModelStructure(NamedTuple):
@@ -30,5 +30,5 @@ class ModelStructure(NamedTuple):
         return cls(tree.variables, layouts, depths)
 
     def layout(self, variable: Any, head: bool) -> Layout:
-        layout = self.layouts.get(key(variable)) or guess(path_of(variable), tuple(variable.shape))
+        layout = self.layouts.get(key(variable)) or guess(path_of(variable), shape_of(variable))
         return layout._replace(kind=HEAD) if head and layout.kind == KERNEL else layout

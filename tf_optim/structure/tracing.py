@@ -15,7 +15,7 @@ import tensorflow as tf
 from ..parameter_info import Shape
 from ..scopes import detached
 from .layers import all_layers, handles
-from .variables import key, weights_of
+from .variables import key, shape_of, weights_of
 
 _STOP_GRADIENTS = ("StopGradient", "ZerosLike", "OnesLike")
 _USE_WITHOUT_DATA = ("ResourceGather", "GatherV2", "Tile", "BroadcastTo")
@@ -109,7 +109,7 @@ def _follow(graph: Any, variables: list[Any]) -> Trace:
     """Follows each variable from its handle to where it meets data."""
     owners = {id(handle): variable for variable in variables for handle in handles(variable)}
     weights: dict[str, list[Weight]] = {
-        inside.name: [Weight(key(variable), tuple(variable.shape), tuple((i,) for i in range(len(variable.shape))))]
+        inside.name: [_whole(variable)]
         for outside, inside in graph.captures
         if (variable := owners.get(id(outside))) is not None
     }
@@ -129,6 +129,11 @@ def _follow(graph: Any, variables: list[Any]) -> Trace:
             result.sources[operation] = list(dict.fromkeys(floats))
             result.uses.extend(read)
     return result
+
+
+def _whole(variable: Any) -> Weight:
+    shape = shape_of(variable)
+    return Weight(key(variable), shape, tuple((axis,) for axis in range(len(shape))))
 
 
 def _carried(use: Use, output: tf.Tensor) -> Weight:

@@ -21,6 +21,15 @@ def path_of(variable: Any) -> str:
     return str(variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0"))
 
 
+def shape_of(variable: Any) -> tuple[int, ...]:
+    """Returns the variable's shape, or that of its present value if it was created without a fixed one."""
+    value = storage(variable)
+    if value.shape.is_fully_defined():
+        return tuple(value.shape)
+    with tf.init_scope():
+        return tuple(value.read_value().shape)
+
+
 def key(variable: Any) -> int:
     """The same for a Keras variable and the `tf.Variable` inside it."""
     return id(storage(variable))

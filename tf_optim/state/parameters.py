@@ -1,0 +1,49 @@
+"""An optimizer's parameters, which do not keep a model alive once the optimizer has gone on to another."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Collection, Sequence
+
+from .parameter import Parameter
+
+_ATTRIBUTE = "_tf_optim_parameters"
+
+
+class Parameters:
+    """The parameters, by the keys of their variables. A build replaces the whole collection.
+
+    It holds those that are in use or frozen, so an optimizer that outlives its model keeps its state.
+    Any other parameter is held by its own variable instead, and goes from here when that is freed.
+    """
+
+    def __init__(self, parameters: Sequence[Parameter] = (), in_use: Collection[int] = ()) -> None:
+        self._all = weakref.WeakValueDictionary({id(parameter.value): parameter for parameter in parameters})
+        self._held: list[Parameter] = []
+        for parameter in parameters:
+            if id(parameter.value) in in_use or not parameter.variable.trainable:
+                self._held.append(parameter)
+            else:
+                # The key is weak, so that the variable does not keep the state of a dropped optimizer.
+                by_owner = vars(parameter.value).setdefault(_ATTRIBUTE, weakref.WeakKeyDictionary())
+                by_owner[self] = parameter
+
+    def __getitem__(self, key: int) -> Parameter:
+        return self._all[key]
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._all
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def values(self) -> list[Parameter]:
+        """Returns them in order, in a list, so that none is freed while the caller goes through it."""
+        return list(self._all.values())
+
+    def forget_dropped(self) -> None:
+        """Frees the parameters of dropped models now, instead of whenever Python gets to them."""
+        for _ in range(3):  # a model that has been trained is freed over several collections
+            if len(self._all) == len(self._held) or not gc.collect():
+                return
