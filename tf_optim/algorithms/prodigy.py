@@ -22,6 +22,13 @@ def _derive(h: Settings) -> State:
     }
 
 
+def _rate(h: Settings) -> Tensor:
+    """The factor that turns the estimate d into this step's size."""
+    if h.use_bias_correction:
+        return h.corrected_lr
+    return h.lr
+
+
 def _missed_decay(s: State, h: Settings) -> Tensor:
     """β₃ to the power of the steps that have passed without a gradient.
 
@@ -32,7 +39,7 @@ def _missed_decay(s: State, h: Settings) -> Tensor:
 
 def _gradient_sum(g: Tensor, s: State, h: Settings) -> Tensor:
     """s ← β₃s + k·d·g/d₀. With `safeguard_warmup`, k is d times this variable's share of the highest lr."""
-    k = h.d * (h.relative_lr if h.safeguard_warmup else h.corrected_lr)
+    k = h.d * (h.relative_lr if h.safeguard_warmup else _rate(h))
     return (h.beta_3 * _missed_decay(s, h)) * s["gradient_sum"] + (k * h.d / h.d0) * g
 
 
@@ -43,7 +50,7 @@ def _origin(w: Tensor, s: State) -> Tensor:
 
 def _measure(w: Tensor, g: Tensor, s: State, h: Settings) -> list[Tensor]:
     return [
-        h.corrected_lr * tf.reduce_sum(g * (_origin(w, s) - w)),
+        _rate(h) * tf.reduce_sum(g * (_origin(w, s) - w)),
         _missed_decay(s, h) * tf.reduce_sum(tf.abs(s["gradient_sum"])),
         tf.reduce_sum(tf.abs(_gradient_sum(g, s, h))),
     ]
@@ -63,7 +70,7 @@ def _combine(totals: Any, h: Settings) -> State:
 @elementwise
 def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m, v = moments(h.d * g, s, h)
-    step = (h.d * h.corrected_lr) * (m / (tf.sqrt(v) + h.next_d * h.epsilon) + h.weight_decay * w)
+    step = (h.d * _rate(h)) * (m / (tf.sqrt(v) + h.next_d * h.epsilon) + h.weight_decay * w)
     state = {"momentum": m, "velocity": v, "gradient_sum": _gradient_sum(g, s, h)}
     return w - step, {**state, "origin": _origin(w, s), "started": h.t + 1}
 
@@ -80,7 +87,8 @@ class Prodigy(Optimizer):
         ```python
         # d starts at d0
         # w0 starts at w
-        k = d * lr * sqrt(1 - beta_2**t) / (1 - beta_1**t)
+        c = sqrt(1 - beta_2**t) / (1 - beta_1**t) if use_bias_correction else 1
+        k = d * lr * c
         m = beta_1 * m + (1 - beta_1) * d * g
         v = beta_2 * v + (1 - beta_2) * (d * g)**2
         s = sqrt(beta_2) * s + (d if safeguard_warmup else k) * d / d0 * g
@@ -94,12 +102,19 @@ class Prodigy(Optimizer):
         its share of the highest learning rate.
 
     Where to start:
-        Leave the learning rate at 1, or give a schedule that peaks at 1, with a warm-up and a decay: it
-        multiplies the estimate. Set `safeguard_warmup=True` with a warm-up. To make the steps larger or
+        Leave the learning rate at 1: it multiplies the estimate. A schedule that decays from 1 ends
+        lower still. Set `safeguard_warmup=True` if it has a warm-up. To make the steps larger or
         smaller, change `d_coef`.
 
+        Expect a slow start. The weights hardly move in the first 20 steps or so, while `d` grows from
+        `d0`. The loss that `fit` shows is the epoch's mean, which includes those steps, so judge a
+        short run by `evaluate`. After 300 steps on a character transformer with two blocks, `fit`
+        showed 2.68 for Prodigy and 2.63 for Adam, but the validation losses were 2.26 and 2.32. With
+        `d0=1e-4` the slow start is about half as long: `fit` showed 2.56, and the run ended at 2.26.
+
     Other libraries:
-        It follows `optax.contrib.prodigy`. Keras and `torch.optim` have none.
+        It follows `optax.contrib.prodigy`. The authors' `prodigyopt` has the same rule, but its default
+        is `use_bias_correction=False`. Keras and `torch.optim` have none.
 
     Example:
         ```python
@@ -114,6 +129,8 @@ class Prodigy(Optimizer):
         d_coef: A factor on the estimate.
         safeguard_warmup: Whether to keep the learning rate out of the estimate's denominator, so that a
             warm-up does not inflate the estimate.
+        use_bias_correction: Whether to correct the moments for their start at zero, as Adam does. Without
+            it the first steps are larger, and `d` tends to settle lower.
 
     References:
         - Mishchenko and Defazio, 2024, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner".
@@ -138,7 +155,13 @@ class Prodigy(Optimizer):
             appended=("s_norm",),
         ),
     )
-    ranges = {**MOMENT_RANGES, "d0": constant(POSITIVE), "d_coef": POSITIVE, "safeguard_warmup": FLAG}
+    ranges = {
+        **MOMENT_RANGES,
+        "d0": constant(POSITIVE),
+        "d_coef": POSITIVE,
+        "safeguard_warmup": FLAG,
+        "use_bias_correction": FLAG,
+    }
 
     def __init__(
         self,
@@ -149,9 +172,12 @@ class Prodigy(Optimizer):
         d0: float = 1e-6,
         d_coef: Rate = 1.0,
         safeguard_warmup: bool = False,
+        *,
+        use_bias_correction: bool = True,
         **kwargs: Any,
     ) -> None:
         kwargs.update(d0=d0, d_coef=d_coef, safeguard_warmup=safeguard_warmup)
+        kwargs.update(use_bias_correction=use_bias_correction)
         super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
 
     @property
