@@ -87,6 +87,7 @@ def test_a_user_s_class_keeps_its_own_text_and_gains_the_common_entries(docstrin
 # The functions that formulas use. `max` and `min` are Python's.
 MATHS = {
     **{name: getattr(np, name) for name in ("sqrt", "exp", "log", "sign", "maximum", "minimum", "clip", "where")},
+    "tanh": np.tanh,
     "sum": np.sum,
     "mean": np.mean,
     "norm": np.linalg.norm,
@@ -106,6 +107,8 @@ SETTINGS = {
     **{"l1": 0.1, "l2": 0.2, "l2_shrinkage": 0.3, "lr_power": -0.4, "learning_rate_power": -0.4},
     **{f"{penalty}_regularization_strength": 0.1 for penalty in ("l1", "l2", "l2_shrinkage")},
     "weight_decay": 0.1,
+    "rectify_threshold": 4.2,
+    "initial_momentum": 0.3,
 }
 
 

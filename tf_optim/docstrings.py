@@ -81,6 +81,7 @@ RECURRING_ARGUMENTS = {
     "amsgrad": "Whether to divide by the largest second moment so far (AMSGrad), which takes another slot of state.",
     "epsilon_after_correction": """Whether `epsilon` is added after the bias correction of the second moment, as in
         torch and optax, or before it, as in Keras.""",
+    "rectify_threshold": "The value of `rho` above which the steps are adaptive.",
     "nesterov": "Whether to use Nesterov momentum.",
     "initial_accumulator_value": "The value that the sum of squared gradients starts from.",
     "l1_regularization_strength": "The strength of the L1 penalty, which sets small weights to exactly zero.",

@@ -6,18 +6,23 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..arguments import FLAG
 from ..optimizer import Optimizer
 from ..rates import Rate
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
-from .adam import MOMENT_RANGES, direction
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise
+from .adam import MOMENT_RANGES, direction, moment_slots, with_amsgrad
+from .radam import THRESHOLD, rectified_step, rectifier
 
 
 @elementwise
 def adabelief(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m = h.beta_1.average(s["momentum"], g)
     v = h.beta_2.average(s["velocity"], tf.square(g - m)) + h.epsilon
-    return w - h.lr * direction(m, v, h), {"momentum": m, "velocity": v}
+    v, state = with_amsgrad(m, v, s)
+    if h.rectify:
+        return w - rectified_step(m, v, h.epsilon * h.beta_2.root, h), state
+    return w - h.lr * direction(m, v, h), state
 
 
 @register("newer")
@@ -31,8 +36,17 @@ class AdaBelief(Optimizer):
         ```python
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * (g - m)**2 + epsilon
-        m_hat, v_hat = m / (1 - beta_1**t), v / (1 - beta_2**t)
-        w = w - lr * m_hat / (sqrt(v_hat) + epsilon)
+        v_max = maximum(v_max, v) if amsgrad else v
+        m_hat, v_hat = m / (1 - beta_1**t), v_max / (1 - beta_2**t)
+        u = m_hat / (sqrt(v_hat) + epsilon)
+        if rectify:
+            limit = 2 / (1 - beta_2) - 1
+            rho = limit - 2 * t * beta_2**t / (1 - beta_2**t)
+            if rho > rectify_threshold:
+                u = u * sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+            else:
+                u = m_hat
+        w = w - lr * u
         ```
 
     Where to start:
@@ -40,7 +54,8 @@ class AdaBelief(Optimizer):
         more effect than Adam's: do not copy Adam's value.
 
     Other libraries:
-        It follows optax's `adabelief` and timm's, without the rectification that some versions add.
+        It follows optax's `adabelief` and timm's. For the class of TensorFlow Addons, pass
+        `epsilon=1e-14`, `rectify=True` and `unlisted_rows="skip_weights"`.
         Keras and `torch.optim` have none.
 
     Example:
@@ -55,14 +70,17 @@ class AdaBelief(Optimizer):
             first moment.
         epsilon: A small constant that is added to the second moment in each step, and to the
             denominator.
+        rectify: Whether to start with momentum steps and fade the adaptive ones in, as `RAdam`
+            does.
+        rectify_threshold: With `rectify`, the value of `rho` above which the steps are adaptive.
 
     References:
         - Zhuang et al., 2020, "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed
           Gradients". <https://arxiv.org/abs/2010.07468>
     """
 
-    rule = Rule(adabelief, keeps("momentum", "velocity"), rowwise=True)
-    ranges = MOMENT_RANGES
+    rule = Rule(adabelief, moment_slots, rectifier, rowwise=True)
+    ranges = {**MOMENT_RANGES, "amsgrad": FLAG, "rectify": FLAG, "rectify_threshold": THRESHOLD}
 
     def __init__(
         self,
@@ -70,6 +88,19 @@ class AdaBelief(Optimizer):
         beta_1: Rate = 0.9,
         beta_2: Rate = 0.999,
         epsilon: Rate = 1e-16,
+        *,
+        amsgrad: bool = False,
+        rectify: bool = False,
+        rectify_threshold: float = 5.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        super().__init__(
+            learning_rate,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            amsgrad=amsgrad,
+            rectify=rectify,
+            rectify_threshold=rectify_threshold,
+            **kwargs,
+        )

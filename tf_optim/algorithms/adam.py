@@ -33,26 +33,38 @@ def direction(m: Tensor, v: Tensor, h: Settings) -> Tensor:
     return m * h.beta_1.gain / (tf.sqrt(v * h.beta_2.gain) + h.epsilon)
 
 
+def with_amsgrad(m: Tensor, v: Tensor, s: State) -> tuple[Tensor, State]:
+    """Returns the second moment to divide by, and the new slots.
+
+    With AMSGrad, that is the largest second moment so far.
+    """
+    state = {"momentum": m, "velocity": v}
+    if "velocity_hat" in s:
+        v = tf.maximum(s["velocity_hat"], v)
+        state["velocity_hat"] = v
+    return v, state
+
+
 @elementwise
 def adam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m, v = moments(g, s, h)
-    state = {"momentum": m, "velocity": v}
-    if "velocity_hat" in s:
-        v = state["velocity_hat"] = tf.maximum(s["velocity_hat"], v)
+    v, state = with_amsgrad(m, v, s)
     if getattr(h, "nesterov", False):
         m = h.beta_1.average(m, g)
-    return w - _step_size(h) * m / (_root(v, m) + _epsilon(h)), state
+    return w - step_size(h) * m / (_root(v, m) + raw_epsilon(h)), state
 
 
-def _step_size(h: Settings) -> Tensor:
+def step_size(h: Settings) -> Tensor:
+    """Returns the learning rate times both bias corrections."""
     return h.lr * h.beta_1.gain * h.beta_2.root
 
 
-def _epsilon(h: Settings) -> Tensor:
+def raw_epsilon(h: Settings) -> Tensor:
+    """Returns the ε to add to the root of a second moment that has no bias correction."""
     return h.epsilon * h.beta_2.root if h.epsilon_after_correction else h.epsilon
 
 
-# The j-th step without a gradient takes aⱼ·β₁ʲ·m / (bʲ·√v + εⱼ) from w, where a is `_step_size` and b is √β₂. That is
+# The j-th step without a gradient takes aⱼ·β₁ʲ·m / (bʲ·√v + εⱼ) from w, where a is `step_size` and b is √β₂. That is
 # cⱼ·m / (√v + 1/zⱼ²), with cⱼ = aⱼ·(β₁/b)ʲ and zⱼ = √(bʲ/εⱼ). Gauss quadrature in z replaces all the steps by two,
 # which it finds from the sums of cⱼ·zⱼᵏ for k = 0 to 3. It is exact for √v ≫ ε.
 _TINY = 1e-30  # stands in for an ε of zero
@@ -60,8 +72,8 @@ _TINY = 1e-30  # stands in for an ε of zero
 
 def _drift_series(k: int, h: Settings) -> tuple[Tensor, Tensor]:
     b = tf.ones_like(h.lr) if h.amsgrad else tf.sqrt(h.beta_2.rate)
-    gain = _step_size(h) * (h.beta_1.rate if getattr(h, "nesterov", False) else 1.0)
-    return gain * tf.maximum(_epsilon(h), _TINY) ** (-k / 2), tf.math.divide_no_nan(h.beta_1.rate, b) * b ** (k / 2)
+    gain = step_size(h) * (h.beta_1.rate if getattr(h, "nesterov", False) else 1.0)
+    return gain * tf.maximum(raw_epsilon(h), _TINY) ** (-k / 2), tf.math.divide_no_nan(h.beta_1.rate, b) * b ** (k / 2)
 
 
 def _gauss_quadrature(sums: Sequence[Tensor]) -> list[Tensor]:
@@ -103,9 +115,12 @@ def _check_catch_up(h: Settings) -> None:
             )
 
 
-def _slots(h: Settings, shape: Shape) -> list[Slot]:
-    """`shape` is that of the second moments."""
-    return [Slot("momentum"), Slot("velocity", shape=shape), *[Slot("velocity_hat", shape=shape)] * h.amsgrad]
+def moment_slots(h: Settings, shape: Shape) -> list[Slot]:
+    """Returns Adam's slots. `shape` is that of the second moments."""
+    slots = [Slot("momentum"), Slot("velocity", shape=shape)]
+    if h.amsgrad:
+        slots.append(Slot("velocity_hat", shape=shape))
+    return slots
 
 
 MOMENT_RANGES = {"beta_1": DECAY, "beta_2": DECAY, "epsilon": NON_NEGATIVE}
@@ -153,7 +168,7 @@ class Adam(Optimizer):
           <https://arxiv.org/abs/1904.09237>
     """
 
-    rule = Rule(adam, _slots, rowwise=True, drift=_DRIFT)
+    rule = Rule(adam, moment_slots, rowwise=True, drift=_DRIFT)
     ranges = {**MOMENT_RANGES, "amsgrad": FLAG, "nesterov": FLAG, "epsilon_after_correction": FLAG}
 
     def __init__(
@@ -199,9 +214,9 @@ class AdamW(Optimizer):
 
     Other libraries:
         It has the arguments and the update of `keras.optimizers.AdamW`. For the AdamW of torch or
-        optax, pass `epsilon=1e-8`, `epsilon_after_correction=True` and their `weight_decay`. TensorFlow
-        Addons did not multiply the decay by the learning rate, so divide its value by the learning
-        rate.
+        optax, pass `epsilon=1e-8`, `epsilon_after_correction=True` and their `weight_decay`. For
+        that of TensorFlow Addons, pass `weight_decay_mode="independent"` and
+        `unlisted_rows="skip_decay"`; it took `weight_decay` as its first argument.
 
     Example:
         ```python
@@ -321,5 +336,5 @@ class RowWiseAdam(Adam):
           <https://arxiv.org/abs/1412.6980>
     """
 
-    rule = Rule(adam, lambda h, shape: _slots(h, shape[:1]), rowwise=True, drift=_DRIFT)
+    rule = Rule(adam, lambda h, shape: moment_slots(h, shape[:1]), rowwise=True, drift=_DRIFT)
     defaults = {"lazy": True}

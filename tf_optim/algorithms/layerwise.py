@@ -18,6 +18,8 @@ from .sgd import momentum
 def lamb(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m, v = moments(g, s, h)
     u = direction(m, v, h) + h.weight_decay * w
+    if not h.trust_ratio:
+        return w - h.lr * u, {"momentum": m, "velocity": v}
     size, length = norm(w), norm(u)
     trust = tf.where((size > 0) & (length > 0), size / length, 1.0)
     return w - (h.lr * trust) * u, {"momentum": m, "velocity": v}
@@ -43,7 +45,7 @@ class Lamb(Optimizer):
         v = beta_2 * v + (1 - beta_2) * g**2
         m_hat, v_hat = m / (1 - beta_1**t), v / (1 - beta_2**t)
         u = m_hat / (sqrt(v_hat) + epsilon) + weight_decay * w
-        trust = norm(w) / norm(u) if norm(w) > 0 and norm(u) > 0 else 1
+        trust = norm(w) / norm(u) if trust_ratio and norm(w) > 0 and norm(u) > 0 else 1
         w = w - lr * trust * u
         ```
 
@@ -53,7 +55,9 @@ class Lamb(Optimizer):
 
     Other libraries:
         It follows optax's `lamb`, with the weight decay inside the trust ratio. It is not a drop-in for
-        `keras.optimizers.Lamb`, which decays the weights separately.
+        `keras.optimizers.Lamb`, which decays the weights separately. It is the `LAMB` of TensorFlow
+        Addons, where `exclude_from_weight_decay` also turns the trust ratio off; here a group does
+        both, with `"weight_decay": 0.0` and `"trust_ratio": False`.
 
     Example:
         ```python
@@ -62,13 +66,17 @@ class Lamb(Optimizer):
         model.fit(x, y)
         ```
 
+    Args:
+        trust_ratio: Whether to scale the step to the variable's norm. Without that, it is AdamW's
+            step. Turn it off in a group, for biases and normalization layers.
+
     References:
         - You et al., 2020, "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes".
           <https://arxiv.org/abs/1904.00962>
     """
 
     rule = Rule(lamb, keeps("momentum", "velocity"), rowwise=False, decays_inside=True)
-    ranges = MOMENT_RANGES
+    ranges = {**MOMENT_RANGES, "trust_ratio": FLAG}
 
     def __init__(
         self,
@@ -76,9 +84,18 @@ class Lamb(Optimizer):
         beta_1: Rate = 0.9,
         beta_2: Rate = 0.999,
         epsilon: Rate = 1e-6,
+        *,
+        trust_ratio: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        super().__init__(
+            learning_rate,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            trust_ratio=trust_ratio,
+            **kwargs,
+        )
 
 
 @register("newer")

@@ -14,24 +14,25 @@ from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 from .adagrad import accumulator
 
 
-def _proximal_step(w: Tensor, g: Tensor, rate: Tensor, h: Settings) -> Tensor:
-    p = w - rate * g
+def penalized(p: Tensor, rate: Tensor, h: Settings) -> Tensor:
+    """Applies the L1 and L2 penalties to the weights `p`, which a step of size `rate` has left."""
     shrunk = tf.maximum(tf.abs(p) - rate * h.l1_regularization_strength, 0.0)
     return tf.sign(p) * shrunk / (1 + rate * h.l2_regularization_strength)
 
 
 @elementwise
 def proximal_gradient_descent(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    return _proximal_step(w, g, h.lr, h), {}
+    return penalized(w - h.lr * g, h.lr, h), {}
 
 
 @elementwise
 def proximal_adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     a = s["accumulator"] + g * g
-    return _proximal_step(w, g, tf.math.divide_no_nan(h.lr, tf.sqrt(a)), h), {"accumulator": a}
+    rate = tf.math.divide_no_nan(h.lr, tf.sqrt(a))
+    return penalized(w - rate * g, rate, h), {"accumulator": a}
 
 
-_PENALTIES = {"l1_regularization_strength": NON_NEGATIVE, "l2_regularization_strength": NON_NEGATIVE}
+PENALTIES = {"l1_regularization_strength": NON_NEGATIVE, "l2_regularization_strength": NON_NEGATIVE}
 
 
 @register("classic")
@@ -69,7 +70,7 @@ class ProximalGradientDescent(Optimizer):
     """
 
     rule = Rule(proximal_gradient_descent, keeps(), steps=False, rowwise=True)
-    ranges = _PENALTIES
+    ranges = PENALTIES
     defaults = {"lazy": True}
 
     def __init__(
@@ -128,7 +129,7 @@ class ProximalAdagrad(Optimizer):
     """
 
     rule = Rule(proximal_adagrad, accumulator, steps=False, rowwise=True)
-    ranges = {"initial_accumulator_value": static(NON_NEGATIVE), **_PENALTIES}
+    ranges = {"initial_accumulator_value": static(NON_NEGATIVE), **PENALTIES}
     defaults = {"lazy": True}
 
     def __init__(

@@ -6,26 +6,36 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..arguments import FLAG, Number
 from ..optimizer import Optimizer
 from ..rates import Rate
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
-from .adam import MOMENT_RANGES, moments
+from ..rule import Result, Rule, Settings, State, Tensor, elementwise
+from .adam import MOMENT_RANGES, moment_slots, moments, raw_epsilon, with_amsgrad
+
+# The rectifier is the root of a negative number where rho is between 2 and 4.
+THRESHOLD = Number(4.0, constant=True)
 
 
-def _rectifier(h: Settings) -> State:
-    """The factor on the adaptive step, or 0 while there is none."""
+def rectifier(h: Settings) -> State:
+    """Returns the factor on the adaptive step, or 0 while there is none."""
     limit = 2 / h.beta_2.rest - 1
     rho = limit - 2 * h.t * (h.beta_2.gain - 1)
     r = tf.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
-    return {"rectifier": tf.where(rho > 5, r, 0.0)}
+    return {"rectifier": tf.where(rho > h.rectify_threshold, r, 0.0)}
+
+
+def rectified_step(m: Tensor, v: Tensor, epsilon: Tensor, h: Settings) -> Tensor:
+    """Returns Adam's step times the rectifier, or a momentum step while the rectifier is 0."""
+    adaptive = h.rectifier * h.beta_2.root / (tf.sqrt(v) + epsilon)
+    return (h.lr * h.beta_1.gain) * m * tf.where(h.rectifier > 0, adaptive, 1.0)
 
 
 @elementwise
 def radam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m, v = moments(g, s, h)
-    adaptive = h.rectifier * h.beta_2.root / (tf.sqrt(v) + h.epsilon)
-    return w - (h.lr * h.beta_1.gain) * m * tf.where(h.rectifier > 0, adaptive, 1.0), {"momentum": m, "velocity": v}
+    v, state = with_amsgrad(m, v, s)
+    return w - rectified_step(m, v, raw_epsilon(h), h), state
 
 
 @register("newer")
@@ -39,12 +49,15 @@ class RAdam(Optimizer):
         ```python
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * g**2
+        v_max = maximum(v_max, v) if amsgrad else v
         limit = 2 / (1 - beta_2) - 1
         rho = limit - 2 * t * beta_2**t / (1 - beta_2**t)
         u = m / (1 - beta_1**t)
-        if rho > 5:
+        if rho > rectify_threshold:
             r = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
-            u = u * r * sqrt(1 - beta_2**t) / (sqrt(v) + epsilon)
+            c = sqrt(1 - beta_2**t)
+            e = epsilon * c if epsilon_after_correction else epsilon
+            u = u * r * c / (sqrt(v_max) + e)
         w = w - lr * u
         ```
 
@@ -53,8 +66,9 @@ class RAdam(Optimizer):
         few times `1 / (1 - beta_2)` steps, so lower `beta_2` for a short run.
 
     Other libraries:
-        It follows `torch.optim.RAdam`, whose weight decay is `weight_decay_mode="l2"` by default. It
-        takes the place of TensorFlow Addons' `RectifiedAdam`. Keras has none.
+        It follows `torch.optim.RAdam`, whose weight decay is `weight_decay_mode="l2"` by default.
+        For the `RectifiedAdam` of TensorFlow Addons, pass `epsilon=1e-7`,
+        `epsilon_after_correction=True` and `unlisted_rows="skip_weights"`. Keras has none.
 
     Example:
         ```python
@@ -63,13 +77,22 @@ class RAdam(Optimizer):
         model.fit(x, y)
         ```
 
+    Args:
+        epsilon_after_correction: Whether `epsilon` is added after the bias correction of the
+            second moment, as in TensorFlow Addons, or before it, as in torch.
+
     References:
         - Liu et al., 2020, "On the Variance of the Adaptive Learning Rate and Beyond".
           <https://arxiv.org/abs/1908.03265>
     """
 
-    rule = Rule(radam, keeps("momentum", "velocity"), _rectifier, rowwise=True)
-    ranges = MOMENT_RANGES
+    rule = Rule(radam, moment_slots, rectifier, rowwise=True)
+    ranges = {
+        **MOMENT_RANGES,
+        "amsgrad": FLAG,
+        "epsilon_after_correction": FLAG,
+        "rectify_threshold": THRESHOLD,
+    }
 
     def __init__(
         self,
@@ -77,6 +100,19 @@ class RAdam(Optimizer):
         beta_1: Rate = 0.9,
         beta_2: Rate = 0.999,
         epsilon: Rate = 1e-8,
+        *,
+        amsgrad: bool = False,
+        epsilon_after_correction: bool = False,
+        rectify_threshold: float = 5.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        super().__init__(
+            learning_rate,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            amsgrad=amsgrad,
+            epsilon_after_correction=epsilon_after_correction,
+            rectify_threshold=rectify_threshold,
+            **kwargs,
+        )

@@ -75,7 +75,8 @@ class SGD(Optimizer):
     Other libraries:
         It has the arguments and the update of `keras.optimizers.SGD`. That is also Caffe2's. For the
         SGD of torch, optax and MindSpore, use `Momentum`, which differs when the learning rate changes.
-        `create_optimizer(model, "sgd")` returns a `Momentum`.
+        `create_optimizer(model, "sgd")` returns a `Momentum`. For the `SGDW` of TensorFlow Addons,
+        pass `weight_decay_mode="independent"` and `lazy=True`.
 
     Example:
         ```python

@@ -6,20 +6,43 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..arguments import FLAG, NON_NEGATIVE, Choice, static
 from ..optimizer import Optimizer
 from ..rates import Rate
 from ..registry import register
-from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
-from .adam import MOMENT_RANGES, direction
-
-START = 1e-6
+from ..rule import ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
+from .adam import MOMENT_RANGES, direction, raw_epsilon, step_size
+from .proximal import PENALTIES, penalized
 
 
 @elementwise
 def yogi(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m = h.beta_1.average(s["momentum"], g)
-    v = s["velocity"] - h.beta_2.rest * tf.sign(s["velocity"] - g * g) * (g * g)
-    return w - h.lr * direction(m, v, h), {"momentum": m, "velocity": v}
+    excess = s["velocity"] - g * g
+    sign = tf.sign(excess) if h.activation == "sign" else tf.tanh(10 * excess)
+    v = s["velocity"] - h.beta_2.rest * sign * (g * g)
+    state = {"momentum": m, "velocity": v}
+    if h.epsilon_after_correction and not h.has_penalty:
+        # The same step as below, but rounded as the other rules that follow optax round it.
+        return w - h.lr * direction(m, v, h), state
+    rate = step_size(h) / (tf.sqrt(v) + raw_epsilon(h))
+    w = w - rate * m
+    if h.has_penalty:
+        w = penalized(w, rate, h)
+    return w, state
+
+
+def _slots(h: Settings, shape: Shape) -> list[Slot]:
+    return [Slot("momentum", h.initial_momentum), Slot("velocity", h.initial_accumulator_value)]
+
+
+def _has_penalty(h: Settings) -> bool:
+    return bool(h.l1_regularization_strength or h.l2_regularization_strength)
+
+
+def _specialize(h: Settings, info: ParameterInfo) -> dict[str, bool]:
+    """Leaves the proximal step out of the kernel where it would change nothing."""
+    return {"has_penalty": _has_penalty(h)}
 
 
 @register("newer")
@@ -31,12 +54,17 @@ class Yogi(Optimizer):
 
     Update rule:
         ```python
-        # m starts at 1e-6
-        # v starts at 1e-6
+        # m starts at initial_momentum
+        # v starts at initial_accumulator_value
         m = beta_1 * m + (1 - beta_1) * g
-        v = v - (1 - beta_2) * sign(v - g**2) * g**2
-        m_hat, v_hat = m / (1 - beta_1**t), v / (1 - beta_2**t)
-        w = w - lr * m_hat / (sqrt(v_hat) + epsilon)
+        s = sign(v - g**2) if activation == "sign" else tanh(10 * (v - g**2))
+        v = v - (1 - beta_2) * s * g**2
+        c = sqrt(1 - beta_2**t)
+        e = epsilon * c if epsilon_after_correction else epsilon
+        size = lr * c / (1 - beta_1**t) / (sqrt(v) + e)
+        p = w - size * m
+        p = sign(p) * maximum(abs(p) - size * l1_regularization_strength, 0)
+        w = p / (1 + size * l2_regularization_strength)
         ```
 
     Where to start:
@@ -44,8 +72,9 @@ class Yogi(Optimizer):
         the paper, so do not copy Adam's values.
 
     Other libraries:
-        It follows optax's `yogi`, and takes the place of TensorFlow Addons' class. Keras and
-        `torch.optim` have none.
+        It follows optax's `yogi`. For the class of TensorFlow Addons, pass
+        `epsilon_after_correction=False`, `initial_momentum=0.0` and `unlisted_rows="skip_weights"`.
+        Keras and `torch.optim` have none.
 
     Example:
         ```python
@@ -57,14 +86,27 @@ class Yogi(Optimizer):
     Args:
         beta_2: How slowly the second moment changes: it moves by `1 - beta_2` times the squared
             gradient.
+        epsilon_after_correction: Whether `epsilon` is added after the bias correction of the
+            second moment, as in optax, or before it, as in TensorFlow Addons.
+        initial_momentum: The value that the first moment starts from.
+        initial_accumulator_value: The value that the second moment starts from.
+        activation: The function that tells whether the second moment rises or falls. `"tanh"` is
+            a smooth form of `"sign"`.
 
     References:
         - Zaheer, Reddi, Sachan, Kale and Kumar, 2018, "Adaptive Methods for Nonconvex Optimization",
           NeurIPS.
     """
 
-    rule = Rule(yogi, lambda h, shape: [Slot("momentum", START), Slot("velocity", START)], rowwise=True)
-    ranges = MOMENT_RANGES
+    rule = Rule(yogi, _slots, specialize=_specialize, rowwise=True)
+    ranges = {
+        **MOMENT_RANGES,
+        "epsilon_after_correction": FLAG,
+        "initial_momentum": static(NON_NEGATIVE),
+        "initial_accumulator_value": static(NON_NEGATIVE),
+        **PENALTIES,
+        "activation": Choice(("sign", "tanh")),
+    }
 
     def __init__(
         self,
@@ -72,6 +114,33 @@ class Yogi(Optimizer):
         beta_1: Rate = 0.9,
         beta_2: Rate = 0.999,
         epsilon: Rate = 1e-3,
+        *,
+        epsilon_after_correction: bool = True,
+        initial_momentum: float = 1e-6,
+        initial_accumulator_value: float = 1e-6,
+        l1_regularization_strength: Rate = 0.0,
+        l2_regularization_strength: Rate = 0.0,
+        activation: str = "sign",
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        super().__init__(
+            learning_rate,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            epsilon_after_correction=epsilon_after_correction,
+            initial_momentum=initial_momentum,
+            initial_accumulator_value=initial_accumulator_value,
+            l1_regularization_strength=l1_regularization_strength,
+            l2_regularization_strength=l2_regularization_strength,
+            activation=activation,
+            **kwargs,
+        )
+
+    def check_settings(self, h: Settings) -> None:
+        super().check_settings(h)
+        if h.cautious and _has_penalty(h):
+            raise ValueError(
+                "Yogi cannot be `cautious` with an L1 or L2 penalty: its update is then not a step "
+                "that could be masked."
+            )
