@@ -223,3 +223,87 @@ def test_a_reloaded_model_trains_on_with_what_was_read(name, filtered, tmp_path)
     assert choices(loaded.optimizer) == choices(model.optimizer)
     assert_same(*(train(each.optimizer, each.trainable_variables, grads[2:]) for each in (loaded, model)))
     assert_same(values(loaded.weights), values(model.weights))
+
+
+def counted(ids):
+    return ops.cumsum(ops.ones_like(ids), axis=1) - 1
+
+
+class TokensAndPositions(layers.Layer):
+    """As in Keras's tutorials: neither table has a name."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.count, self.tokens, self.places = count, layers.Embedding(9, 4), layers.Embedding(9, 4)
+
+    def call(self, ids):
+        return self.tokens(ids) + self.places(self.count(ids))
+
+
+class Staff(keras.Model):
+    def __init__(self, traceable=True):
+        super().__init__()
+        self.traceable, self.job = traceable, layers.Embedding(9, 4, name="job_position")
+        self.wpe = layers.Embedding(9, 4, name="wpe")
+
+    def build(self, shape):
+        self.job.build(shape), self.wpe.build(shape)
+
+    def call(self, ids):
+        if not self.traceable:
+            ids.numpy()
+        return self.job(ids) + self.wpe(ops.arange(ops.shape(ids)[1]))
+
+
+def functional(tables):
+    ids = keras.Input((5,), dtype="int32")
+    return keras.Model(ids, tables(ids))
+
+
+def job_and(places):
+    return lambda ids: layers.Embedding(9, 4, name="job_position")(ids) + layers.Embedding(9, 4)(places(ids))
+
+
+def called(model):
+    model(np.ones((2, 5), "int32"))
+    return model
+
+
+def hashed_job(ids):
+    return layers.Embedding(9, 4, name="job_position")(layers.Hashing(9)(ids))
+
+
+def raw_job(ids):
+    layer = Custom((9, 4), lambda x, w: tf.gather(w, tf.cast(x, tf.int32)))
+    layer.name = "job_position"
+    return layer(ids)
+
+
+FEATURE, BOTH = ["embedding"], ["embedding", "position"]
+LOOKUPS = {
+    "sequential": (lambda: keras.Sequential([keras.Input((5,)), layers.Embedding(9, 4, name="job_position")]), FEATURE),
+    "hashed": (lambda: functional(hashed_job), FEATURE),
+    "sliced": (lambda: functional(lambda ids: layers.Embedding(9, 4, name="position")(ids[:, 0])), FEATURE),
+    "custom layer": (lambda: functional(raw_job), FEATURE),
+    "operations": (lambda: functional(job_and(counted)), BOTH),
+    "lambda": (lambda: functional(job_and(layers.Lambda(counted, output_shape=(5,)))), BOTH),
+    "nested": (lambda: functional(functional(job_and(counted))), BOTH),
+    "range": (lambda: functional(TokensAndPositions(lambda ids: ops.arange(ops.shape(ids)[1]))), BOTH),
+    "mask": (lambda: functional(TokensAndPositions(lambda ids: ops.cumsum(ops.cast(ids != 0, "int32"), 1))), BOTH),
+    "subclassed": (lambda: called(Staff()), BOTH),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("case", LOOKUPS)
+def test_a_table_s_kind_goes_by_where_its_ids_come_from(case):
+    make, expected = LOOKUPS[case]
+    plan = tf_optim.create_optimizer(make(), "adamw", weight_decay=0.1).plan()
+    got = sorted((line["kind"], line["weight_decay"], "job_position" in line["path"]) for line in plan)
+    assert [line[:2] for line in got] == [(kind, 0.1 if kind == "embedding" else 0) for kind in expected]
+    assert ("position", 0, True) not in got
+
+
+def test_a_guess_from_a_table_s_name_comes_with_its_cause():
+    with pytest.warns(UserWarning, match=r"job_position/embeddings is taken for a position .*AttributeError.*numpy"):
+        tf_optim.create_optimizer(called(Staff(traceable=False)), "adamw").plan()

@@ -230,6 +230,7 @@ def test_shared_towers_count_once():
     ],
     ids=["compared", "dropped", "uncalled", "untraceable"],
 )
+@pytest.mark.filterwarnings("ignore:The depths .* are guessed")
 def test_a_frozen_teacher_does_not_count(call):
     student, teacher = (chain(*(layers.Dense(4) for _ in range(3))) for _ in range(2))
     teacher.trainable = False
@@ -240,7 +241,27 @@ def test_a_frozen_teacher_does_not_count(call):
 def test_the_two_networks_of_a_model_without_call_are_read_in_the_order_of_their_creation():
     model = keras.Model()
     model.encoder, model.decoder = (chain(layers.Dense(4), layers.Dense(4)) for _ in range(2))
-    assert depths(model, [*model.encoder.layers, *model.decoder.layers]) == [3, 2, 1, 0]
+    with pytest.warns(UserWarning, match="are guessed .* does not know the shapes of its inputs"):
+        assert depths(model, [*model.encoder.layers, *model.decoder.layers]) == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("options", [{"layer_decay": 0.5}, {"opt": "muon"}], ids=str)
+def test_a_trace_that_fails_gives_a_warning_with_its_cause(options):
+    class Eager(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = layers.Dense(4), layers.Dense(4)
+
+        def build(self, shape):
+            self.first.build(shape), self.last.build(shape)
+
+        def call(self, x):
+            return self.last(self.first(x.numpy()))
+
+    model = Eager()
+    model(tf.ones((2, 4)))
+    with pytest.warns(UserWarning, match="output layer of Eager are guessed .*AttributeError: .* attribute 'numpy'"):
+        tf_optim.create_optimizer(model, **options).plan()
 
 
 def test_a_model_s_own_variables_go_by_their_use():

@@ -12,7 +12,7 @@ from ..parameter_info import BIAS, EMBEDDING, HEAD, KERNEL, POSITION
 from .blocks import CONVOLUTIONS, Block, attends, find_blocks, layer_letter, residual_blocks
 from .graph import Graph, Node, consumers_of, downstream, upstream
 from .layers import LayerTree
-from .tracing import trace
+from .tracing import Trace, trace
 from .variables import key
 
 
@@ -115,7 +115,8 @@ def _last_parts(graph: Graph, tree: LayerTree) -> list[LayerTree]:
 
 def _returned_matrices(graph: Graph, tree: LayerTree) -> set[int]:
     """Those from which the data goes to the layer's outputs without meeting other data, or a normalization."""
-    if not (traced := trace(tree.layer)):
+    traced = trace(tree)
+    if not isinstance(traced, Trace):
         return set()
     used = {use.operation: use.weight.key for use in traced.uses if graph.layouts[use.weight.key].kind != BIAS}
     found = set()

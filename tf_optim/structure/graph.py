@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +14,9 @@ import keras
 import tensorflow as tf
 
 from ..parameter_info import HEAD
-from .layers import LayerTree, creation_order
+from .layers import LayerTree, calls_of, creation_order
 from .names import Layout
-from .tracing import Trace, trace
+from .tracing import Failure, Trace, trace
 from .variables import key
 
 
@@ -97,8 +98,20 @@ class Graph:
             return self._functional(layer, [sources] * len(layer.inputs))
         # A trace takes far longer than anything else here, and a stack of transformer blocks needs none.
         blocks = all(child.is_norm or child.is_transformer_block for child in tree.children)
-        traced = None if blocks and not tree.own else trace(layer)
-        return (traced and self._traced(tree, traced, sources)) or self._in_creation_order(tree, sources)
+        if blocks and not tree.own:
+            return self._in_creation_order(tree, sources)
+        traced = trace(tree)
+        if isinstance(traced, Trace) and (outputs := self._traced(tree, traced, sources)):
+            return outputs
+        if len(tree.children) > 1:
+            cause = traced.cause if isinstance(traced, Failure) else "it shows no separate layers, as a loop may"
+            warnings.warn(
+                f"The depths and the output layer of {type(layer).__name__} are guessed from the order in which its "
+                f"layers were built, because its trace failed: {cause.rstrip('.')}. Check `optimizer.summary()`, and "
+                "correct them with `blocks`, or with a group's `depth` or `kind`.",
+                stacklevel=2,
+            )
+        return self._in_creation_order(tree, sources)
 
     def _chain(self, trees: Sequence[LayerTree], sources: list[Node]) -> list[Node]:
         for tree in trees:
@@ -117,8 +130,7 @@ class Graph:
     def _functional(self, model: Any, inputs: Sequence[list[Node]]) -> list[Node]:
         """Returns a node for each of the model's outputs."""
         made = {id(x): [self._add("input", sources)] for x, sources in zip(model.inputs, inputs, strict=True)}
-        calls = model._nodes_by_depth  # only a config shows them too, and KerasHub's models have other configs
-        for call in (call for depth in sorted(calls, reverse=True) for call in calls[depth] if call.input_tensors):
+        for call in calls_of(model):
             layer, tree = call.operation, self.model.known.get(id(call.operation))
             if not all(id(x) in made for x in call.input_tensors):  # it comes before the model's inputs
                 continue

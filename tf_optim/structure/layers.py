@@ -39,6 +39,12 @@ def all_layers(layer: Any) -> list[Any]:
     return layers
 
 
+def calls_of(model: Any) -> list[Any]:
+    """Returns a functional model's calls of layers and operations, in an order in which they could run."""
+    by_depth = model._nodes_by_depth  # only a config shows them too, and KerasHub's models have other configs
+    return [call for depth in sorted(by_depth, reverse=True) for call in by_depth[depth] if call.input_tensors]
+
+
 class LayerTree:
     """A layer and the layers with weights inside it. A layer that several others hold has one tree."""
 
@@ -46,6 +52,7 @@ class LayerTree:
         self.layer, self.variables = layer, weights_of(layer)
         self.known = {} if known is None else known  # all trees of the model, by their layer's id
         self.known[id(layer)] = self
+        self.traced: Any = None  # what `tracing.trace` has found
         inner = [self.known.get(id(x)) or LayerTree(x, self.known) for x in sublayers(layer)]
         # One that is still being read is a layer further out, which this one refers back to.
         self.children: list[LayerTree] = [child for child in inner if child.variables and hasattr(child, "own")]

@@ -10,7 +10,7 @@ from keras import layers
 from ..parameter_info import BIAS, EMBEDDING, HEAD, INPUT, KERNEL, NORM, OUTPUT, POSITION, STACKED, Shape, outputs_last
 from .layers import LayerTree
 from .names import Layout, Names, guess
-from .tracing import Use, trace
+from .tracing import LOOKUPS, Trace, Use, trace
 from .variables import key, path_of, shape_of
 
 DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
@@ -86,8 +86,8 @@ def _kernel(axes: str, rank: int) -> Layout | None:
 
 
 def _by_trace(tree: LayerTree, variables: list[Any]) -> list[Layout]:
-    traced = trace(tree.layer) if any(x.trainable for x in variables) or not tree.trainable else None
-    first = {use.weight.key: use for use in reversed(traced.uses)} if traced else {}
+    traced = trace(tree) if any(x.trainable for x in variables) or not tree.trainable else None
+    first = {use.weight.key: use for use in reversed(traced.uses)} if isinstance(traced, Trace) else {}
     layouts = []
     for variable in variables:
         path, shape, use = path_of(variable), shape_of(variable), first.get(key(variable))
@@ -97,7 +97,7 @@ def _by_trace(tree: LayerTree, variables: list[Any]) -> list[Layout]:
 
 def _by_use(use: Use, names: Names, shape: Shape) -> Layout | None:
     operation, usual = use.operation.type, outputs_last(len(shape))
-    if operation in ("ResourceGather", "GatherV2") and len(shape) == 2:
+    if operation in LOOKUPS and len(shape) == 2:
         return Layout(POSITION if names.position or "pos" in names.own else EMBEDDING, usual)
     if "kernel" not in names.own:
         if operation in ("ConcatV2", "Tile", "BroadcastTo"):

@@ -9,6 +9,7 @@ from .depth import Depths, read_depths
 from .graph import Graph
 from .layers import LayerTree
 from .layouts import read_layouts
+from .lookups import read_lookups
 from .names import Layout, guess
 from .variables import key, path_of, shape_of
 
@@ -25,6 +26,7 @@ class ModelStructure(NamedTuple):
         """Depths need the model's graph, and a subclassed model shows that only in a trace."""
         tree = LayerTree(model)
         layouts = read_layouts(tree)
+        layouts.update(read_lookups(tree, layouts))
         depths = read_depths(Graph(tree, layouts)) if with_depths and tree.variables else Depths({}, set())
         tree.known.clear()  # a cycle, through which the model would outlive its last user
         return cls(tree.variables, layouts, depths)

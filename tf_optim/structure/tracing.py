@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -14,11 +16,12 @@ import tensorflow as tf
 
 from ..parameter_info import Shape
 from ..scopes import detached
-from .layers import all_layers, handles
+from .layers import LayerTree, all_layers, handles
 from .variables import key, shape_of, weights_of
 
 _STOP_GRADIENTS = ("StopGradient", "ZerosLike", "OnesLike")
-_USE_WITHOUT_DATA = ("ResourceGather", "GatherV2", "Tile", "BroadcastTo")
+LOOKUPS = ("ResourceGather", "GatherV2")
+_USE_WITHOUT_DATA = (*LOOKUPS, "Tile", "BroadcastTo")
 Axes = tuple[tuple[int, ...], ...]  # for each axis of a tensor, the variable's axes that it runs over
 
 
@@ -44,15 +47,54 @@ class Trace(NamedTuple):
     sources: dict[tf.Operation, list[tf.Operation]]  # for each operation on data, those that its gradient reaches
 
 
-def trace(layer: Any) -> Trace | None:
-    """None if the layer does not know its inputs' shapes, or cannot be traced from them."""
-    config = layer.get_build_config() if isinstance(layer, keras.Layer) else None
-    if not config or not (shapes := config.get("shapes_dict") or {"": config.get("input_shape")}):
-        return None
+class Failure(NamedTuple):
+    """Why a layer could not be traced."""
+
+    cause: str
+
+
+def trace(tree: LayerTree) -> Trace | Failure:
+    """Traces a layer from the shapes that it was built with, once for all who ask."""
+    if tree.traced is None:
+        tree.traced = _trace_from_shapes(tree.layer)
+    result: Trace | Failure = tree.traced
+    return result
+
+
+def _trace_from_shapes(layer: Any) -> Trace | Failure:
+    config = (layer.get_build_config() if isinstance(layer, keras.Layer) else None) or {}
+    shapes = config.get("shapes_dict") or {"": config.get("input_shape")}
+    if shapes == {"": None}:
+        return Failure("it does not know the shapes of its inputs")
+    causes = []
     for dtype in (tf.float32, tf.int32):  # Keras keeps no types
-        with contextlib.suppress(Exception), _restoring(layer):  # `call` is the user's code, and may raise anything
-            return _follow(detached(_graph, layer, shapes, dtype), weights_of(layer))
-    return None
+        result = trace_graph(layer, functools.partial(_graph, layer, shapes, dtype))
+        if isinstance(result, Trace):
+            return result
+        causes.append(result.cause)
+    return Failure("; and with integer inputs, ".join(dict.fromkeys(causes)))
+
+
+def trace_graph(layer: Any, make_graph: Callable[[], Any]) -> Trace | Failure:
+    """Follows the variables of `layer` through the graph that `make_graph` traces."""
+    try:
+        with _restoring(layer):
+            return _follow(detached(make_graph), weights_of(layer))
+    except Exception as error:  # `call` is the user's code, and may raise anything
+        # Keras puts its own lines around the message, which it sets in bold.
+        bold = re.findall(r"\x1b\[1m(.*?)(?:\x1b\[0m|$)", str(error), re.MULTILINE)
+        message = bold[-1] if bold else str(error).partition("\n")[0]
+        return Failure(f"{type(error).__name__}: {message}")
+
+
+def graph_of(call: Callable[[Any], Any], specs: Any) -> Any:
+    """Returns the graph of a function of one argument, which may create no variable."""
+
+    def tensors(arguments: Any) -> list[Any]:
+        with tf.variable_creator_scope(_no_new_variables):
+            return [output for output in keras.tree.flatten(call(arguments)) if tf.is_tensor(output)]
+
+    return tf.function(tensors, autograph=False).get_concrete_function(specs).graph
 
 
 @contextlib.contextmanager
@@ -95,14 +137,11 @@ def _specs(shapes: Any, dtype: tf.DType) -> Any:
 
 
 def _graph(layer: Any, shapes: dict[str, Any], dtype: tf.DType) -> Any:
-    def call(arguments: dict[str, Any]) -> list[Any]:
+    def call(arguments: dict[str, Any]) -> Any:
         named = {name.removesuffix("_shape"): value for name, value in arguments.items()}
-        with tf.variable_creator_scope(_no_new_variables):
-            outputs = layer(*named.values()) if len(named) == 1 else layer(**named)
-        return [each for each in keras.tree.flatten(outputs) if tf.is_tensor(each)]
+        return layer(*named.values()) if len(named) == 1 else layer(**named)
 
-    specs = {name or "input": _specs(each, dtype) for name, each in shapes.items()}
-    return tf.function(call, autograph=False).get_concrete_function(specs).graph
+    return graph_of(call, {name or "input": _specs(each, dtype) for name, each in shapes.items()})
 
 
 def _follow(graph: Any, variables: list[Any]) -> Trace:
