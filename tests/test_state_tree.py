@@ -48,6 +48,48 @@ def test_the_step_at_which_a_layer_joined_reaches_a_traced_step():
     assert_same(resumed.get_weights(), unbroken.get_weights())
 
 
+def with_optimizer(optimizer):
+    model = compiled(small_model(("a", "b", "head"), "net"), optimizer)
+    optimizer.build(model.trainable_variables)
+    return model
+
+
+def two_adams():
+    members = keras.optimizers.OptimizerMap(tf_optim.Adam(0.05), {".*head/.*": tf_optim.Adam(0.2)})
+    return keras.optimizers.MultiOptimizer(members)
+
+
+NAMED = {
+    "automatic": [tf_optim.Adam] * 2,
+    "given": [lambda: tf_optim.Adam(name="old"), lambda: tf_optim.Adam(name="new")],
+    "automatic_to_given": [tf_optim.Adam, lambda: tf_optim.Adam(name="new")],
+    "our_wrapper": [lambda: tf_optim.LossScaleOptimizer(tf_optim.Adam(), 4.0, 3)] * 2,
+    "keras_s_wrapper": [lambda: keras.optimizers.LossScaleOptimizer(tf_optim.Adam(), 4.0, 3)] * 2,
+    **({"members": [two_adams] * 2} if hasattr(keras.optimizers, "MultiOptimizer") else {}),
+}
+
+
+@pytest.mark.parametrize("case", NAMED)
+def test_a_tree_loads_into_an_optimizer_of_another_name(case):
+    source, target = (with_optimizer(create()) for create in NAMED[case])
+    fit(source)
+    target.set_state_tree(source.get_state_tree("numpy_array"))
+    assert source.optimizer.name != target.optimizer.name
+    assert_same(values(target.optimizer.variables), values(source.optimizer.variables))
+    assert int(target.optimizer.iterations) == 4
+
+
+def test_another_algorithm_s_tree_is_not_loaded_and_keras_s_optimizers_are_left_alone():
+    fit(source := with_optimizer(tf_optim.Yogi()))
+    target = with_optimizer(tf_optim.Adam())
+    with pytest.warns(UserWarning, match=r"another optimizer \(yogi"):
+        target.set_state_tree(source.get_state_tree())
+    assert_same(target.get_weights(), source.get_weights())
+    fit(source := with_optimizer(keras.optimizers.Adam(name="adam")))
+    (theirs := with_optimizer(keras.optimizers.Adam(name="adam_1"))).set_state_tree(source.get_state_tree())
+    assert int(target.optimizer.iterations) == int(theirs.optimizer.iterations) == 0
+
+
 def test_an_unbuilt_optimizer_warns_that_it_has_not_taken_the_slots():
     fit(source := new_model())
     with pytest.warns(UserWarning, match=r"state for 6 variables, and only 0 .*optimizer\.build"):

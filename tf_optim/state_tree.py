@@ -1,0 +1,99 @@
+"""Lets a state tree load into an optimizer of another name.
+
+Keras matches a tree's entries by exact path and ignores the rest, without asking the optimizer. A path
+begins with the optimizer's name, which is `adam_1` for a program's second Adam. So the tree is renamed
+on its way in. A model without a tf_optim optimizer gets its tree as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from .multi_optimizer import is_multi_optimizer
+from .optimizer import Optimizer
+from .registry import REGISTRY
+from .saving.loader import warn_of_other_state
+from .saving.variables import EXTRA_STATE
+
+_KEY = "optimizer_variables"
+
+
+def _parts(optimizer: Any) -> Iterator[Any]:
+    """Yields an optimizer and those inside it."""
+    yield optimizer
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        yield from _parts(optimizer.inner_optimizer)
+    elif is_multi_optimizer(optimizer):
+        for member in optimizer.optimizers:
+            yield from _parts(member)
+
+
+def _split(name: str) -> tuple[str, int]:
+    """Returns the stem and the number of an automatic name, such as `adam_2`."""
+    numbered = re.fullmatch(r"(.*)_(\d+)", name)
+    return (numbered[1], int(numbered[2])) if numbered else (name, 0)
+
+
+def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
+    """Sorts names as Keras has given them out."""
+    found: dict[str, list[str]] = {}
+    for name in sorted(names, key=_split):
+        found.setdefault(_split(name)[0], []).append(name)
+    return found
+
+
+def _may_be_for(name: str, branch: Mapping[str, Any], optimizer: Optimizer) -> bool:
+    """Whether a branch under another name may hold this algorithm's state. A tree does not record that."""
+    named = REGISTRY.get(_split(name)[0].replace("_", "").lower())
+    return EXTRA_STATE in branch and (named is None or named.cls.rule is optimizer.rule)
+
+
+def _new_names(branches: Mapping[str, Any], parts: Sequence[Any]) -> dict[str, str]:
+    """Pairs the names of the saved optimizers with those of the optimizers that load them."""
+    new_names: dict[str, str] = {}
+    saved = _by_stem(branches)
+    for stem, names in _by_stem(part.name for part in parts).items():
+        if len(saved.get(stem, ())) == len(names):
+            new_names.update(zip(saved[stem], names, strict=True))
+
+    # Names that the user gave may differ in any way.
+    for part in parts:
+        if part.name in new_names.values() or part.name in branches:
+            continue
+        left = [name for name in branches if name not in new_names]
+        if isinstance(part, keras.optimizers.LossScaleOptimizer):
+            fitting = [name for name in left if "dynamic_scale" in branches[name]]
+        else:
+            fitting = [name for name in left if isinstance(part, Optimizer) and _may_be_for(name, branches[name], part)]
+        if len(fitting) == 1:
+            new_names[fitting[0]] = part.name
+        elif left and isinstance(part, Optimizer):
+            warn_of_other_state(", ".join(left), type(part).__name__)
+    return new_names
+
+
+def _renamed(branches: Mapping[str, Any], optimizer: Any) -> Mapping[str, Any]:
+    parts = list(_parts(optimizer))
+    nested = all(isinstance(branch, Mapping) for branch in branches.values())
+    if not (nested and any(isinstance(part, Optimizer) for part in parts)):
+        return branches
+    new_names = _new_names(branches, parts)
+    return {new_names.get(name, name): branch for name, branch in branches.items()}
+
+
+def _renaming(set_state_tree: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(set_state_tree)
+    def wrapper(self: keras.Model, state_tree: Mapping[str, Any]) -> None:
+        if _KEY in state_tree:
+            state_tree = {**state_tree, _KEY: _renamed(state_tree[_KEY], getattr(self, "optimizer", None))}
+        set_state_tree(self, state_tree)
+
+    return wrapper
+
+
+keras.Model.set_state_tree = _renaming(keras.Model.set_state_tree)
