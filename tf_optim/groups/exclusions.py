@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..structure.variables import key, path_of
+from .expressions import check, is_found, is_whole
 from .selection import Candidates, Selection
 
 
@@ -20,9 +20,7 @@ def is_named(path: str, expressions: Sequence[str]) -> bool:
         ["/".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)] if expressions else []
     )
     near = (parts[-1], "/".join(parts[-2:]))
-    return any(
-        any(re.search(x, text) for text in near) or any(re.fullmatch(x, run) for run in runs) for x in expressions
-    )
+    return any(is_found(expression, near) or is_whole(expression, runs) for expression in expressions)
 
 
 class Exclusions:
@@ -39,10 +37,7 @@ class Exclusions:
         """These exclusions and the given ones."""
         names = [var_names] if isinstance(var_names, str) else list(var_names or ())
         for name in names:
-            try:
-                re.compile(name)
-            except (re.error, TypeError, OverflowError, RecursionError) as error:
-                raise ValueError(f"`var_names` must hold regular expressions; got {name!r}: {error}.") from None
+            check(name)
         both = Exclusions([*self.names, *names], () if var_list is None else var_list)
         if patterns := both.objects.patterns:
             raise TypeError(f"`var_list` takes variables or layers; give {patterns[0]!r} in `var_names`.")
