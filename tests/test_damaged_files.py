@@ -11,7 +11,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_same, compiled, fit, make_gradients, make_variables, small_model, train, values
+from helpers import assert_same, compiled, fit, make_gradients, make_variables, named, small_model, train, values
 
 import tf_optim
 
@@ -218,3 +218,65 @@ def test_a_refused_load_leaves_the_loss_scale(tmp_path):
     with pytest.raises(ValueError, match="does not fit"):
         model.load_weights(tmp_path / "m.weights.h5")
     assert values(model.optimizer.variables[:2]) == [0, 8]
+
+
+@pytest.mark.parametrize("pattern", ["(a+)+b", "(a|a)*b", "(a|aa)+b", "(.*a){30}b", "a*" * 30 + "b", "a?" * 60 + "b"])
+def test_an_exclusion_pattern_that_backtracks_takes_no_time_and_still_matches(pattern):
+    """Python's `re` would not end in a lifetime."""
+    source = tf_optim.SGD(1.0, weight_decay=0.5)
+    source.exclude_from_weight_decay(var_names=[pattern])
+    optimizer = tf_optim.SGD.from_config(source.get_config())
+    variables = [named("a" * 200 + "/kernel", 1.0), named("a" * 200 + "b/kernel", 1.0)]
+    assert train(optimizer, variables, [[0.0, 0.0]]) == [0.5, 1]
+
+
+@pytest.mark.parametrize("pattern", ["(?=(a+)+b)", r"(a|a)*(b)\2", "(?!x)" + "a*" * 30 + "b"])
+def test_one_that_no_engine_can_bound_is_refused(pattern):
+    source = tf_optim.SGD()
+    source.exclude_from_weight_decay(var_names=["bias"])
+    config = source.get_config()
+    config["groups"]["excluded_names"] = [pattern]
+    with pytest.raises(ValueError, match="exponential time"):
+        tf_optim.SGD.from_config(config)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(r"dense_\d+/b", r"^(?!.*kernel).*", r"(?i)BIAS$", r"n{,2}el\Z", r"(.)\1", r"[*+(]?bias|.*_1[0-9]*"),
+        r"(?:.*bias.*|.*gamma.*|.*beta.*)(?=[^/]*$)",  # as `from_keras` writes it
+    ],
+)
+def test_an_ordinary_pattern_means_what_it_does_in_python(pattern):
+    paths = ["dense_11/bias", "dense/kernel", "norm/gamma"]
+    optimizer = tf_optim.SGD(1.0, weight_decay=0.5)
+    optimizer.exclude_from_weight_decay(var_names=[pattern])
+    texts = [(path, path.split("/")[1]) for path in paths]
+    found = [any(re.search(pattern, x) for x in own) or re.fullmatch(pattern, own[0].split("/")[0]) for own in texts]
+    got = train(optimizer, [named(path, 1.0) for path in paths], [[0.0] * 3])
+    assert got == [1 if excluded else 0.5 for excluded in found]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("d", -1), ("d", 0), ("d", np.nan), ("d", np.inf), ("r", np.nan), ("s_norm", -1)]
+)
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_a_damaged_estimate_of_prodigy_is_refused_by_every_route(name, value, in_a_group):
+    def new():
+        return tf_optim.SGD(groups=[{"params": "*", "optimizer": "Prodigy"}]) if in_a_group else tf_optim.Prodigy()
+
+    model, store, name = compiled(small_model(), new()), {}, f"Prodigy.{name}" if in_a_group else name
+    optimizer = model.optimizer
+    optimizer.build(model.trainable_variables)
+    optimizer.save_own_variables(store)
+    before, tree = values(optimizer.variables), model.get_state_tree("numpy_array")
+    listed = [np.array(value) if v.name == name else v.numpy() for v in optimizer.variables]
+    tree["optimizer_variables"][optimizer.name][name] = value
+    for load in (
+        lambda: optimizer.load_own_variables({**store, f"scalar.{name}": np.array(value)}),
+        lambda: optimizer.set_weights(listed),
+        lambda: model.set_state_tree(tree),
+    ):
+        assert_same(values(optimizer.variables), before)
+        with pytest.raises(ValueError, match=f"damaged: `{name}` must be"):
+            load()

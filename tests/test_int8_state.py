@@ -25,15 +25,15 @@ INT8 = {"state_dtype": "int8"}
 KERNEL, TABLE = {"dense/kernel": (6, 64)}, {"table/embeddings": (6, 64)}
 
 
-def signed(codes, scales):
-    """FlashOptim's formulas, as are the next."""
-    y = codes.reshape(-1, 32) / 127
-    return (scales.reshape(-1, 1) * y / (2 - abs(y))).reshape(codes.shape)
+def decoded(codes, scales):
+    """The format's formula, in float64."""
+    q, s = codes.reshape(-1, 32).astype(float), scales.reshape(-1, 1)
+    n = s.view(np.int32) & 127
 
+    def f(level):
+        return 2 ** (level // n) * (1 + level % n / n) - 1
 
-def mean_square(codes, scales):
-    roots = np.sqrt(-scales.reshape(-1, 1)) * (codes.reshape(-1, 32).astype(float) + 128) / 255
-    return roots.reshape(codes.shape) ** 2
+    return np.where(s > 0, s * np.sign(q) * f(abs(q)) / f(126.0), -s * f(q + 126) / f(252.0)).reshape(codes.shape)
 
 
 def distance_ratio(got, expected, start):
@@ -42,24 +42,23 @@ def distance_ratio(got, expected, start):
     )
 
 
-def test_codes_and_scales_are_flashoptim_s():
+def test_codes_and_scales_stand_for_the_values():
     optimizer, ((g,),) = tf_optim.Adam(**INT8), make_gradients(1, KERNEL)
     train(optimizer, make_variables(KERNEL), [[g]])
     m, m_scales, v, v_scales = values(slots(optimizer))
-    blocks = g.reshape(6, 2, 32)
-    largest = abs(blocks).max(-1)
-    x = (blocks / largest[..., None]).reshape(g.shape)
+    largest = abs(g.reshape(6, 2, 32)).max(-1)
     assert (m.dtype, v.dtype, m_scales.dtype) == (np.int8, np.int8, np.float32)
     np.testing.assert_allclose([m_scales, -v_scales], [0.1 * largest, 0.001 * largest**2], rtol=1e-5)
-    assert abs(m - 127 * 2 * x / (1 + abs(x))).max() < 1
-    assert abs(v + 128.0 - 255 * abs(x)).max() < 1
+    for codes, scales, exact in ((m, m_scales, 0.1 * g), (v, v_scales, 0.001 * g**2)):
+        assert (decoded(codes - 1.0, scales) < exact).all()
+        assert (decoded(codes + 1.0, scales) > exact).all()
 
 
 def test_the_next_step_reads_the_stored_values():
     optimizer, variables, steps = tf_optim.Adam(0.1, **INT8), make_variables(KERNEL), make_gradients(2, KERNEL)
     (w,), (g,) = train(optimizer, variables, steps[:1]), steps[1]
     stored = values(slots(optimizer))
-    m, v = 0.9 * signed(*stored[:2]) + 0.1 * g, 0.999 * mean_square(*stored[2:]) + 0.001 * g**2
+    m, v = 0.9 * decoded(*stored[:2]) + 0.1 * g, 0.999 * decoded(*stored[2:]) + 0.001 * g**2
     expected = w - 0.1 * (1 - 0.999**2) ** 0.5 / (1 - 0.9**2) * m / (v**0.5 + 1e-7)
     assert_close(train(optimizer, variables, steps[1:]), [expected])
 
@@ -85,7 +84,7 @@ def test_a_slow_average_does_not_stall_and_a_run_repeats():
 
     expected = (1 - 0.999**1000) * 0.999**3000 + 0.01 * (1 - 0.999**3000)
     result = run()
-    assert mean_square(*result[3:])[:, 1::2].mean() == pytest.approx(expected, rel=0.05)
+    assert decoded(*result[3:])[:, 1::2].mean() == pytest.approx(expected, rel=0.05)
     assert_same(run(), result)
 
 
@@ -94,6 +93,79 @@ def test_tiny_gradients_beside_large_ones_take_no_huge_step():
     steps = [[g * (-1) ** np.arange(64, dtype="float32")], *[[0 * g]] * 3]
     (w,) = train(tf_optim.Adam(0.1, epsilon=1e-12, **INT8), [named("w", 0 * g)], steps)
     assert abs(w).max() < 2 * 0.1 * len(steps)  # m may round up to the code 2 while √v rounds down to 1
+
+
+def repeated(steps, optimizer, w, gradient):
+    """Takes the steps in one compiled loop. `gradient` is given the step's number."""
+    optimizer.build([w])
+
+    @tf.function(jit_compile=True)
+    def run():
+        for step in tf.range(steps):
+            optimizer.apply([gradient(step)], [w])
+
+    run()
+    return w.numpy()
+
+
+FEATURES = {
+    "one 1,000 times larger": [1e3] + [1] * 31,
+    "one 10,000 times larger": [1e4] + [1] * 31,
+    "all sizes": np.logspace(0, 4, 32),
+}
+
+
+@pytest.mark.parametrize("features", FEATURES)
+@pytest.mark.parametrize(
+    "name", ["Adam", *(pytest.param(x, marks=pytest.mark.full) for x in ("Adamax", "RMSprop", "Adagrad", "Lion"))]
+)
+def test_a_regression_on_unscaled_features_ends_as_with_float32_state(name, features):
+    rng, sizes = np.random.default_rng(0), np.array(FEATURES[features])
+    x = rng.normal(size=(64, 64, 32)) * sizes
+    y = x @ (rng.normal(size=(32, 1)) / sizes[:, None])
+    batches, targets = tf.constant(x, tf.float32), tf.constant(y, tf.float32)
+
+    def final_loss(**options):
+        w, rate = named("dense/kernel", np.zeros((32, 1))), 0.3 if name == "Adagrad" else 0.01
+        optimizer = getattr(tf_optim, name)(keras.optimizers.schedules.CosineDecay(rate, 3000), **options)
+
+        def gradient(step):
+            batch = batches[step % 64]
+            return tf.matmul(batch, batch @ w - targets[step % 64], transpose_a=True) / 32
+
+        return np.mean((x @ repeated(3000, optimizer, w, gradient) - y) ** 2)
+
+    assert np.mean(y**2) > 15
+    assert final_loss(**INT8) < 2 * final_loss() + 1e-3
+
+
+@pytest.mark.parametrize("spike", [1e6, 1e9])
+@pytest.mark.parametrize(
+    "name",
+    [x if x == "Adam" else pytest.param(x, marks=pytest.mark.full) for x in NAMES if x not in ("Ftrl", "Soap")],
+)
+def test_the_neighbours_of_a_spike_move_as_with_float32_state(name, spike):
+    usual = tf.constant(np.random.default_rng(0).uniform(0.5, 2, 32), tf.float32)
+    spiked = tf.concat([[spike], usual[1:]], 0)
+
+    def moved(**options):
+        optimizer, w = make(name, 1e-3, **options), named("w", np.ones(32))
+        return 1 - repeated(2000, optimizer, w, lambda step: tf.where(step == 10, spiked, usual))[1:]
+
+    got, expected = moved(**INT8), moved()
+    assert got.mean() == pytest.approx(expected.mean(), rel=0.1)
+    np.testing.assert_allclose(got, expected, rtol=0.4)
+    assert name != "Adam" or expected == pytest.approx(2, rel=0.01)
+
+
+def test_a_nan_does_not_spread_to_other_rows_when_the_state_is_loaded():
+    optimizer, variables = tf_optim.LazyAdam(**INT8), make_variables(TABLE)
+    g = make_gradients(1, TABLE)[0][0]
+    g[0, :3] = np.nan, np.inf, -np.inf
+    train(optimizer, variables, [[slices(range(6), g)]])
+    before = values(slots(optimizer))
+    optimizer.set_weights(optimizer.get_weights())
+    assert_same(values(slots(optimizer)), before)
 
 
 def test_a_square_that_overflows_leaves_its_block_finite():

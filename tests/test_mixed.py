@@ -251,17 +251,3 @@ def test_a_later_setting_that_a_group_cannot_honour_is_refused():
     with pytest.raises(ValueError, match="averages by itself"):
         optimizer.use_ema = True
     assert not optimizer.use_ema
-
-
-def test_the_factory_warns_when_a_group_inherits_a_mode_of_decay_that_nobody_chose(recwarn):
-    def modes(**group):
-        optimizer = tf_optim.create_optimizer(
-            make_variables(TWO), "sgd", 0.1, 0.1, groups=[{"params": "table", **group}]
-        )
-        return [line["weight_decay_mode"] for line in optimizer.plan()]
-
-    assert modes(optimizer="AdamW", weight_decay_mode="decoupled") == ["l2", "decoupled"]
-    assert modes(optimizer="Adagrad") == modes(optimizer="AdamW", weight_decay=0) == ["l2", "l2"]
-    assert not [warning for warning in recwarn if warning.category is UserWarning]
-    with pytest.warns(UserWarning, match="AdamW inherits L2 weight decay from 'sgd'"):
-        assert modes(optimizer=tf_optim.AdamW) == ["l2", "l2"]

@@ -32,6 +32,9 @@ def test_arguments_keep_their_names_order_and_defaults(name, released):
     x = interface.public_objects()[name]
     now, then = interface.describe(x)["arguments"], released["arguments"]
     then = [x.replace("jit_compile=True", "jit_compile='auto'") for x in then]  # the same wherever True could train
+    if name == "create_optimizer":  # mindcv's names keep these; test_defaults.py checks that
+        mindcv_s = ("lr=0.001", "weight_decay=0.0", "momentum=0.9", "nesterov=False")
+        then = [x.partition("=")[0] + "=DEFAULT" if x in mindcv_s else x for x in then]
     assert set(then) - {"*"} <= set(now)
     assert positional(now)[: len(positional(then))] == positional(then)
     assert [new for new in now if new not in then and "=" not in new and not new.startswith("*")] == []

@@ -197,5 +197,8 @@ def test_a_variable_rate_works_with_callbacks_and_is_saved(tmp_path):
     rate.assign(1.0)
     model.optimizer.set_weights(weights)
     assert float(rate) == 0.125
-    model.optimizer.set_weights(list(weights))  # by position, which leaves the user's variable alone
-    assert float(rate) == 0.125
+    tree = model.get_state_tree("numpy_array")
+    for load in (lambda: model.optimizer.set_weights(list(weights)), lambda: model.set_state_tree(tree)):
+        rate.assign(1.0)
+        load()
+        assert float(rate) == 0.125

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import routes
+import tensorflow as tf
 from helpers import assert_close, assert_same, make_gradients, make_variables, named, slots, train, values
 from problems import length
 
@@ -129,3 +130,36 @@ def test_damaged_scales_are_refused(scales):
     with pytest.raises(ValueError, match="'momentum_block_scales', of floats in the shape"):
         optimizer.load_own_variables({**store, "0.momentum_block_scales": scales})
     assert_same(values(slots(optimizer)), before)
+
+
+def format_2_state(model):
+    """Replaces the int8 arrays in the model's state tree by seeded ones of format 2. Returns their values too."""
+    tree, rng, expected = model.get_state_tree("numpy_array"), np.random.default_rng(0), {}
+    arrays = tree["optimizer_variables"]["own"]
+    for name in [name.removesuffix("_codes") for name in arrays if name.endswith("_codes")]:
+        q = rng.integers(-127, 128, arrays[f"{name}_codes"].shape).astype(float)
+        q[..., 0], s = 127, rng.uniform(1, 2, arrays[f"{name}_block_scales"].shape)
+        signed = name.endswith("momentum")
+        arrays[f"{name}_codes"], arrays[f"{name}_block_scales"] = q.astype("int8"), np.float32(s if signed else -s)
+        expected[name] = s * q / (254 - abs(q)) if signed else s * ((q + 128) / 255) ** 2
+    return tree, expected
+
+
+@pytest.mark.parametrize("route", ["state_tree", "checkpoint_of_variables", "plain_list", "into_float32"])
+def test_int8_codes_of_format_2_load_from_containers_that_have_no_version(route, tmp_path):
+    source = halfway(adam("int8"))
+    tree, expected = format_2_state(source)
+    arrays = [tree["optimizer_variables"]["own"][v.name] for v in source.optimizer.variables]
+    target = routes.holder(adam("float32" if route == "into_float32" else "int8"), width=WIDTH)
+    target.optimizer.build(target.held)
+    if route == "state_tree":
+        target.set_state_tree(tree)
+    elif route == "checkpoint_of_variables":
+        path = tf.train.Checkpoint(state=[tf.Variable(x) for x in arrays]).write(str(tmp_path / "c"))
+        tf.train.Checkpoint(state=target.optimizer.variables).read(path)
+    else:
+        target.optimizer.set_weights(arrays)
+    for variable in target.held:
+        for slot, got in target.optimizer.get_state(variable).items():
+            exact = expected[f"{variable.path.replace('/', '_')}_{slot}"]
+            assert length([got - exact]) < (1e-6 if route == "into_float32" else 0.015) * length([exact])

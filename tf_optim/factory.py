@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,13 +12,28 @@ from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, InvalidArgumentEr
 from .optimizer import Optimizer
 from .rates import checked_rate
 from .recipes import with_numbers, without_betas
-from .registry import BUILT_IN, REGISTRY, Registration, is_built_in
+from .registry import BUILT_IN, REGISTRY, Registration, default_rate, is_built_in, starting_rate
 from .scheduled import checked_setting
 from .structure.variables import distinct, is_layer, is_variable, path_of
 
 # mindcv's "sgd" is torch's: the rate stays outside the buffer, unlike in the class SGD.
 _ALIASES = {"sgd": "momentum", "nesterov": "momentum"}
 _OWN_SPELLING = {"learning_rate": "lr", "loss_scale_factor": "loss_scale"}
+# With these classes, an argument that is left out has mindcv's default, so that its recipes carry over.
+_MINDCV_CLASSES = ("Momentum", "Adam", "AdamW", "Lion", "RMSprop", "Adagrad", "Lamb", "Nadam", "Adan")
+_MINDCV_DEFAULTS = {"lr": 1e-3, "weight_decay": 0.0, "momentum": 0.9, "nesterov": False}
+
+
+class _Omitted(enum.Enum):
+    """Marks an argument that was left out. `None` cannot: as a learning rate it is a mistake."""
+
+    DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "DEFAULT"
+
+
+DEFAULT: Any = _Omitted.DEFAULT
 
 
 def _split_params(given: Any, groups: Any) -> tuple[Any, list[Any] | None, Any]:
@@ -81,25 +96,47 @@ def _from_recipe(groups: Any, cls: Any) -> Any:
     return [plain(x) if isinstance(x, Mapping) else x for x in groups] if isinstance(groups, list | tuple) else groups
 
 
-def _warn_of_inherited_l2(opt: str, weight_decay: Any, groups: Any) -> None:
-    for group in groups if isinstance(groups, list | tuple) else ():
-        registration = _algorithm_of(group)
-        inherits = "weight_decay_mode" not in group and group.get("weight_decay", weight_decay)
-        if registration and inherits and registration.factory.get("weight_decay_mode") != "l2":
-            warnings.warn(
-                f"The group with {registration.cls.__name__} inherits L2 weight decay from {opt!r}. Give it a "
-                '`weight_decay_mode`: "decoupled" is usual for that algorithm.',
-                stacklevel=3,
-            )
+def _with_defaults(cls: Any, **arguments: Any) -> dict[str, Any]:
+    """Returns the arguments that were given, and the defaults that the class would not supply."""
+    is_mindcv_s = is_built_in(cls) and cls.__name__ in _MINDCV_CLASSES
+    defaults = _MINDCV_DEFAULTS if is_mindcv_s else {"lr": default_rate(cls)}
+    given = {name: with_numbers(value) for name, value in arguments.items() if value is not DEFAULT}
+    return {**defaults, **given}
+
+
+def _at_their_own_rates(groups: Any, rate: Any) -> Any:
+    """For a call without `lr`: starts each group that names a class, and no rate, at that class's usual rate."""
+
+    def with_scale(group: Any) -> Any:
+        own = _algorithm_of(group) if isinstance(group, Mapping) else None
+        if own is None or "lr" in group or "lr_scale" in group:
+            return group
+        return {**group, "lr_scale": starting_rate(own.cls) / rate}
+
+    if callable(rate) or not rate or not isinstance(groups, list):
+        return groups
+    return [with_scale(group) for group in groups]
+
+
+def _momentum_arguments(name: str, cls: Any, recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks `momentum` and `nesterov`, and returns those that the class has."""
+    arguments = {}
+    if "momentum" in recipe:
+        arguments["momentum"] = _as_given("momentum", FRACTION, recipe["momentum"])
+    if "nesterov" in recipe:
+        arguments["nesterov"] = FLAG.check("nesterov", recipe["nesterov"]) or name == "nesterov"
+    if name == "sgd" and recipe["nesterov"] and not recipe["momentum"]:
+        raise ValueError("`nesterov=True` needs a `momentum` above 0.")
+    return {key: value for key, value in arguments.items() if key in cls.ranges}
 
 
 def create_optimizer(
     model_or_params: Any,
     opt: str = "adam",
-    lr: Any = 1e-3,
-    weight_decay: Any = 0.0,
-    momentum: Any = 0.9,
-    nesterov: bool = False,
+    lr: Any = DEFAULT,
+    weight_decay: Any = DEFAULT,
+    momentum: Any = DEFAULT,
+    nesterov: bool = DEFAULT,
     filter_bias_and_bn: bool = True,
     loss_scale: float = 1.0,
     *,
@@ -119,19 +156,20 @@ def create_optimizer(
 
     The names sgd, momentum, nesterov, adam, adamw, lion, rmsprop, adagrad and lamb give the results of mindcv's
     `create_optimizer`, which are not always those of the Keras class of the same name. For example, "adam" has L2
-    weight decay. The manual's page on parameter groups lists the differences.
+    weight decay. The manual's page on parameter groups lists the differences. With these names, nadam and adan, an
+    argument that is left out has mindcv's default. With any other name it has the class's.
 
     Args:
         model_or_params: A model or layer, which may be built or unfrozen later. Or a list of variables or of groups;
             then no other variable may be trained.
         opt: A name from `list_optimizers()` in any letter case, or `"nesterov"`. Defaults to `"adam"`.
         lr: The learning rate: a number, a schedule, a callable, or a list with one rate for each step. A dict describes
-            a schedule, by the keywords of `schedules.create_schedule` or in Keras's serialized form. Defaults to
-            `0.001`.
+            a schedule, by the keywords of `schedules.create_schedule` or in Keras's serialized form. mindcv's default
+            is `0.001`.
         weight_decay: A number, or a schedule in any of these forms but the list. The decay is L2 or decoupled, as is
-            usual for `opt`, unless you pass `weight_decay_mode`. Defaults to `0.0`.
-        momentum: A number or a schedule. Algorithms without a `momentum` ignore it. Defaults to `0.9`.
-        nesterov: Whether to use Nesterov momentum. Algorithms without it ignore this. Defaults to `False`.
+            usual for `opt`, unless you pass `weight_decay_mode`. mindcv's default is `0.0`.
+        momentum: A number or a schedule. Algorithms without a `momentum` ignore it. mindcv's default is `0.9`.
+        nesterov: Whether to use Nesterov momentum. Algorithms without it ignore this. mindcv's default is `False`.
         filter_bias_and_bn: Whether biases, normalization layers, position tables, class tokens and other variables of
             rank 0 or 1 are exempt from weight decay. Defaults to `True`.
         loss_scale: A fixed factor by which `fit` multiplies the loss and the optimizer divides the gradients. Defaults
@@ -177,7 +215,8 @@ def create_optimizer(
     for theirs, ours in _OWN_SPELLING.items():
         if theirs in kwargs:
             raise TypeError(f"`create_optimizer` takes `{theirs}` as `{ours}`.")
-    lr, weight_decay, momentum, loss_scale, eps = map(with_numbers, (lr, weight_decay, momentum, loss_scale, eps))
+    recipe = _with_defaults(cls, lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
+    loss_scale, eps = with_numbers(loss_scale), with_numbers(eps)
     layer_decay, layer_decay_min_scale = with_numbers(layer_decay), with_numbers(layer_decay_min_scale)
     kwargs = with_numbers(kwargs if betas is None else {**kwargs, "betas": betas})
     if is_built_in(cls) or _names_beta_1_only(cls):
@@ -185,13 +224,9 @@ def create_optimizer(
     if is_built_in(cls):
         _check_keywords(kwargs, cls)
 
-    recipe = {
-        "momentum": _as_given("momentum", FRACTION, momentum),
-        "nesterov": FLAG.check("nesterov", nesterov) or name == "nesterov",
-    }
-    if name == "sgd" and nesterov and not momentum:
-        raise ValueError("`nesterov=True` needs a `momentum` above 0.")
-    arguments = {**registration.factory, **{key: value for key, value in recipe.items() if key in cls.ranges}}
+    arguments = {**registration.factory, **_momentum_arguments(name, cls, recipe)}
+    if "weight_decay" in recipe:
+        arguments["weight_decay"] = recipe["weight_decay"]
     if eps is not None:
         spelling = next((key for key in ("epsilon", "epsilon_1") if key in cls.ranges), None)
         if spelling is None:
@@ -204,11 +239,10 @@ def create_optimizer(
 
     model, listed, groups = _split_params(model_or_params, groups)
     groups = _from_recipe(groups, cls)
-    optimizer: Optimizer = cls(
-        checked_rate("lr", lr), weight_decay=weight_decay, groups=groups, **{**arguments, **kwargs}
-    )
-    if arguments.get("weight_decay_mode") == "l2" and "weight_decay_mode" not in kwargs:
-        _warn_of_inherited_l2(name, weight_decay, groups)
+    rate = checked_rate("lr", recipe["lr"], cls.rate_is_multiplier)
+    if lr is DEFAULT:
+        groups = _at_their_own_rates(groups, rate)
+    optimizer: Optimizer = cls(rate, groups=groups, **{**arguments, **kwargs})
     optimizer.attach_model(
         model,
         listed,

@@ -51,6 +51,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
     rule: ClassVar[Rule]
     ranges: ClassVar[Mapping[str, Range]] = {}  # of the algorithm's own settings
     defaults: ClassVar[Mapping[str, Any]] = {}  # for common arguments, where they differ from the usual
+    rate_is_multiplier: ClassVar[bool] = False  # the rule sizes its own steps, and a usual rate is near 1
     needs_head: ClassVar[bool] = False  # the rule reads `ParameterInfo.head`, so the factory must find the output layer
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -80,9 +81,9 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         settings = {each: scheduled.checked_setting(each, ranges[each], value) for each, value in given.items()}
         if missing := [setting for setting in ranges if setting not in settings]:
             raise TypeError(f"{kind} has {missing} in its `ranges`, but its constructor passes on no value.")
-        rate = rates.checked_rate("learning_rate", learning_rate)
+        rate = rates.checked_rate("learning_rate", learning_rate, self.rate_is_multiplier)
 
-        groups = group_configs.parse(groups, self, rate)
+        groups = group_configs.parse(groups, self, rate, settings)
         self._check_all(settings, groups)
         with common_name():  # Keras gets a callable so that it makes no rate variable: ours is float64
             super().__init__(learning_rate=lambda: 0.0, name=name)

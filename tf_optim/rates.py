@@ -33,8 +33,10 @@ class VariableRate:
         self.variable.assign(tf.reshape(tf.cast(as_float64(value), self.variable.dtype), self.variable.shape))
 
 
-def checked_rate(name: str, value: Any) -> Rate:
+def checked_rate(name: str, value: Any, is_multiplier: bool = False) -> Rate:
     """A float, or something callable."""
+    if is_multiplier and isinstance(value, Mapping) and "class_name" not in value:
+        value = {"lr": 1.0, **value}  # at `create_schedule`'s own default, such an algorithm would not train
     value = deserialize(value, name=name)
     if callable(value):
         return value

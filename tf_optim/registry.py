@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import keras
 
 from . import docstrings
 from .arguments import COMMON, unknown
+from .rates import first_value
 from .update.algorithm import CUSTOM, Algorithm
 
 OptimizerClass: TypeAlias = type[Any]  # a subclass of `Optimizer`, which imports this module
@@ -39,11 +41,30 @@ class Registration:
 # By the class's name in lower case. A user's class hides a built-in one of its name in `REGISTRY` alone.
 REGISTRY: dict[str, Registration] = {}
 BUILT_IN: dict[str, Registration] = {}
+USUAL_RATE = 1e-3
 _SINCE_FORMAT_2 = ("RowWiseAdam",)
 
 
 def is_built_in(cls: OptimizerClass) -> bool:
     return cls.__module__.startswith("tf_optim.algorithms.")
+
+
+def default_rate(cls: OptimizerClass) -> Any:
+    """Returns the default of the constructor's first argument, or Keras's usual rate if it has none."""
+    for base in cls.__mro__:
+        if "__init__" not in vars(base):
+            continue
+        _, *arguments = inspect.signature(vars(base)["__init__"]).parameters.values()
+        # A constructor that begins with `*args` leaves the default to its parent's.
+        if arguments and (first := arguments[0]).kind is first.POSITIONAL_OR_KEYWORD:
+            return USUAL_RATE if first.default is first.empty else first.default
+    return USUAL_RATE
+
+
+def starting_rate(cls: OptimizerClass) -> float:
+    """Returns the rate for a group of this class that has none to inherit."""
+    # Adadelta's default is Keras's, a thousandth of the paper's.
+    return 1.0 if cls.rate_is_multiplier else first_value(default_rate(cls))
 
 
 def _remarks(entry: Registration) -> dict[str, str]:
@@ -110,7 +131,9 @@ def class_for_config(cls: Class, config: Mapping[str, Any]) -> Class:
     registration = REGISTRY.get(cls.__name__.lower())
     if not is_built_in(cls) or registration is None or registration.cls.__name__ != cls.__name__:
         return cls
-    if cls.__name__ in _SINCE_FORMAT_2 and "catch_up" not in config:  # which every later config has
+    if "catch_up" in config:  # which every later config has
+        return cls
+    if cls.__name__ in _SINCE_FORMAT_2:
         return cast(Class, registration.cls)
     own = config.keys() - {*COMMON, "name", "learning_rate", "groups"}
     return cast(Class, registration.cls) if own == registration.cls.ranges.keys() != cls.ranges.keys() else cls

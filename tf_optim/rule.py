@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import tensorflow as tf
 
 from . import mode
+from .arguments import Number
 from .parameter_info import MatrixView, ParameterInfo, Shape
 
 __all__ = [
@@ -157,6 +158,7 @@ class GlobalReduction:
         settings: The names of the settings that all groups must share.
         appended: The names of the scalars that older files may lack. They follow the slots in
             `optimizer.variables`.
+        ranges: The values that a scalar can have, by its name. Saved state with another is refused.
     """
 
     initial: Callable[[Settings], Mapping[str, float]]
@@ -164,6 +166,7 @@ class GlobalReduction:
     combine: Callable[[Sequence[Tensor], Settings], State]
     settings: tuple[str, ...] = ()
     appended: tuple[str, ...] = ()
+    ranges: Mapping[str, Number] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_version(version: Any, what: str) -> None:

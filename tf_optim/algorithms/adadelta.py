@@ -64,6 +64,7 @@ class Adadelta(Optimizer):
         lambda h, shape: [Slot("accumulated_grad", quantizable=False), Slot("accumulated_delta")],
         rowwise=True,
     )
+    rate_is_multiplier = True
     ranges = {"rho": DECAY, "epsilon": NON_NEGATIVE}
 
     def __init__(

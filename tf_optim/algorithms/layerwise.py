@@ -118,7 +118,8 @@ class Lars(Optimizer):
     Where to start:
         The learning rate is multiplied by `trust_coefficient`, so it is far higher than SGD's. Start at
         1 with a warm-up, and raise it with the batch size. Many recipes train biases and normalization
-        layers without the scaling: give those a group whose `"optimizer"` is `Momentum`.
+        layers without the scaling: give those a group whose `"optimizer"` is `Momentum`, with an
+        `"lr_scale"` of 1.
 
     Other libraries:
         It follows timm's `Lars` with `always_adapt=True`. Keras and `torch.optim` have none.
@@ -140,6 +141,7 @@ class Lars(Optimizer):
     """
 
     rule = Rule(lars, keeps("momentum"), rowwise=False, decays_inside=True)
+    rate_is_multiplier = True
     ranges = {"momentum": FRACTION, "nesterov": FLAG, "trust_coefficient": POSITIVE, "epsilon": NON_NEGATIVE}
 
     def __init__(

@@ -78,8 +78,7 @@ class Muon(Optimizer):
     Where to start:
         Try 4 to 8 times the learning rate of AdamW, and tune it and `momentum` first. A momentum of 0.7
         suited runs of a few hundred steps, and 0.95 is usual for long ones. The matrix products cost
-        the same at any batch size, so small batches on a wide model can use up the gain. Pass
-        `momentum` and `nesterov` to `create_optimizer`, whose own defaults replace those below.
+        the same at any batch size, so small batches on a wide model can use up the gain.
 
     Other libraries:
         It follows `torch.optim.Muon`, which takes only matrices and iterates in bfloat16; here the
@@ -88,7 +87,7 @@ class Muon(Optimizer):
 
     Example:
         ```python
-        optimizer = tf_optim.create_optimizer(model, "muon", lr=0.01, momentum=0.95, nesterov=True)
+        optimizer = tf_optim.create_optimizer(model, "muon", lr=0.01)
         model.compile(optimizer=optimizer, loss="mse")
         model.fit(x, y)
         ```

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, POSITIVE, constant
+from ..arguments import FLAG, NON_NEGATIVE, POSITIVE, Number, constant
 from ..optimizer import Optimizer
 from ..rates import Rate
 from ..registry import register
@@ -153,8 +154,10 @@ class Prodigy(Optimizer):
             _combine,
             settings=("beta_2", "d0", "d_coef"),
             appended=("s_norm",),
+            ranges={"d": POSITIVE, "r": Number(-math.inf, math.inf, "()"), "s_norm": NON_NEGATIVE},
         ),
     )
+    rate_is_multiplier = True
     ranges = {
         **MOMENT_RANGES,
         "d0": constant(POSITIVE),

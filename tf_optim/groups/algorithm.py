@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import keras
 
-from ..arguments import COMMON, unknown
-from ..registry import REGISTRY, OptimizerClass, algorithm_of
+from ..arguments import COMMON, PER_GROUP, unknown
+from ..registry import REGISTRY, OptimizerClass, algorithm_of, starting_rate
 from ..rule import Rule, Settings
 from ..scheduled import scheduled_in
 from ..update.algorithm import Algorithm
@@ -17,24 +17,54 @@ from ..update.algorithm import Algorithm
 class GroupAlgorithm(NamedTuple):
     saved_name: str  # under which Keras finds the class
     algorithm: Algorithm
-    defaults: Mapping[str, Any]  # the algorithm's own settings, `lazy` and `catch_up`
+    defaults: Mapping[str, Any]  # the class's: its own settings, and those that any group can have
     check_settings: Callable[[Settings], None]
     needs_head: bool
+    own_rate: float | None  # None if the optimizer's learning rate means the same to this algorithm
+    inherits_lazy: bool
 
     @classmethod
-    def of(cls, optimizer_class: OptimizerClass, settings: Mapping[str, Any]) -> GroupAlgorithm:
+    def of(cls, optimizer_class: OptimizerClass, settings: Mapping[str, Any], owner: Any) -> GroupAlgorithm:
         """Only its constructor knows a class's defaults, so this makes an instance, which is never built."""
         own = [name for name in optimizer_class.ranges if name not in COMMON]
         given = {name: settings[name] for name in own if name in settings}
         given.update({name: each.schedule for name, each in scheduled_in(given).items()})
         instance = optimizer_class(learning_rate=1.0, name="group", **given)
+        defaults = {name: instance._opt_state.settings[name] for name in (*own, *PER_GROUP)}
         return cls(
-            keras.saving.get_registered_name(optimizer_class),
-            algorithm_of(instance),
-            {**{name: instance._opt_state.settings[name] for name in (*own, "catch_up")}, "lazy": instance.lazy},
-            instance.check_settings,
-            instance.needs_head,
+            saved_name=keras.saving.get_registered_name(optimizer_class),
+            algorithm=algorithm_of(instance),
+            defaults={**defaults, "lazy": instance.lazy},
+            check_settings=instance.check_settings,
+            needs_head=instance.needs_head,
+            own_rate=_own_rate(optimizer_class, owner),
+            # A LazyAdam is lazy by itself, which says nothing of what its user wants for another class.
+            inherits_lazy=instance.rule.rowwise is not False and not owner.defaults.get("lazy"),
         )
+
+    def inherit(self, optimizer: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the settings that hold where the group sets none.
+
+        Args:
+            optimizer: The optimizer's settings. The common ones are inherited if they were set.
+            group: The group's own settings.
+        """
+        chosen = {name: optimizer[name] for name, (_, default) in COMMON.items() if optimizer[name] != default}
+        # How weights decay is a part of the algorithm: it is all that sets AdamW apart from Adam.
+        chosen.pop("weight_decay_mode", None)
+        if not self.inherits_lazy:
+            chosen.pop("lazy", None)
+        has_l2 = group.get("weight_decay_mode", self.defaults["weight_decay_mode"]) == "l2"
+        if self.algorithm.rule.drift is None or has_l2 or "lazy" in group:
+            chosen.pop("catch_up", None)
+        return {**{name: optimizer[name] for name in COMMON}, **self.defaults, **chosen}
+
+
+def _own_rate(cls: OptimizerClass, owner: Any) -> float | None:
+    """Adam's 0.001 would stop Prodigy, and Prodigy's 1 would wreck Adam."""
+    if cls.rule is owner.rule or not (cls.rate_is_multiplier or owner.rate_is_multiplier):
+        return None
+    return starting_rate(cls)
 
 
 def find_class(given: Any, saved: bool) -> OptimizerClass:

@@ -17,6 +17,7 @@ from .assignment import Assignment, Assignments
 from .exclusions import Exclusions
 from .group import Group, parse_groups
 from .layer_decay import LayerDecay
+from .migration import migrate
 from .parameter_groups import ParameterGroups
 from .selection import Selection
 
@@ -50,12 +51,14 @@ class _SavedGroups(Schema):
     no_weight_decay: Items[Any] = []
 
 
-def parse(given: Any, owner: Any, rate: rates.Rate) -> ParameterGroups:
-    """`owner` is the optimizer, and `rate` its learning rate."""
+def parse(given: Any, owner: Any, rate: rates.Rate, settings: Mapping[str, Any]) -> ParameterGroups:
+    """`owner` is the optimizer, and `rate` and `settings` are its own."""
     if isinstance(given, Mapping) and _ASSIGNMENTS in given:
         groups = _from_config(given, owner)
+        migrate(groups.groups, given["format_version"], settings)
     else:
-        groups = ParameterGroups(*parse_groups([] if given is None else given, owner), None if callable(rate) else rate)
+        listed, order = parse_groups([] if given is None else given, owner, rate)
+        groups = ParameterGroups(listed, order, reference_rate=None if callable(rate) else rate)
     groups.needs_head = owner.needs_head or any(group.own.needs_head for group in groups.groups if group.own)
     return groups
 

@@ -81,24 +81,40 @@ class Group:
                     "`lr` cannot be a variable, because only the optimizer's own is saved and restored. Use "
                     "`lr_scale`, or pass `lambda: variable` and save the variable yourself."
                 )
-            own = GroupAlgorithm.of(chosen, settings) if names_algorithm else None
+            own = GroupAlgorithm.of(chosen, settings, owner) if names_algorithm else None
             return cls(
                 name,
                 params,
                 settings,
-                rates.checked_rate("lr", given["lr"]) if "lr" in given else None,
+                rates.checked_rate("lr", given["lr"], chosen.rate_is_multiplier) if "lr" in given else None,
                 NON_NEGATIVE.check("lr_scale", given["lr_scale"]) if "lr_scale" in given else None,
                 own,
                 Overrides.parse({key: value for key, value in given.items() if key not in ranges}),
             )
 
     def on_top_of(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The group's settings, given the optimizer's. Another algorithm inherits only the common ones."""
+        """The group's settings, given the optimizer's."""
         if self.own:
-            settings = {**{name: settings[name] for name in COMMON}, **self.own.defaults}
+            settings = self.own.inherit(settings, self.settings)
         if self.settings.get("lazy") is False:  # which `catch_up` would imply
             settings = {**settings, "catch_up": False}
         return {**settings, **self.settings}
+
+    def settle_rate(self, rate: rates.Rate) -> None:
+        """Starts a group without a rate at its own algorithm's, if the optimizer's `rate` is in other units.
+
+        It becomes an `lr_scale`, so that callbacks and layer decay still apply.
+        """
+        if self.own is None or self.own.own_rate is None or self.lr is not None or self.lr_scale is not None:
+            return
+        is_schedule = callable(rate) and not isinstance(rate, rates.VariableRate)
+        if is_schedule or not rates.first_value(rate):
+            raise ValueError(
+                f"The group {self.name!r} needs an `lr` or an `lr_scale`, because the optimizer's learning rate means "
+                f"something else to {self.own.algorithm.label}, which usually has a rate of {self.own.own_rate:g}. "
+                "To follow the optimizer's schedule, set `lr_scale` to that rate divided by the schedule's highest."
+            )
+        self.lr_scale = self.own.own_rate / rates.first_value(rate)
 
     def get_config(self, serialize: Callable[..., Any]) -> dict[str, Any]:
         """All but `params`."""
@@ -118,7 +134,7 @@ def _why(key: str, cls: OptimizerClass) -> str:
     return f" The group's algorithm is {cls.__name__}."
 
 
-def parse_groups(given: Any, owner: Any) -> tuple[list[Group], Selection | None]:
+def parse_groups(given: Any, owner: Any, rate: rates.Rate) -> tuple[list[Group], Selection | None]:
     """The groups in a user's list, and its `order_params` entry."""
     if not isinstance(given, list | tuple) or not all(isinstance(entry, Mapping) for entry in given):
         raise TypeError(f"`groups` must be a list of dicts, each with `params`; got {given!r}.")
@@ -127,6 +143,7 @@ def parse_groups(given: Any, owner: Any) -> tuple[list[Group], Selection | None]
     for entry in given:
         if ORDER not in entry:
             groups.append(Group.parse(entry, len(groups), owner))
+            groups[-1].settle_rate(rate)
         elif len(entry) > 1 or order is not None:
             raise ValueError(f"`{ORDER}` must be an entry of its own, given once; got the keys {list(entry)}.")
         else:

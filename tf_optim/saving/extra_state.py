@@ -1,7 +1,8 @@
 """The last of `optimizer.variables`: the state that the receiving optimizer may have no variables for.
 
 Usually it is a scalar, the number of variables that have state. It becomes a vector, of that number and then packed
-bytes, to hold the state of frozen variables, and the training weights while the model holds averaged ones.
+bytes, to hold the state of frozen variables, a learning rate that is a variable of the user's, and the training
+weights while the model holds averaged ones.
 """
 
 from __future__ import annotations
@@ -15,14 +16,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ..rates import VariableRate
 from ..rule import Shape
 from ..schema import validated
 from ..scopes import detached
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter_state import ParameterState
-from . import loader, packing, saver
+from . import int8_format_2, loader, packing, saver
 from .manifest import Counters
 from .snapshot import Snapshot
+from .validation import check_shared_scalars
 
 _WORD = np.dtype("<i8")
 
@@ -54,7 +57,8 @@ def _extra(state: OptimizerState, snapshot: Snapshot) -> Snapshot | None:
         for each in snapshot.records
     ]
     added = snapshot.added if state.added.deferred or not all(x.identity.trainable for x in snapshot.added) else []
-    needed = added or any(each.is_frozen or each.slots or each.backup for each in records)
+    has_records = any(record.is_frozen or record.slots or record.backup for record in records)
+    needed = has_records or added or isinstance(state.rate, VariableRate)
     return replace(snapshot, records=records, added=added) if needed else None
 
 
@@ -85,11 +89,13 @@ def decode(state: OptimizerState, value: Any) -> tuple[int, Snapshot | None]:
 
 def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState] | None) -> None:
     """`assigned` are the states whose variables have been assigned before it; None if it may not come last."""
+    detached(int8_format_2.recode_assigned, state)
     if assigned is None:
         loader.restore_extra(state, decode(state, value)[1])
         return
     state.partly_restored = True  # nothing could check the other variables before they were assigned
     validated(Counters, state.scalars.values(), "The optimizer's state")
+    check_shared_scalars(state, state.scalars.values())
     if (latest := max((own.first_step for own in assigned), default=0)) > state.steps:
         raise ValueError(f"The optimizer's state is damaged: a `first_step` is {latest}, after {state.steps} steps.")
     count, snapshot = decode(state, value)

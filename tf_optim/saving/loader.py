@@ -20,7 +20,7 @@ from ..state.settings import change_settings
 from ..structure.identity import fingerprint
 from ..update.config import SlotSpec
 from ..update.quantization import without_scales
-from . import views
+from . import int8_format_2, views
 from .conversion import converted
 from .migration import limit_first_steps, migrate
 from .saver import deferred_record
@@ -38,6 +38,7 @@ def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
     if saved.manifest.format_version == 1:
         limit_first_steps(snapshot)
     check_snapshot(state, snapshot)
+    int8_format_2.decode_saved(snapshot)
     return snapshot
 
 
@@ -121,6 +122,8 @@ def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[
         frozen = [_deferred(state, record, steps, unverified=False) for record in unmatched if record.is_frozen]
         others = [each for each in state.deferred if not (extra.records and deferred_record(each, steps).is_frozen)]
         state.deferred = (*others, *frozen)
+        if isinstance(state.rate, VariableRate) and "learning_rate" in extra.scalars:
+            state.rate.assign(extra.scalars["learning_rate"])
         if extra.added:
             state.added.restore(extra.added, added)
         state.write_tables()

@@ -1,4 +1,4 @@
-"""Brings the manifest of saved state from any released format to the present one. The arrays have never changed."""
+"""Brings the manifest of saved state from any released format to the present one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from .snapshot import Snapshot
 
 def migrate(manifest: Manifest, reader: Algorithm) -> Manifest:
     """`reader` is the algorithm of the optimizer that loads the state."""
-    return _from_format_1(manifest, reader) if manifest.format_version == 1 else manifest
+    if manifest.format_version == 1:
+        return _from_format_1(manifest, reader)
+    return manifest  # format 3 changed only the int8 codes; see `int8_format_2`
 
 
 def _from_format_1(manifest: Manifest, reader: Algorithm) -> Manifest:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,19 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
     needed = (x for algorithm, own in state.shared_scalars.items() if algorithm.name in used for x in own.values())
     if missing := [x.name for x in needed if x.name not in snapshot.scalars and not x.appended]:
         raise _mismatch(f"It lacks the scalars {missing}.")
+    check_shared_scalars(state, snapshot.scalars)
+
+
+def check_shared_scalars(state: OptimizerState, values: Mapping[str, Any]) -> None:
+    """Raises if a saved scalar of an algorithm, such as Prodigy's estimate, is outside its range."""
+    for algorithm, scalars in state.shared_scalars.items():
+        assert algorithm.rule.reduction
+        for name, allowed in algorithm.rule.reduction.ranges.items():
+            saved_name = scalars[name].name
+            try:
+                allowed.check(saved_name, values.get(saved_name, scalars[name].initial))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"The saved optimizer state is damaged: {error}") from None
 
 
 def _check_scales(record: Record) -> None:
