@@ -29,12 +29,26 @@ CASES = int(os.environ.get("HISTORIES", 12))
 SEEDS = range(max(2, CASES // 20))
 FALLING = {"name": "step_decay", "lr": 0.2, "decay_steps": 4, "decay_rate": 0.5}
 OPTIONS = [  # one of each line, or none
-    [{"weight_decay": 0.1}, {"weight_decay": 0.1, "weight_decay_mode": "l2"}, {"weight_decay": FALLING}],
+    [
+        {"weight_decay": 0.1},
+        {"weight_decay": 0.1, "weight_decay_mode": "l2"},
+        {"weight_decay": 0.02, "weight_decay_mode": "independent"},
+        {"weight_decay": FALLING},
+    ],
     [{"clipnorm": 1.0}, {"global_clipnorm": 2.0}, {"clipvalue": 0.5}],
-    [{"use_ema": True, "ema_momentum": 0.7}, {"use_ema": True, "ema_overwrite_frequency": 3}, {"swa_start": 1}],
+    [
+        {"use_ema": True, "ema_momentum": 0.7},
+        {"use_ema": True, "ema_overwrite_frequency": 3},
+        {"use_ema": True, "ema_momentum": 0.7, "ema_start": 0},
+        {"use_ema": True, "ema_start": 2, "ema_warmup": True},
+        {"swa_start": 1},
+        {"swa_start": 1, "keep_training_weights": True},
+    ],
     [{"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 2}, {"gradient_accumulation_steps": 4}],
     [{"lookahead_steps": 2}],
     [{"lazy": True}, {"catch_up": True}],
+    [{"unlisted_rows": "skip_decay"}, {"unlisted_rows": "skip_weights"}],
+    [{"variant": True}],
     [{"cautious": True}, {"grad_centralization": True}, {"adaptive_clip": 0.5}],
     [{"state_dtype": "bfloat16"}, {"state_dtype": "int8", "width": 8}, {"state_dtype": "int8", "width": 35}],
     [{"weight_type": "bfloat16"}, {"weight_type": "float64"}],
@@ -53,6 +67,19 @@ OWN_OPTIONS = {
     "Prodigy": {"d0": 0.1, "safeguard_warmup": True},
     "Soap": {"precondition_frequency": 2, "epsilon": 1e-3},
 }
+VARIANTS = {
+    "AdaBelief": {"rectify": True, "rectify_threshold": 4.0, "amsgrad": True},
+    "Lamb": {"trust_ratio": False},
+    "RAdam": {"epsilon_after_correction": True, "rectify_threshold": 4.0, "amsgrad": True},
+    "Yogi": {
+        "epsilon_after_correction": False,
+        "initial_momentum": 0.0,
+        "initial_accumulator_value": 0.1,
+        "l1_regularization_strength": 0.01,
+        "l2_regularization_strength": 0.1,
+        "activation": "tanh",
+    },
+}
 ROWS = st.lists(st.integers(0, 5), min_size=1, max_size=4)
 STEP = st.tuples(
     st.just("step"),
@@ -70,6 +97,8 @@ HISTORY = st.lists(st.tuples(STEP, st.lists(CHANGE, max_size=3)), min_size=5, ma
 
 def new_optimizer(name, options):
     options = {key: value for key, value in options.items() if key not in ("weight_type", "width", "constraint")}
+    if options.pop("variant", False):
+        options.update(VARIANTS.get(name, {}))
     wrap = (lambda x: tf_optim.LossScaleOptimizer(x, 4.0, 3, "outer")) if options.pop("wrapper", 0) else lambda x: x
     return wrap(getattr(tf_optim, name)(0.05, **OWN_OPTIONS.get(name, {}), **options, skip_nonfinite=True, name="own"))
 
@@ -193,7 +222,8 @@ def test_histories(number):
         if "state_dtype" in options or "bfloat16" in options.values():
             return
         ends = slice(4 if "catch_up" in str(options) else 0, None)  # rows are behind until they are finalized
-        if (optimizer.catch_up or not optimizer.lazy) and "RowWiseAdagrad" not in str(options):
+        skips_rows = "unlisted_rows" in options or "RowWiseAdagrad" in str(options)
+        if (optimizer.catch_up or not optimizer.lazy) and not skips_rows:
             assert_close(run(name, options, frozen, all_dense(events))[ends], unbroken[ends], 1e-4)
         if count := options.pop("gradient_accumulation_steps", None):
             if options.get("weight_decay") is FALLING:  # a schedule counts batches

@@ -231,7 +231,7 @@ COMMON: Mapping[str, tuple[Range, Any]] = {
     "loss_scale_factor": (optional(POSITIVE), None),
     "gradient_accumulation_steps": (Number(2, integer=True, optional=True), None),
     "lazy": (FLAG, False),
-    "weight_decay_mode": (Choice(("decoupled", "l2")), "decoupled"),
+    "weight_decay_mode": (Choice(("decoupled", "l2", "independent")), "decoupled"),
     "grad_centralization": (FLAG, False),
     "skip_nonfinite": (FLAG, False),
     "state_dtype": (Choice((None, "float32", "bfloat16", "int8")), None),
@@ -244,6 +244,10 @@ COMMON: Mapping[str, tuple[Range, Any]] = {
     "swa_start": (optional(STEPS), None),
     "swa_frequency": (COUNT, 1),
     "catch_up": (FLAG, False),
+    "unlisted_rows": (Choice(("update", "skip_decay", "skip_weights")), "update"),
+    "ema_start": (STEPS, 1),
+    "ema_warmup": (FLAG, False),
+    "keep_training_weights": (FLAG, False),
 }
 POSITIONAL = (*list(COMMON)[:9], "name")
 PER_GROUP = (
@@ -255,6 +259,7 @@ PER_GROUP = (
     "adaptive_clip",
     "cautious",
     "state_dtype",
+    "unlisted_rows",
 )
 
 
@@ -265,7 +270,11 @@ def check_combination(settings: Mapping[str, Any]) -> None:
         raise ValueError(f"Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set; got {clips}.")
     if settings["use_ema"] and settings["swa_start"] is not None:
         raise ValueError("`use_ema` and `swa_start` each ask for a weight average; choose one.")
+    has_average = settings["use_ema"] or settings["swa_start"] is not None
     for name, needs, present in (
+        ("ema_start", "use_ema=True", settings["use_ema"]),
+        ("ema_warmup", "use_ema=True", settings["use_ema"]),
+        ("keep_training_weights", "use_ema=True` or `swa_start", has_average),
         ("ema_overwrite_frequency", "use_ema=True", settings["use_ema"]),
         ("lookahead_alpha", "lookahead_steps", settings["lookahead_steps"]),
         ("swa_frequency", "swa_start", settings["swa_start"] is not None),

@@ -138,6 +138,8 @@ class AveragedWeights(_OptimizerCallback):
         self._training = False
         if self._outer_optimizer is not self.model.optimizer:  # `fit` does this only for its own
             self._unwrapped_optimizer.finalize_variable_values(self.model.trainable_variables)
+        if self._unwrapped_optimizer.keep_training_weights:  # the last epoch has left the average
+            self._unwrapped_optimizer.use_training_weights(self._variables())
         if self.batch_norm_data is not None:
             refresh_batch_norm(self.model, self.batch_norm_data)
 

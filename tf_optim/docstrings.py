@@ -43,7 +43,9 @@ COMMON_ARGUMENTS = {
     "lazy": """Whether a sparse gradient, such as an embedding table's, updates only the rows that it lists. The other
         rows keep their weights and state and do not decay, so a step costs less but gives another result.""",
     "weight_decay_mode": """`"decoupled"` takes `lr * weight_decay * w` from the weights, as AdamW does, unless the
-        update rule shows the decay in another place. `"l2"` adds `weight_decay * w` to the gradient instead.""",
+        update rule shows the decay in another place. `"l2"` adds `weight_decay * w` to the gradient instead.
+        `"independent"` takes `weight_decay * w` from the weights, whatever the learning rate is, so
+        it needs a much smaller `weight_decay`.""",
     "grad_centralization": """Whether to subtract from each output unit's gradient its mean (gradient centralization).
         Biases and normalization layers are left alone.""",
     "skip_nonfinite": """Whether a step with a NaN or infinite gradient is skipped, and counted in `skipped_steps`.
@@ -67,6 +69,17 @@ COMMON_ARGUMENTS = {
     "catch_up": """Whether a step on an embedding table costs only the rows in the batch, as with `lazy`, while each
         row makes up for the steps that it has missed when it is next used and when `fit` ends. For the same gradients,
         the result is that of updating all rows. A custom loop must end with `finalize_variable_values`.""",
+    "unlisted_rows": """What a step does to the rows that a sparse gradient does not list, unless
+        `lazy` leaves them alone. `"update"` gives them a zero gradient. `"skip_decay"` does so
+        without weight decay. `"skip_weights"` keeps their weights, and only lets their state
+        fade.""",
+    "ema_start": """With `use_ema`, the average starts from the weights after this many steps, and
+        equals the weights until then. With 0 it starts from the initial weights.""",
+    "ema_warmup": """With `use_ema`, whether to limit `ema_momentum` to `(1 + n) / (10 + n)`, where
+        `n` counts the average's earlier updates, so that it forgets its start sooner.""",
+    "keep_training_weights": """With `use_ema` or `swa_start`, whether `fit` ends with the training
+        weights in the model instead of their average. `swap_in_averaged_weights` puts the average
+        there.""",
     "groups": """List of dicts, or `None`. Parameter groups, which give some variables their own settings. The key
         `"params"` selects them, by variables, layers, glob patterns on `variable.path` or predicates. Other keys are
         `"lr"`, `"lr_scale"`, `"weight_decay"`, `"optimizer"` for another algorithm, the algorithm's own arguments, and

@@ -34,6 +34,7 @@ from .state.settings import add_exclusions, change_settings, set_learning_rate
 from .state.variables import common_name
 from .structure.variables import key, path_of
 from .subclassing import AddsVariables, atomic_build
+from .update.config import check_stages
 
 # Programs written for Keras use these private attributes, so they lead to the live values.
 KERAS_S_NAMES = ("_iterations", "_learning_rate")
@@ -103,6 +104,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             h: The settings of the optimizer or of one of its groups, as attributes.
         """
         kind, rule = type(self).__name__, self.rule
+        check_stages(kind, rule, h)
         if h.lazy and rule.rowwise is False:
             raise ValueError(f"{kind} cannot be `lazy`: each row's update depends on the other rows.")
         if h.catch_up and rule.drift is None:

@@ -67,6 +67,7 @@ def describe(state: OptimizerState) -> list[dict[str, Any]]:
                 "weight_decay_mode": options.settings["weight_decay_mode"],
                 "lazy": parameter.is_set_lazy,
                 "catch_up": parameter.config.catch_up,
+                "unlisted_rows": parameter.config.unlisted_rows,
                 "state": [slot.name for slot in parameter.specs],
                 "split": (len(parameter.shards), *[1] * (len(shape) - 1))[: len(shape)],
                 "devices": list(sizes),

@@ -284,6 +284,8 @@ class Rule:
         offsets: The names of slots that lead from `w` to other weights, which must obey the variable's
             constraint too.
         drift: A `Drift`, which `catch_up` needs. The rule must be `rowwise`.
+        fade: `(state, h) -> state`. With `unlisted_rows="skip_weights"`, the slots of a row that
+            has no gradient. Those that it does not return change as for a zero gradient.
     """
 
     update: Callable[[Tensor, Tensor, State, Settings], Result]
@@ -301,6 +303,7 @@ class Rule:
     resume: Callable[[Tensor, State, Settings], Result] | None = None
     offsets: tuple[str, ...] = ()
     drift: Drift | None = None
+    fade: Callable[[State, Settings], State] | None = None
 
     @property
     def is_elementwise(self) -> bool:

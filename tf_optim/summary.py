@@ -23,12 +23,24 @@ def _memory(size: float) -> str:
     return f"{size:.2f} GiB"
 
 
+def _rule(line: Mapping[str, Any]) -> str:
+    """Names the algorithm, and what it does with a sparse gradient."""
+    parts = [line["rule"]]
+    if line["catch_up"]:
+        parts.append("catch-up")
+    elif line["lazy"]:
+        parts.append("lazy")
+    if line["unlisted_rows"] != "update":
+        parts.append(line["unlisted_rows"])
+    return ", ".join(parts)
+
+
 def _cells(line: Mapping[str, Any]) -> dict[str, str]:
     """What the variables of one row share."""
     decay = line["weight_decay"]
     return {
         "Group": line["group"],
-        "Rule": line["rule"] + (", catch-up" if line["catch_up"] else ", lazy" * line["lazy"]),
+        "Rule": _rule(line),
         "Depth": "" if line["depth"] is None else str(line["depth"]),
         "Scale": f"{line['lr_scale']:.4g}",
         "Rate": f"{line['learning_rate']:.4g}",

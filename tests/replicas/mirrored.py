@@ -71,6 +71,24 @@ def test_options_sparse_gradients_and_sharding(options, kind):
 
 
 @pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"unlisted_rows": "skip_decay", "catch_up": True},
+        {"unlisted_rows": "skip_decay", "gradient_accumulation_steps": 2},
+        {"unlisted_rows": "skip_weights"},
+        {"lazy": True, "use_ema": True, "ema_start": 0},
+    ],
+    ids=str,
+)
+def test_the_options_for_addons(options, shard):
+    def new():
+        return tf_optim.AdamW(0.05, weight_decay_mode="independent", shard_state=shard, **options)
+
+    check_against_one_device(new, TABLE, sparse_steps(6))
+
+
+@pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("accumulation", [None, 2])
 def test_catch_up_ends_with_keras_s_weights(accumulation, shard):
     options, (shares, totals) = {"gradient_accumulation_steps": accumulation, "global_clipnorm": 1.0}, sparse_steps(8)

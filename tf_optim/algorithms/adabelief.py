@@ -25,6 +25,13 @@ def adabelief(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return w - h.lr * direction(m, v, h), state
 
 
+def _fade(s: State, h: Settings) -> State:
+    """Shrinks the second moment. A zero gradient would count as a deviation, and raise it."""
+    m = h.beta_1.rate * s["momentum"]
+    v = h.beta_2.rate * s["velocity"]
+    return {**s, "momentum": m, "velocity": v}
+
+
 @register("newer")
 class AdaBelief(Optimizer):
     """Adam that divides by the gradient's spread about its average.
@@ -55,8 +62,8 @@ class AdaBelief(Optimizer):
 
     Other libraries:
         It follows optax's `adabelief` and timm's. For the class of TensorFlow Addons, pass
-        `epsilon=1e-14`, `rectify=True` and `unlisted_rows="skip_weights"`.
-        Keras and `torch.optim` have none.
+        `epsilon=1e-14`, `rectify=True` and `unlisted_rows="skip_weights"`. Keras and `torch.optim`
+        have none.
 
     Example:
         ```python
@@ -79,7 +86,7 @@ class AdaBelief(Optimizer):
           Gradients". <https://arxiv.org/abs/2010.07468>
     """
 
-    rule = Rule(adabelief, moment_slots, rectifier, rowwise=True)
+    rule = Rule(adabelief, moment_slots, rectifier, rowwise=True, fade=_fade)
     ranges = {**MOMENT_RANGES, "amsgrad": FLAG, "rectify": FLAG, "rectify_threshold": THRESHOLD}
 
     def __init__(

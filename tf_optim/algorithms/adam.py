@@ -73,7 +73,9 @@ _TINY = 1e-30  # stands in for an ε of zero
 def _drift_series(k: int, h: Settings) -> tuple[Tensor, Tensor]:
     b = tf.ones_like(h.lr) if h.amsgrad else tf.sqrt(h.beta_2.rate)
     gain = step_size(h) * (h.beta_1.rate if getattr(h, "nesterov", False) else 1.0)
-    return gain * tf.maximum(raw_epsilon(h), _TINY) ** (-k / 2), tf.math.divide_no_nan(h.beta_1.rate, b) * b ** (k / 2)
+    gain = gain * tf.maximum(raw_epsilon(h), _TINY) ** (-k / 2)
+    ratio = tf.math.divide_no_nan(h.beta_1.rate, b) * b ** (k / 2)
+    return gain, ratio
 
 
 def _gauss_quadrature(sums: Sequence[Tensor]) -> list[Tensor]:

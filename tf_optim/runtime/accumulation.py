@@ -62,12 +62,15 @@ def update_and_clear(
     capacities = {
         parameter: [_capacity(parameter, g, state.accumulation_steps) for g in copies]
         for parameter, copies in last.items()
-        if isinstance(copies[0], Rows) and parameter.lazy
+        if isinstance(copies[0], Rows) and parameter.needs_listed_rows
     }
     # A variable without a gradient in this micro-batch may have had one in an earlier one. A frozen one's is dropped.
     absent = [each for each in state.parameters.values() if each not in last and not each.overwritten]
     possibly_unused = dict.fromkeys(each for each in absent if each.variable.trainable)
-    lazy = {*capacities, *(each for each in possibly_unused if each.lazy and LISTED in each.state.accumulators)}
+    lazy = set(capacities)
+    for parameter in possibly_unused:
+        if parameter.needs_listed_rows and LISTED in parameter.state.accumulators:
+            lazy.add(parameter)
 
     def by_rows() -> None:
         local = {

@@ -142,7 +142,7 @@ class Dispatcher:
         mode = self.state.mode(self.replicas.copies(parameter.value)[0].device)
         spec = KernelSpec(config, mode, shared=shared, sharded=parameter.sharded, monitored=monitored)
         if isinstance(gradient, Masked):
-            return spec._replace(gradient="masked", lazy=True)
+            return spec._replace(gradient="masked", lazy=parameter.lazy)
         if isinstance(gradient, Rows):
             return spec._replace(gradient="rows", lazy=parameter.lazy)
         return spec if gradient is None else spec._replace(gradient="dense")

@@ -29,6 +29,8 @@ def finalize(state: OptimizerState, parameters: Iterable[Parameter]) -> None:
     frozen = [each for each in state.parameters.values() if not each.variable.trainable]  # `fit` leaves these out
     if tables := all_rows.tables_in([*parameters, *frozen]):
         uninterrupted(_catch_up, state, tables)
+    if state.settings["keep_training_weights"]:
+        return
     averaged = _averaged(state, parameters)
 
     def write() -> None:

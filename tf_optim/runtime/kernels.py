@@ -10,7 +10,7 @@ import tensorflow as tf
 from .. import devices
 from ..mode import Mode
 from ..rule import REFRESH_IN, Result, Settings, Shape, State, Tensor, norm64
-from ..update import coefficients, history, stages, storage
+from ..update import averaging, coefficients, history, stages, storage
 from ..update.catch_up import CatchUp
 from ..update.config import SlotSpec, StaticConfig
 from . import dataflow, sparse, tiles
@@ -48,6 +48,13 @@ class KernelSpec(NamedTuple):
         """Not where each chunk's write would convert the whole variable."""
         types = {self.config.dtype, *(slot.dtype for slot in self.config.slots)}
         return self.orders_writes and not self.sharded and (tf.bfloat16 not in types or devices.scatters_bfloat16())
+
+    @property
+    def masks_rows(self) -> bool:
+        """Whether a pass over all rows must know which of them the gradient lists."""
+        if self.config.unlisted_rows != "update":
+            return True
+        return self.lazy and not self.config.catch_up
 
     @property
     def by_rows(self) -> bool:
@@ -118,15 +125,24 @@ class _View:
         return whole[self.start : self.stop] if self.spec.span else whole
 
     def dense_gradient(self) -> tuple[Tensor | None, Tensor | None]:
-        """The gradient of these rows, and the mask of those that may move, if not all may."""
+        """The gradient of these rows, and the mask of those that it lists, if that matters."""
         g, listed = self.inputs.gradient, None
         if g is None:
             return None, None
         if isinstance(g, Rows):
             g = sparse.masked(g, self.config.shape, self.spec.mode)
         if isinstance(g, Masked):
-            g, listed = g.values, self._own_rows(g.listed) > 0 if self.spec.lazy and not self.config.catch_up else None
+            if self.spec.masks_rows:
+                listed = self._own_rows(g.listed) > 0
+            g = g.values
         return tf.cast(self._own_rows(g), self.config.compute_dtype), listed
+
+    def empty_gradient(self) -> tuple[Tensor, Tensor | None]:
+        """Returns what `dense_gradient` would for a sparse gradient that lists no row."""
+        listed = None
+        if self.spec.masks_rows:
+            listed = tf.zeros([1], tf.bool)  # it broadcasts over the rows
+        return tf.zeros_like(self.w), listed
 
     def updated(self, g: Tensor | None, listed: Tensor | None = None) -> Result:
         """The new weights, and the slots that have changed."""
@@ -138,6 +154,8 @@ class _View:
         `listed` is as for `updated`.
         """
         w, new = storage.rounded(self.config, None if w is self.w else w, changed, (self.ids, self.start), self.c.t)
+        if self.config.unlisted_rows != "update":  # the state of all rows has changed
+            return w, new
         # Encoding a block again could change it.
         coded = [x.name for x in self.config.quantized if x.per_row and x.name in new and listed is not None]
         return w, {**new, **{x: tf.where(stages.by_row(listed, new[x]), new[x], self.old[x]) for x in coded}}
@@ -235,10 +253,10 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
 
     def move_all_rows() -> None:
         if spec.chunk_rows:
-            _update_all_in_chunks(spec, inputs, lambda view: (tf.zeros_like(view.w), None))
+            _update_all_in_chunks(spec, inputs, _View.empty_gradient)
             return
         view = _View(spec, inputs, numbers=(rows.c, rows.h))
-        view.store(*view.rounded(*view.updated(tf.zeros_like(view.w))))
+        view.store(*view.rounded(*view.updated(*view.empty_gradient())))
 
     if not spec.lazy:
         # The listed rows are computed from the old values, all rows move, and the listed ones are replaced. Fused,
@@ -256,7 +274,9 @@ def _catch_up_and_update(spec: KernelSpec, inputs: KernelInputs) -> KernelOutput
     rows = _View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
     catch_up, h = CatchUp(config, rows.slots), coefficients.in_float64(config, inputs.coefficients, spec.shared)
     w, state = catch_up.missed_steps(rows.w)
-    w, changed = stages.update_parameter(config, w, g, {**rows.slots, **state}, rows.c, rows.h)
+    slots = {**rows.slots, **state}
+    listed = ~swept if spec.masks_rows else None
+    w, changed = stages.update_parameter(config, w, g, slots, rows.c, rows.h, listed)
     w, changed = catch_up.after_update(w, {**state, **changed}, h, swept)
     return KernelOutputs(rows.store(*rows.rounded(w, changed)), rows.squared_norms(w))
 
@@ -283,6 +303,13 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
     early = dataflow.never(view.c.t, [done])
     view.store(*view.rounded(None, {name: tf.where(early, view.slots[name], x) for name, x in visits.items()}))
     return KernelOutputs(weights)
+
+
+def start_average(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
+    """Sets the weight average to the weights, unless it has started already."""
+    view = _View(spec, KernelInputs.unflatten(spec, tensors))
+    changed = averaging.start(view.w, view.slots)
+    return KernelOutputs(view.store(*view.rounded(None, changed)))
 
 
 def measure(spec: KernelSpec, *tensors: Tensor) -> Tensor:

@@ -92,6 +92,9 @@ class UpdateStep:
                 if unused or parameter.constraint or (spec.lazy and spec.by_rows):
                     self._remaining[parameter] = replace(config, lookahead=False)
                     config = replace(config, average=False)
+                    if config.average_from_initial:  # by then, the initial weights would be gone
+                        start = {parameter: dispatcher.jobs(parameter)}
+                        dispatcher.run(kernels.start_average, start)
             if unused:
                 self._update_if(self._used[parameter], parameter, config)
                 continue

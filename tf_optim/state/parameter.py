@@ -60,6 +60,11 @@ class Parameter:
         return bool(self.is_set_lazy or same_result)
 
     @property
+    def needs_listed_rows(self) -> bool:
+        """Whether an update depends on which rows a sparse gradient lists."""
+        return self.lazy or self.config.unlisted_rows != "update"
+
+    @property
     def is_set_lazy(self) -> bool:
         """A variable that cannot catch up, though it is asked to, takes the exact path."""
         settings = self.options.settings
@@ -71,7 +76,8 @@ class Parameter:
         if not settings["gradient_accumulation_steps"]:
             return ()
         total = SlotSpec(ACCUMULATOR, 0.0, shape, True, self.config.compute_dtype)
-        if shape and not self.overwritten and (self.is_set_lazy or self.config.zero_gradient_is_noop):
+        may_need_rows = self.needs_listed_rows or self.config.zero_gradient_is_noop
+        if shape and not self.overwritten and may_need_rows:
             return total, SlotSpec(LISTED, 0.0, shape[:1], True, tf.float32)
         return (total,)
 

@@ -14,7 +14,13 @@ AVERAGE = "average"
 # 0 until the average has been set from the weights. The step count cannot tell: a variable may join mid-trace.
 STARTED = "average_started"
 SLOTS = (Slot(AVERAGE, exact=True), scalar_slot(STARTED))
-HYPERPARAMETERS = ("ema_momentum", "ema_overwrite_frequency", "swa_start", "swa_frequency")
+HYPERPARAMETERS = (
+    "ema_momentum",
+    "ema_overwrite_frequency",
+    "ema_start",
+    "swa_start",
+    "swa_frequency",
+)
 
 
 def is_on(settings: Mapping[str, Any]) -> bool:
@@ -38,9 +44,24 @@ def sample_weight(swa: bool, h: Settings, step: Tensor) -> Tensor:
     return tf.where(since > 0, every(h.swa_frequency, since) / samples, 1.0)
 
 
+def delayed_ema_weight(warmup: bool, h: Settings, step: Tensor) -> Tensor:
+    """Returns the share of this step's weights in an average with `ema_start` or `ema_warmup`."""
+    earlier_updates = step - tf.maximum(h.ema_start, h.first_step) - 1.0
+    momentum = h.ema_momentum
+    if warmup:
+        momentum = tf.minimum(momentum, (1.0 + earlier_updates) / (10.0 + earlier_updates))
+    return tf.where(earlier_updates >= 0, 1.0 - momentum, 1.0)
+
+
 def overwrite_due(h: Settings, step: Tensor) -> Tensor:
     """1 in the steps in which the average replaces the weights, else 0."""
     return every(h.ema_overwrite_frequency, step)
+
+
+def start(w: Tensor, slots: State) -> State:
+    """Sets the average to `w`, unless it has started already."""
+    average = tf.where(slots[STARTED] > 0, slots[AVERAGE], w)
+    return {AVERAGE: average, STARTED: tf.ones_like(slots[STARTED])}
 
 
 def update(w: Tensor, slots: State, weight: Tensor, overwrite: Tensor | None, t: Tensor) -> Result:

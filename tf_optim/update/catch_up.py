@@ -14,7 +14,7 @@ import tensorflow as tf
 from ..rule import Drift, Result, Settings, State, Tensor
 from .config import StaticConfig
 from .history import VISITS, History, Span, series_of
-from .stages import by_row, rule_state
+from .stages import by_row, decay_fraction, rule_state
 
 
 class CatchUp:
@@ -61,7 +61,12 @@ class CatchUp:
 
     def after_update(self, w: Tensor, state: State, h: Settings, swept: Tensor) -> Result:
         """Moves the rows in advance and records the step. `h` is in float64; `swept` marks rows not in the batch."""
-        step, length, advance = Span.of_step(self.drift, h), self.history.size.length, tf.zeros_like(self.advance)
+        shrinkage = decay_fraction(self.config, h)
+        if self.config.unlisted_rows == "skip_decay":
+            shrinkage = tf.zeros_like(shrinkage)
+        step = Span.of_step(self.drift, h, shrinkage)
+        length = self.history.size.length
+        advance = tf.zeros_like(self.advance)
         one_step = self._prepared(step.sums)
         if self.drift.series:
             missed, ratio = (tf.cast(x, w.dtype) for x in ((self.history.now - self.places) % length, step.ratios[0]))

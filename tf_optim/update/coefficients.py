@@ -56,6 +56,8 @@ class Features(NamedTuple):
     swa: bool = False
     ema_overwrite: bool = False
     lookahead: bool = False
+    ema_start: bool = False
+    ema_warmup: bool = False
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Features:
@@ -65,6 +67,8 @@ class Features(NamedTuple):
             swa=settings["swa_start"] is not None,
             ema_overwrite=bool(settings["ema_overwrite_frequency"]),
             lookahead=bool(settings["lookahead_steps"]),
+            ema_start=settings["ema_start"] != 1,
+            ema_warmup=settings["ema_warmup"],
         )
 
 
@@ -122,6 +126,10 @@ def compute(
     unscale /= h.loss_scale_factor
     clips = features.clipnorm or features.global_clipnorm
     clip_factor = clipping.clip_factor(norms * unscale, h.clip_limit) if clips else one
+    if features.ema_start or features.ema_warmup:
+        average_weight = averaging.delayed_ema_weight(features.ema_warmup, h, step)
+    else:
+        average_weight = averaging.sample_weight(features.swa, h, step)
     common = Coefficients(
         t=t,
         lr=lr,
@@ -130,7 +138,7 @@ def compute(
         gradient_scale=unscale * clip_factor if clips else unscale,
         clipvalue=h.clipvalue,
         adaptive_clip=h.adaptive_clip,
-        average_weight=averaging.sample_weight(features.swa, h, step),
+        average_weight=average_weight,
         ema_overwrite=averaging.overwrite_due(h, step) if features.ema_overwrite else one,
         lookahead_sync=lookahead.sync_due(h, t) if features.lookahead else one,
         lookahead_alpha=h.lookahead_alpha,

@@ -73,6 +73,9 @@ class StaticConfig:
     average: bool = False
     ema_overwrite: bool = False
     catch_up: bool = False
+    independent_decay: bool = False  # the learning rate does not scale it
+    unlisted_rows: str = "update"  # as the argument; "update" too where `lazy` leaves them alone
+    average_from_initial: bool = False  # it starts from the weights before the first step
 
     def __post_init__(self) -> None:
         if any(slot.quantized and not slot.per_row for slot in self.rule_slots):  # its blocks span rows
@@ -145,6 +148,29 @@ class StaticConfig:
         return [name for name, used in options.items() if used]
 
 
+def check_stages(name: str, rule: Rule, h: Settings) -> None:
+    """Refuses a `weight_decay_mode` or `unlisted_rows` that the class `name` cannot honour."""
+    if h.weight_decay and h.weight_decay_mode == "independent" and rule.decays_inside:
+        refusal = f'{name} cannot have `weight_decay_mode="independent"`'
+        raise ValueError(f"{refusal}: its update rule decays the weights itself.")
+    if h.lazy and not h.catch_up:
+        return
+    if h.unlisted_rows == "skip_decay" and h.weight_decay:
+        refusal = f'{name} cannot have `unlisted_rows="skip_decay"`'
+        if h.weight_decay_mode == "l2":
+            raise ValueError(f"{refusal} with L2 decay, which is a part of the gradient.")
+        if rule.decays_inside:
+            raise ValueError(f"{refusal}: its update rule decays the weights itself.")
+    if h.unlisted_rows == "skip_weights":
+        refusal = f'{name} cannot have `unlisted_rows="skip_weights"`'
+        if rule.rowwise is False:
+            raise ValueError(f"{refusal}: each row's update depends on the other rows.")
+        if rule.evaluate:
+            raise ValueError(f"{refusal}: its own average assumes that the weights have moved.")
+        if h.catch_up:
+            raise ValueError(f"{refusal} with `catch_up`, which moves the weights of those rows.")
+
+
 def _can_centralize(info: ParameterInfo) -> bool:
     if info.kind is None:
         return len(info.shape) > 1
@@ -198,6 +224,7 @@ def make_config(
     adaptive_clip = h.adaptive_clip is not None and not info.is_bias_or_norm
     centralize = h.grad_centralization and _can_centralize(info)
     rowwise = h.lazy or h.catch_up if rule.rowwise is None else rule.rowwise
+    only_listed_rows = h.lazy and not h.catch_up
     config = StaticConfig(
         algorithm=algorithm,
         static_settings=tuple(sorted(static.items())),
@@ -215,6 +242,9 @@ def make_config(
         lookahead=bool(h.lookahead_steps),
         average=average,
         ema_overwrite=bool(h.use_ema and h.ema_overwrite_frequency),
+        independent_decay=h.weight_decay_mode == "independent",
+        unlisted_rows="update" if only_listed_rows else h.unlisted_rows,
+        average_from_initial=average and h.ema_start == 0,
     )
     # What must see every row in every step gets the exact path, whose result is the one that catch-up stands for.
     if h.catch_up and info.may_be_table and config.rowwise and not (config.touches_all_rows or constrained):

@@ -62,10 +62,11 @@ class Span(NamedTuple):
     sums: Tensor  # of each series
 
     @classmethod
-    def of_step(cls, drift: Drift, h: Settings) -> Span:
+    def of_step(cls, drift: Drift, h: Settings, shrinkage: Tensor) -> Span:
+        """Returns the span of one step, in which weight decay takes `shrinkage` of a row."""
         gains, ratios = zip(*(each(h) for each in series_of(drift)), strict=True)
         decays = (getattr(h, name) for name in drift.decays.values())
-        products = [1.0 - h.lr * h.weight_decay, *ratios, *(getattr(x, "rate", x) for x in decays)]
+        products = [1.0 - shrinkage, *ratios, *(getattr(x, "rate", x) for x in decays)]
         return cls(tf.stack(products), tf.stack(gains) * tf.stack(ratios))
 
     @property

@@ -24,27 +24,56 @@ def update_parameter(
     """The new weights, and the slots that have changed. Without a gradient only the last two stages run.
 
     Args:
-        listed: for each row, whether the gradient may move it. None: all may move.
+        listed: for each row, whether the gradient lists it. None: it lists all. The others stay
+            as they are, unless `config.unlisted_rows` skips only a part of their update.
     """
     before, changed = w, dict[str, Tensor]()
     if g is not None:
         g, h = prepare_gradient(config, w, g, c, h)
         if not (config.l2 or config.rule.decays_inside):
-            w = w - w * (h.weight_decay * h.lr)
+            w = _decayed(config, w, h, listed)
         state = rule_state(config, slots)
         moved, new = results.checked(config.algorithm, "update", config.rule.update(w, g, state, h), w, state)
         w, changed = _cautious(w, moved, g) if config.cautious else moved, dict(new)
-    if listed is not None:
+    if listed is not None and config.unlisted_rows != "skip_decay":
         w = tf.where(by_row(listed, w), w, before)
-        for name in (slot.name for slot in config.rule_slots if slot.per_row and slot.name in changed):
-            changed[name] = tf.where(by_row(listed, slots[name]), changed[name], slots[name])
+        unlisted = _unlisted_state(config, slots, h)
+        for slot in config.rule_slots:
+            name = slot.name
+            if slot.per_row and name in changed and name in unlisted:
+                changed[name] = tf.where(by_row(listed, slots[name]), changed[name], unlisted[name])
     if config.lookahead:
         w, new = lookahead.update(before, w, slots, c.lookahead_sync, c.lookahead_alpha, c.t)
         changed.update(new)
     if config.average:
+        if config.average_from_initial:
+            slots = {**slots, **averaging.start(before, slots)}
         w, new = averaging.update(w, slots, c.average_weight, c.ema_overwrite if config.ema_overwrite else None, c.t)
         changed.update(new)
     return w, changed
+
+
+def decay_fraction(config: StaticConfig, h: Settings) -> Tensor:
+    """Returns the share of the weights that decay takes in a step, apart from the gradient."""
+    if config.independent_decay:
+        return h.weight_decay
+    return h.weight_decay * h.lr
+
+
+def _decayed(config: StaticConfig, w: Tensor, h: Settings, listed: Tensor | None) -> Tensor:
+    decayed = w - w * decay_fraction(config, h)
+    if listed is not None and config.unlisted_rows == "skip_decay":
+        return tf.where(by_row(listed, w), decayed, w)
+    return decayed
+
+
+def _unlisted_state(config: StaticConfig, slots: State, h: Settings) -> State:
+    """Returns the slots of rows whose weights stay, where they do not follow a zero gradient."""
+    if config.unlisted_rows == "update":  # a lazy step
+        return slots
+    if config.rule.fade:
+        return config.rule.fade(rule_state(config, slots), h)
+    return {}
 
 
 def prepare_gradient(
