@@ -75,7 +75,7 @@ def excluding(optimizer, variables):
 
 
 def counting(optimizer):
-    """Keras 3.8's wrapper leaves the count to its inner optimizer."""
+    """An older Keras's wrapper leaves the count to its inner optimizer."""
     return optimizer.inner_optimizer if type(optimizer) is keras.optimizers.LossScaleOptimizer else optimizer
 
 
@@ -116,7 +116,7 @@ MEMBERS = [name for name in dir(keras.optimizers.Optimizer) if not name.startswi
 
 
 def create(library, wrapped):
-    """A wrapper drops the inner optimizer's fixed scale. Keras 3.8's does not, so Keras's gets none."""
+    """A wrapper drops the inner optimizer's fixed scale. An older Keras's does not, so Keras's gets none."""
     factor = None if wrapped and library is not tf_optim else 2.0
     inner = library.AdamW(0.1, 0.5, use_ema=True, ema_momentum=0.5, loss_scale_factor=factor)
     return library.LossScaleOptimizer(inner, 4.0) if wrapped else inner

@@ -40,6 +40,7 @@ def test_every_class_and_feature_on_two_replicas(file, tmp_path):
     assert_cases_pass(2, tmp_path, "-k", f"not (saved or {QUICK})", files=[file])
 
 
+@pytest.mark.core
 def test_a_second_device(tmp_path):
     assert_cases_pass(2, tmp_path, "-k", "not (transfers or audit or our_strategy) or SGD", files=["second_device.py"])
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from devices import KIND, strategy
-from helpers import assert_close, make_variables, seeded, slices, small_model
+from helpers import assert_close, compiled, fit, make_variables, seeded, slices, small_data, small_model
 from tensorflow.python.eager import context
 
 import tf_optim
@@ -109,6 +109,27 @@ def test_our_strategy_with_strings_and_an_uneven_first_batch(reduction):
     with ours.scope():
         weights = run()
     assert_close(weights, run())
+
+
+def test_keras_s_logs_on_two_replicas_are_those_of_one_device():
+    """Before Keras 3.10 a metric's total doubled in each batch."""
+    x = np.float32([[1], [1], [1], [1], [0]] * 240)
+    with ours.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+        model.compile(tf_optim.SGD(), "mae", metrics=["binary_accuracy"])
+    assert_close(model.evaluate(x, np.ones_like(x), batch_size=6, verbose=0), [0.2, 0.8])
+
+
+def test_a_model_s_step_in_a_user_s_function_gives_no_warning(caplog):
+    data = tf.data.Dataset.from_tensor_slices(small_data(4)).batch(4)
+    with ours.scope():
+        model = compiled(small_model(), tf_optim.SGD(0.1))
+        model.optimizer.build(model.trainable_variables)
+    step = tf.function(lambda batch: ours.run(model.train_step, (batch,)))
+    step(next(iter(ours.experimental_distribute_dataset(data))))
+    assert [record.getMessage() for record in caplog.records if "AutoGraph" in record.getMessage()] == []
+    fit(alone := compiled(small_model(), tf_optim.SGD(0.1)), data=small_data(4))
+    assert_close(model.get_weights(), alone.get_weights())
 
 
 class Activity(keras.layers.Layer):
