@@ -28,12 +28,15 @@ KERNEL, TABLE = {"dense/kernel": (6, 64)}, {"table/embeddings": (6, 64)}
 def decoded(codes, scales):
     """The format's formula, in float64."""
     q, s = codes.reshape(-1, 32).astype(float), scales.reshape(-1, 1)
-    n = s.view(np.int32) & 127
+    n = 2.0 ** (s.view(np.int32) & 7)
+    top = (np.where(s > 0, 112, 252) + n / 4) // n * n - n / 4
 
     def f(level):
-        return 2 ** (level // n) * (1 + level % n / n) - 1
+        fine = np.where(level < n, level / n, 2 ** (level // n - 1) * (1 + level % n / n))
+        return np.where(level < 1, 2 ** (level - 1) / n, fine)
 
-    return np.where(s > 0, s * np.sign(q) * f(abs(q)) / f(126.0), -s * f(q + 126) / f(252.0)).reshape(codes.shape)
+    values = np.where(s > 0, s * np.sign(q) * f(abs(q) - 14), -s * f(q + 126) * (q > -126))
+    return (values / f(top)).reshape(codes.shape)
 
 
 def distance_ratio(got, expected, start):
@@ -154,7 +157,7 @@ def test_the_neighbours_of_a_spike_move_as_with_float32_state(name, spike):
 
     got, expected = moved(**INT8), moved()
     assert got.mean() == pytest.approx(expected.mean(), rel=0.1)
-    np.testing.assert_allclose(got, expected, rtol=0.4)
+    assert distance_ratio([got], [expected], [0]) < 0.2
     assert name != "Adam" or expected == pytest.approx(2, rel=0.01)
 
 

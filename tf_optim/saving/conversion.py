@@ -27,8 +27,7 @@ def converted(saved: Mapping[str, Any], name: str, specs: Mapping[str, SlotSpec]
                 return {name: value, slot.scales: scales}
             value = quantization.decode(value, scales)
         if slot.quantized:
-            codes, scales = quantization.encode(value, by_rows=len(specs[slot.scales].shape) == 2)
-            return {name: codes, slot.scales: scales}
+            return dict(zip((name, slot.scales), quantization.encode(value, slot.per_row), strict=True))
         if name == COMPENSATION and slot.dtype == tf.bfloat16:
             # Toward zero: rounded up to halfway between two weights, it would be dropped. See `precision.split`.
             value = round_stochastically(value, random=tf.zeros((), tf.uint32))

@@ -89,7 +89,6 @@ def decode(state: OptimizerState, value: Any) -> tuple[int, Snapshot | None]:
 
 def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState] | None) -> None:
     """`assigned` are the states whose variables have been assigned before it; None if it may not come last."""
-    detached(int8_format_2.recode_assigned, state)
     if assigned is None:
         loader.restore_extra(state, decode(state, value)[1])
         return
@@ -98,6 +97,8 @@ def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState
     check_shared_scalars(state, state.scalars.values())
     if (latest := max((own.first_step for own in assigned), default=0)) > state.steps:
         raise ValueError(f"The optimizer's state is damaged: a `first_step` is {latest}, after {state.steps} steps.")
+    for parameter in state.all_parameters:
+        int8_format_2.recode_assigned(parameter.state)
     count, snapshot = decode(state, value)
     loaded = {*loader.restore_extra(state, snapshot), *assigned}
     state.partly_restored = False

@@ -9,16 +9,17 @@ themselves tell: a block's largest value had the code ±127, which no later form
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ..devices import HOST
-from ..state.optimizer_state import OptimizerState
+from ..scopes import detached
+from ..state.parameter_state import ParameterState
 from ..update import quantization
 from ..update.quantization import SCALES, is_quantized
-from .conversion import converted
 from .snapshot import Snapshot
 
 _MARK = 127
@@ -56,12 +57,44 @@ def decode_saved(snapshot: Snapshot) -> None:
                 record.slots[name] = _Decoded(codes, record.slots.pop(name + SCALES))
 
 
-def recode_assigned(state: OptimizerState) -> None:
-    """Converts old codes that have been assigned to the optimizer's variables. Call it detached."""
-    for parameter in state.all_parameters:
-        own = parameter.state
+def _pairs(own: ParameterState) -> Iterator[tuple[Any, Any]]:
+    """Yields the variables of each quantized slot's codes and scales, shard by shard."""
+    for variables in own.shards.values():
         for name, slot in own.specs.items():
-            if slot.quantized and _has_old_codes(codes := own.read(name)):
-                values = _Decoded(codes, own.read(slot.scales))
-                for stored, value in converted({name: values}, name, own.specs).items():
-                    own.write(stored, value)
+            if slot.quantized:
+                yield variables[name], variables[slot.scales]
+
+
+def _recode(codes: tf.Variable, scales: tf.Variable) -> None:
+    if _has_old_codes(codes.numpy()):
+        values = np.asarray(_Decoded(codes.numpy(), scales.numpy()))
+        with tf.device(HOST):
+            new_codes, new_scales = quantization.encode(tf.constant(values), by_rows=len(scales.shape) == 2)
+        codes.assign(new_codes)
+        scales.assign(new_scales)
+
+
+def recode_assigned(own: ParameterState) -> None:
+    """Converts old codes that have been assigned to the slots' variables."""
+    for codes, scales in _pairs(own):
+        detached(_recode, codes.value, scales.value)
+
+
+def recode_when_restored(own: ParameterState) -> None:
+    """Prepares for a checkpoint of `optimizer.variables`, which restores codes and scales in any order."""
+    for codes, scales in _pairs(own):
+        codes.after_restore = scales.after_restore = _RecodeSecond(codes.value, scales.value)
+
+
+class _RecodeSecond:
+    """Is called after each of a pair is restored, and converts them after the second."""
+
+    def __init__(self, codes: tf.Variable, scales: tf.Variable) -> None:
+        self.codes = codes
+        self.scales = scales
+        self.has_first = False
+
+    def __call__(self) -> None:
+        if self.has_first and tf.executing_eagerly():
+            detached(_recode, self.codes, self.scales)
+        self.has_first = not self.has_first

@@ -22,7 +22,7 @@ from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
 from ..state.parameter_state import ParameterState
 from ..state.variables import common_name, valid_name
-from . import extra_state
+from . import extra_state, int8_format_2
 
 # Orbax sorts a state tree's keys, and this variable must be assigned after the slots, which it may update.
 EXTRA_STATE = "~extra_state"
@@ -88,6 +88,8 @@ class VariableList:
         parameters = state.all_parameters
         if new := [each for each in parameters if each.state not in self._first_steps]:
             self._first_steps.update(self._created(lambda: {each.state: self._first_step(each) for each in new}))
+            for parameter in new:
+                int8_format_2.recode_when_restored(parameter.state)
         return [
             *self.released(),
             *(state.scalars[name] for name in state.scalar_names[1]),

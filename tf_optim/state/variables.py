@@ -72,6 +72,21 @@ class _Scalar(keras.Variable):
         return float(self.numpy())
 
 
+class StateArray(keras.Variable):
+    """A slot with at least one axis."""
+
+    after_restore: Callable[[], None] | None = None
+
+    def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> Any:
+        result = super()._restore_from_tensors(restored)
+        if self.after_restore:
+            self.after_restore()
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "after_restore": None}
+
+
 class MovableScalar(Movable, _Scalar):
     """A counter, the learning rate, or a number that an algorithm's variables share."""
 
@@ -114,7 +129,7 @@ def valid_name(name: str) -> str:
 
 def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
     """State is created detached, so that no trace owns it and no scope of the caller's places it."""
-    kind = keras.Variable if shape else _Scalar
+    kind = StateArray if shape else _Scalar
 
     def constant() -> tf.Tensor:
         return tf.fill(shape, tf.constant(initial, dtype))
