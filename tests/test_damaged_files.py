@@ -173,6 +173,8 @@ def test_fuzzed_configs(wrapped):
         ({"scalar.iteration": np.array(1.5)}, {}, "`iteration`.*got 1.5"),
         ({"scalar.learning_rate": np.array(np.nan)}, {}, "`learning_rate`.*finite"),
         ({"scalar.skipped_steps": np.zeros(2)}, {}, r"'skipped_steps' has the shape \(2,\)"),
+        ({"0.velocity": np.full((6, 3), -1.0)}, {}, "'velocity' of dense/kernel has a negative value"),
+        ({"1.started": np.array(np.nan)}, {}, "'started' of dense/bias is not finite"),
         ({"1.stash.weights": np.zeros(4)}, {}, "`stash` of dense/bias"),
         ({}, {"first_step": "x"}, r"`variables\.1\.first_step`.*got 'x'"),
         ({}, {"first_step": 3}, "`first_step` of dense/bias is 3, after 2 steps"),

@@ -104,6 +104,9 @@ class StoredArray:
         self.shape, self.dtype = value.shape, value.dtype.name
         if self.dtype not in ARRAY_TYPES:
             raise ValueError(f"The saved optimizer state's array {name!r} must hold real numbers; got {value.dtype}.")
+        # A run that has diverged saves NaN, and that file must open.
+        with np.errstate(invalid="ignore"):
+            self.has_negative = bool(value.size and np.fmin.reduce(value, axis=None) < 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         """An array of the caller's own. A file gives a new one anyway."""

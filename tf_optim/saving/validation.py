@@ -8,17 +8,30 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..rule import Shape
+from ..rule import REFRESH_IN, Shape
 from ..state.listed_rows import LISTED
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from ..structure.identity import Identity, identify
 from ..structure.matching import match
-from ..update import history
+from ..update import averaging, history, lookahead
+from ..update.algorithm import CUSTOM
 from ..update.quantization import SCALES, is_quantized, scales_shape, without_scales
 from .snapshot import Record, Snapshot
 
 AFRESH = "To start afresh from these weights, load them before `compile`, or call `optimizer.reset_state()`."
+# The built-in algorithms' slots that hold magnitudes, and those that do not depend on any gradient.
+_SQUARES = (
+    "velocity",
+    "velocity_hat",
+    "accumulator",
+    "norm",
+    "accumulated_grad",
+    "accumulated_delta",
+    "rows",
+    "columns",
+)
+_COUNTS = ("started", "product", "peak_rate", "worth", REFRESH_IN, averaging.STARTED, lookahead.STARTED, history.CLOCK)
 
 
 def _mismatch(cause: object) -> ValueError:
@@ -39,6 +52,7 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
         if record.identity.trainable and record.algorithm not in algorithms:
             raise _mismatch(f"It has {record.algorithm}'s state for {path}, but no group here has that algorithm.")
         _check_scales(record)
+        _check_values(record)
         for name, step in (("first_step", record.first_step), ("last_step", record.last_step)):
             if step is not None and step > steps:
                 raise _mismatch(f"The `{name}` of {path} is {step}, after {steps} steps in all.")
@@ -72,6 +86,20 @@ def _check_scales(record: Record) -> None:
                     f"The saved optimizer state is damaged: the int8 slot {name!r} of {record.identity.path} needs "
                     f"{name + SCALES!r}, of floats in the shape {shapes[0]} or {shapes[1]}."
                 )
+
+
+def _check_values(record: Record) -> None:
+    """Refuses values that no run of a built-in algorithm can have saved."""
+    if record.algorithm.startswith(CUSTOM):
+        return
+    for name, value in record.slots.items():
+        if name in _SQUARES and not is_quantized(value) and value.has_negative:
+            cause = "has a negative value"
+        elif name in _COUNTS and not np.isfinite(np.asarray(value)).all():
+            cause = "is not finite"
+        else:
+            continue
+        raise ValueError(f"The saved optimizer state is damaged: the slot {name!r} of {record.identity.path} {cause}.")
 
 
 def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict: bool) -> dict[int, int]:
