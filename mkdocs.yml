@@ -72,8 +72,8 @@ nav:
       - optimizers.md
       - groups.md
       - configuration.md
+      - learning_rate.md
       - moving.md
-      - upgrading.md
       - benchmarks.md
       - extending.md
       - architecture.md

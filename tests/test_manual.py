@@ -53,7 +53,7 @@ def leads_somewhere(page, link):
     return not anchor or target.parent.name == "reference" or anchor in anchors_of(target)  # MkDocs checks those
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_a_page_s_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^):]+)\)", prose_of(page))
     assert [link for link in links if not leads_somewhere(page, link)] == []
