@@ -57,7 +57,8 @@ def test_every_way_to_assign_the_rate_reaches_a_traced_step(tmp_path):
     rate = optimizer.learning_rate
     step = tf.function(lambda: optimizer.apply([tf.ones((), "float64")], [w]))
     checkpoint = tf.train.Checkpoint(rate=rate)
-    path = checkpoint.write(str(tmp_path / "rate"))
+    path = checkpoint.write(str(tmp_path / "rate"), tf.train.CheckpointOptions(enable_async=True))
+    checkpoint.sync()
     changes = [
         (lambda: rate.assign(0.1), 0.1),
         (lambda: rate.assign(np.float32(0.25)), 0.25),
@@ -107,6 +108,7 @@ def test_another_optimizer_s_rate_is_copied(library):
     [
         ("lr", "Use `learning_rate`"),
         ("learning_rat", "Use `learning_rate`"),
+        ("LR", "Use `learning_rate`"),
         ("beta1", "Use `beta_1`"),
         ("betas", "Use `beta_1` and `beta_2`"),
         ("eps", "Use `epsilon`"),
@@ -125,15 +127,15 @@ def test_a_name_that_is_no_setting_is_refused(name, message, wrap):
 
 def test_programs_and_subclasses_keep_attributes_of_their_own():
     class Own(tf_optim.Adam):
-        def __init__(self, lr=0.1, **kwargs):
-            super().__init__(lr, **kwargs)
-            self.lr, self.momentum, self.beta_3 = lr, 1, 2
+        def __init__(self, rate=0.1, **kwargs):
+            super().__init__(rate, **kwargs)
+            self.lr, self.momentum, self.beta_3 = rate, 1, 2
 
     class Plain(tf_optim.Adam):
         pass
 
     optimizer, own = tf_optim.Adam(), Own()
-    optimizer.run_id = 7
+    optimizer.run_id = optimizer.max_learning_rate = optimizer.old_weight_decay = 7
     assert (optimizer.run_id, own.lr, own.momentum, own.beta_3) == (7, 0.1, 1, 2)
     for name, real in (("lr", "learning_rate"), ("beta1", "beta_1")):
         with pytest.raises(AttributeError, match=real):

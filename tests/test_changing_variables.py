@@ -42,6 +42,7 @@ def test_models_that_were_fitted_in_turn_are_freed_and_each_trains_as_with_its_o
     for _ in range(4):
         fit(model := compiled(small_model(), optimizer))
         assert_same(model.get_weights(), expected.get_weights())
+        model.trainable = len(references) == 3  # an earlier one may be frozen, as an ensemble's members are
         references.append(weakref.ref(model.weights[0].value))
         collect()
     model.save(tmp_path / "model.keras")

@@ -8,6 +8,7 @@ import re
 import time
 import tracemalloc
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -232,20 +233,23 @@ def test_an_exclusion_pattern_that_backtracks_takes_no_time_and_still_matches(pa
     assert train(optimizer, variables, [[0.0, 0.0]]) == [0.5, 1]
 
 
-@pytest.mark.parametrize("pattern", ["(?=(a+)+b)", r"(a|a)*(b)\2", "(?!x)" + "a*" * 30 + "b"])
-def test_one_that_no_engine_can_bound_is_refused(pattern):
+@pytest.mark.parametrize(
+    ("pattern", "message"), [("(?=a)(a|aa)+[bc]", "takes too long"), ("(?=a)(a{9999}){9999}", "too many repeats")]
+)
+def test_one_that_no_engine_can_match_in_time_is_refused(pattern, message):
     source = tf_optim.SGD()
     source.exclude_from_weight_decay(var_names=["bias"])
     config = source.get_config()
     config["groups"]["excluded_names"] = [pattern]
-    with pytest.raises(ValueError, match="exponential time"):
-        tf_optim.SGD.from_config(config)
+    with pytest.raises(ValueError, match=message):
+        tf_optim.SGD.from_config(config).build([named("a" * 200, 1.0)])
 
 
 @pytest.mark.parametrize(
     "pattern",
     [
         *(r"dense_\d+/b", r"^(?!.*kernel).*", r"(?i)BIAS$", r"n{,2}el\Z", r"(.)\1", r"[*+(]?bias|.*_1[0-9]*"),
+        *(r"^((?!kernel|gamma).)*$", r"^(?!.*kernel)(\w+/)*\w+$"),
         r"(?:.*bias.*|.*gamma.*|.*beta.*)(?=[^/]*$)",  # as `from_keras` writes it
     ],
 )
@@ -282,3 +286,19 @@ def test_a_damaged_estimate_of_prodigy_is_refused_by_every_route(name, value, in
         assert_same(values(optimizer.variables), before)
         with pytest.raises(ValueError, match=f"damaged: `{name}` must be"):
             load()
+
+
+def test_a_prodigy_run_that_has_diverged_still_opens(tmp_path):
+    x = np.ones((8, 3), "float32")
+    fit(model := compiled(small_model(), tf_optim.Prodigy()), data=(x, x[:, :1] * np.nan))
+    model.save(tmp_path / "model.keras")
+    model.set_state_tree(model.get_state_tree("numpy_array"))
+    assert int(keras.saving.load_model(tmp_path / "model.keras").optimizer.iterations) == 2
+
+
+@pytest.mark.parametrize("rate", [np.nan, -0.1])
+def test_a_rate_that_no_file_could_hold_cannot_be_assigned(rate):
+    optimizer = tf_optim.SGD(0.5)
+    with pytest.raises(ValueError, match="`learning_rate` must be"):
+        optimizer.learning_rate.assign(rate)
+    assert float(optimizer.learning_rate) == 0.5

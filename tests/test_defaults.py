@@ -178,6 +178,16 @@ def test_a_group_that_format_2_saved_goes_on_as_it_was(options, name, key, expec
     assert [column(optimizer, key)[1] for optimizer in (loaded, saved_again)] == [expected] * 2
 
 
+def test_state_of_format_2_warns_where_a_group_s_rate_is_another_now():
+    source = tf_optim.Adam(groups=table_with("Prodigy", lr_scale=1))
+    source.build(make_variables(TWO))
+    weights = source.get_weights()
+    weights.manifest["format_version"] = 2
+    source.set_weights(weights)
+    with pytest.warns(UserWarning, match='give them `"lr_scale": 1`'):
+        tf_optim.Adam(groups=table_with("Prodigy")).set_weights(weights)
+
+
 # A real task
 
 

@@ -255,6 +255,20 @@ class Staff(keras.Model):
         return self.job(ids) + self.wpe(ops.arange(ops.shape(ids)[1]))
 
 
+class AllItems(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = layers.Embedding(9, 4), layers.Embedding(20, 4)
+
+    def call(self, ids):
+        return self.users(ids) @ tf.transpose(self.items(tf.range(20)))
+
+
+def unpadded(ids):
+    mask = ops.cast(ids != 0, "int32")
+    return ops.cumsum(mask, 1) * mask
+
+
 def functional(tables):
     ids = keras.Input((5,), dtype="int32")
     return keras.Model(ids, tables(ids))
@@ -290,6 +304,8 @@ LOOKUPS = {
     "nested": (lambda: functional(functional(job_and(counted))), BOTH),
     "range": (lambda: functional(TokensAndPositions(lambda ids: ops.arange(ops.shape(ids)[1]))), BOTH),
     "mask": (lambda: functional(TokensAndPositions(lambda ids: ops.cumsum(ops.cast(ids != 0, "int32"), 1))), BOTH),
+    "masked positions": (lambda: functional(TokensAndPositions(unpadded)), BOTH),
+    "all items": (lambda: called(AllItems()), FEATURE * 2),
     "subclassed": (lambda: called(Staff()), BOTH),
 }
 

@@ -1,12 +1,13 @@
 """A variable of any type and rank, with state of any type, resumes by every route."""
 
+import functools
 import itertools
 
 import keras
 import numpy as np
 import pytest
 import routes
-from helpers import assert_same, compiled, fit, make_gradients, small_data, train
+from helpers import assert_same, compiled, fit, make_gradients, small_data, small_model, train
 
 import tf_optim
 
@@ -72,3 +73,26 @@ def test_a_learned_temperature_with_bfloat16_state_saves_over_a_good_file(tmp_pa
         fit(run, data=small_data())
     assert_same(loaded.get_weights(), model.get_weights())
     assert_same([np.asarray(x) for x in loaded.optimizer.variables], model.optimizer.get_weights())
+
+
+class WithoutConfig(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.1
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"learning_rate": functools.partial(float, 0.1)}, TypeError),
+        ({"weight_decay": WithoutConfig()}, NotImplementedError),
+        ({"groups": [{"params": lambda variable: True, "lr_scale": 2}]}, ValueError),
+    ],
+    ids=["partial", "schedule", "predicate"],
+)
+def test_a_config_that_cannot_be_saved_leaves_the_old_file(options, error, tmp_path):
+    path = tmp_path / "model.keras"
+    compiled(small_model(), tf_optim.Adam()).save(path)
+    before = path.read_bytes()
+    with pytest.raises(error):
+        compiled(small_model(), tf_optim.Adam(**options)).save(path)
+    assert path.read_bytes() == before

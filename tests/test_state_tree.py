@@ -79,10 +79,11 @@ def test_a_tree_loads_into_an_optimizer_of_another_name(case):
     assert int(target.optimizer.iterations) == 4
 
 
-def test_another_algorithm_s_tree_is_not_loaded_and_keras_s_optimizers_are_left_alone():
-    fit(source := with_optimizer(tf_optim.Yogi()))
+@pytest.mark.parametrize("other", [tf_optim.Yogi, lambda: tf_optim.Lion(name="mine")], ids=["by name", "by slots"])
+def test_another_algorithm_s_tree_is_not_loaded_and_keras_s_optimizers_are_left_alone(other):
+    fit(source := with_optimizer(other()))
     target = with_optimizer(tf_optim.Adam())
-    with pytest.warns(UserWarning, match=r"another optimizer \(yogi"):
+    with pytest.warns(UserWarning, match=rf"another optimizer \({source.optimizer.name}"):
         target.set_state_tree(source.get_state_tree())
     assert_same(target.get_weights(), source.get_weights())
     fit(source := with_optimizer(keras.optimizers.Adam(name="adam")))
@@ -231,3 +232,8 @@ def test_the_variables_can_be_pickled_and_know_their_shapes_with_a_frozen_layer(
     variables[0].trainable = False
     assert_same(values(pickle.loads(pickle.dumps(optimizer.variables))), values(optimizer.variables))
     assert [tuple(v.shape) for v in optimizer.variables] == [v.value.numpy().shape for v in optimizer.variables]
+
+
+def test_variables_that_format_2_pickled_open():
+    saved, expected = pickle.loads((TESTS / "data" / "lists_format_2" / "variables.pickle").read_bytes())
+    assert_same(values(saved), expected)

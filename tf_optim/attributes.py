@@ -18,11 +18,12 @@ _OTHER_NAMES = {
     "b2": ("beta_2",),
     "wd": ("weight_decay",),
     "decay": ("weight_decay",),
+    "ema_decay": ("ema_momentum",),
     "use_nesterov": ("nesterov",),
     "max_grad_norm": ("global_clipnorm",),
     "loss_scale": ("loss_scale_factor",),
 }
-_MISSPELT_FROM = 0.85  # difflib's similarity: "learning_rat" has 0.96, "learning_curve" 0.81
+_MISSPELT_FROM = 0.85  # difflib's similarity, of which "learning_curve" has 0.81
 
 
 def check_new_attribute(optimizer: Any, name: str) -> None:
@@ -36,7 +37,7 @@ def check_new_attribute(optimizer: Any, name: str) -> None:
     else:
         # A subclass has attributes of its own, so only an unmistakable name is refused.
         spellings = {setting.replace("_", "") for setting in ("lr", "learning_rate", *settings)}
-        is_a_mistake = name.replace("_", "") in spellings and not _is_constructor_s(cls, name)
+        is_a_mistake = name.replace("_", "") in spellings and not _is_used_by(cls, name)
     if is_a_mistake:
         raise AttributeError(no_such_setting(optimizer, name))
 
@@ -53,9 +54,12 @@ def no_such_setting(optimizer: Any, name: str) -> str:
 def _real_names(name: str, settings: Collection[str]) -> list[str]:
     """Returns the settings that someone who writes `name` may mean."""
     known = ["learning_rate", *settings]
+    name = name.lower()
     if name in _OTHER_NAMES:
         return [setting for setting in _OTHER_NAMES[name] if setting in known]
-    return difflib.get_close_matches(name.lower(), known, n=1, cutoff=_MISSPELT_FROM)
+    # `max_learning_rate` and `learning_rates` are a program's own, and no misspellings.
+    candidates = [setting for setting in known if setting == name or setting not in name]
+    return difflib.get_close_matches(name, candidates, n=1, cutoff=_MISSPELT_FROM)
 
 
 def _is_any_optimizer_s(name: str) -> bool:
@@ -64,6 +68,8 @@ def _is_any_optimizer_s(name: str) -> bool:
     return any(name in entry.cls.ranges for entry in BUILT_IN.values())
 
 
-def _is_constructor_s(cls: type[Any], name: str) -> bool:
-    constructors = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
-    return any(name in inspect.signature(constructor).parameters for constructor in constructors)
+def _is_used_by(cls: type[Any], name: str) -> bool:
+    """Whether the code of a user's subclass names such an attribute."""
+    own_classes = [base for base in cls.__mro__ if not base.__module__.startswith(("tf_optim.", "keras."))]
+    methods = [inspect.unwrap(x) for base in own_classes for x in vars(base).values() if inspect.isfunction(x)]
+    return any(name in method.__code__.co_names for method in methods)

@@ -12,7 +12,7 @@ from .arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE, InvalidArgumentEr
 from .optimizer import Optimizer
 from .rates import checked_rate
 from .recipes import with_numbers, without_betas
-from .registry import BUILT_IN, REGISTRY, Registration, default_rate, is_built_in, starting_rate
+from .registry import BUILT_IN, REGISTRY, Registration, default_rate, is_built_in
 from .scheduled import checked_setting
 from .structure.variables import distinct, is_layer, is_variable, path_of
 
@@ -102,20 +102,6 @@ def _with_defaults(cls: Any, **arguments: Any) -> dict[str, Any]:
     defaults = _MINDCV_DEFAULTS if is_mindcv_s else {"lr": default_rate(cls)}
     given = {name: with_numbers(value) for name, value in arguments.items() if value is not DEFAULT}
     return {**defaults, **given}
-
-
-def _at_their_own_rates(groups: Any, rate: Any) -> Any:
-    """For a call without `lr`: starts each group that names a class, and no rate, at that class's usual rate."""
-
-    def with_scale(group: Any) -> Any:
-        own = _algorithm_of(group) if isinstance(group, Mapping) else None
-        if own is None or "lr" in group or "lr_scale" in group:
-            return group
-        return {**group, "lr_scale": starting_rate(own.cls) / rate}
-
-    if callable(rate) or not rate or not isinstance(groups, list):
-        return groups
-    return [with_scale(group) for group in groups]
 
 
 def _momentum_arguments(name: str, cls: Any, recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -240,8 +226,6 @@ def create_optimizer(
     model, listed, groups = _split_params(model_or_params, groups)
     groups = _from_recipe(groups, cls)
     rate = checked_rate("lr", recipe["lr"], cls.rate_is_multiplier)
-    if lr is DEFAULT:
-        groups = _at_their_own_rates(groups, rate)
     optimizer: Optimizer = cls(rate, groups=groups, **{**arguments, **kwargs})
     optimizer.attach_model(
         model,
@@ -251,5 +235,6 @@ def create_optimizer(
         blocks=blocks,
         layer_decay_min_scale=layer_decay_min_scale,
         no_weight_decay=no_weight_decay,
+        has_default_rate=lr is DEFAULT,
     )
     return optimizer

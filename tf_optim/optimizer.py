@@ -299,6 +299,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         blocks: Any,
         layer_decay_min_scale: float | None = None,
         no_weight_decay: Any = None,
+        has_default_rate: bool = False,
     ) -> None:
         """Tells a new optimizer about its model. `create_optimizer` calls this, and describes the arguments in full.
 
@@ -310,9 +311,14 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             blocks: The depths for `layer_decay`, or `None` to read them from the model.
             layer_decay_min_scale: A floor for layer decay's factor.
             no_weight_decay: Further variables without weight decay.
+            has_default_rate: Whether no learning rate was given, so that a group with its own algorithm gets that
+                algorithm's.
         """
         if self._opt_state.parameters:
             raise ValueError("A model can only be attached before the optimizer is built.")
+        if has_default_rate:
+            for group in self._opt_state.groups.groups:
+                group.start_at_own_rate(self._opt_state.rate)
         decay = LayerDecay(layer_decay, layer_decay_min_scale, blocks)
         self._opt_state.groups.attach(model, variables, filter_bias_and_bn, decay, no_weight_decay)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+ROUNDING = 1e-6  # by which a rate that was decayed to 0 with `assign` may end below it
 
 
 def _float_type() -> str:
@@ -51,6 +54,8 @@ class RateVariable(keras.Variable):
         if isinstance(value, RateVariable):
             value = value.exact
         value = tf.convert_to_tensor(value, dtype_hint=tf.float64)
+        if tf.executing_eagerly() and not -ROUNDING <= float(value) < math.inf:  # a saved file would be refused
+            raise ValueError(f"`learning_rate` must be a number in [0, inf); got {float(value)}.")
         self.exact.assign(tf.cast(value, tf.float64))
         return tf.cast(value, self.dtype)
 
@@ -77,6 +82,10 @@ class RateVariable(keras.Variable):
         resources = self.exact._export_to_saved_model_graph(object_map, *arguments, **keywords)
         object_map[self] = object_map[self.exact]
         return resources
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        self.exact.value._copy_trackable_to_cpu(object_map)
+        object_map[self] = object_map[self.exact.value]
 
     def _write_object_proto(self, proto: Any, options: Any) -> Any:
         return self.exact._write_object_proto(proto, options)

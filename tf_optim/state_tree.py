@@ -2,14 +2,13 @@
 
 Keras matches a tree's entries by exact path and ignores the rest, without asking the optimizer. A path
 begins with the optimizer's name, which is `adam_1` for a program's second Adam. So the tree is renamed
-on its way in. A model without a tf_optim optimizer gets its tree as it is.
+on its way in.
 """
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -20,17 +19,15 @@ from .registry import REGISTRY
 from .saving.loader import warn_of_other_state
 from .saving.variables import EXTRA_STATE
 
-_KEY = "optimizer_variables"
 
-
-def _parts(optimizer: Any) -> Iterator[Any]:
+def parts_of(optimizer: Any) -> Iterator[Any]:
     """Yields an optimizer and those inside it."""
     yield optimizer
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        yield from _parts(optimizer.inner_optimizer)
+        yield from parts_of(optimizer.inner_optimizer)
     elif is_multi_optimizer(optimizer):
         for member in optimizer.optimizers:
-            yield from _parts(member)
+            yield from parts_of(member)
 
 
 def _split(name: str) -> tuple[str, int]:
@@ -50,7 +47,13 @@ def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
 def _may_be_for(name: str, branch: Mapping[str, Any], optimizer: Optimizer) -> bool:
     """Whether a branch under another name may hold this algorithm's state. A tree does not record that."""
     named = REGISTRY.get(_split(name)[0].replace("_", "").lower())
-    return EXTRA_STATE in branch and (named is None or named.cls.rule is optimizer.rule)
+    if EXTRA_STATE not in branch or (named and named.cls.rule is not optimizer.rule):
+        return False
+    # Each variable that both know must have the same slots in both.
+    own = {variable.name for variable in optimizer.variables}
+    shared = [entry.removesuffix("first_step") for entry in own & branch.keys() if entry.endswith("_first_step")]
+    prefixes = tuple(prefix.replace("_in_int8", "") for prefix in shared)
+    return not any(entry.startswith(prefixes) for entry in own ^ branch.keys())
 
 
 def _new_names(branches: Mapping[str, Any], parts: Sequence[Any]) -> dict[str, str]:
@@ -77,23 +80,9 @@ def _new_names(branches: Mapping[str, Any], parts: Sequence[Any]) -> dict[str, s
     return new_names
 
 
-def _renamed(branches: Mapping[str, Any], optimizer: Any) -> Mapping[str, Any]:
-    parts = list(_parts(optimizer))
-    nested = all(isinstance(branch, Mapping) for branch in branches.values())
-    if not (nested and any(isinstance(part, Optimizer) for part in parts)):
+def renamed(branches: Mapping[str, Any], optimizer: Any) -> Mapping[str, Any]:
+    """Returns a tree's `optimizer_variables`, with the names that `optimizer` and its parts have."""
+    if not all(isinstance(branch, Mapping) for branch in branches.values()):
         return branches
-    new_names = _new_names(branches, parts)
+    new_names = _new_names(branches, list(parts_of(optimizer)))
     return {new_names.get(name, name): branch for name, branch in branches.items()}
-
-
-def _renaming(set_state_tree: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(set_state_tree)
-    def wrapper(self: keras.Model, state_tree: Mapping[str, Any]) -> None:
-        if _KEY in state_tree:
-            state_tree = {**state_tree, _KEY: _renamed(state_tree[_KEY], getattr(self, "optimizer", None))}
-        set_state_tree(self, state_tree)
-
-    return wrapper
-
-
-keras.Model.set_state_tree = _renaming(keras.Model.set_state_tree)

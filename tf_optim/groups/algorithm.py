@@ -20,7 +20,8 @@ class GroupAlgorithm(NamedTuple):
     defaults: Mapping[str, Any]  # the class's: its own settings, and those that any group can have
     check_settings: Callable[[Settings], None]
     needs_head: bool
-    own_rate: float | None  # None if the optimizer's learning rate means the same to this algorithm
+    starting_rate: float
+    inherits_rate: bool
     inherits_lazy: bool
 
     @classmethod
@@ -37,7 +38,9 @@ class GroupAlgorithm(NamedTuple):
             defaults={**defaults, "lazy": instance.lazy},
             check_settings=instance.check_settings,
             needs_head=instance.needs_head,
-            own_rate=_own_rate(optimizer_class, owner),
+            starting_rate=starting_rate(optimizer_class),
+            # Adam's 0.001 would stop Prodigy, and Prodigy's 1 would wreck Adam.
+            inherits_rate=instance.rule is owner.rule or not (instance.rate_is_multiplier or owner.rate_is_multiplier),
             # A LazyAdam is lazy by itself, which says nothing of what its user wants for another class.
             inherits_lazy=instance.rule.rowwise is not False and not owner.defaults.get("lazy"),
         )
@@ -58,13 +61,6 @@ class GroupAlgorithm(NamedTuple):
         if self.algorithm.rule.drift is None or has_l2 or "lazy" in group:
             chosen.pop("catch_up", None)
         return {**{name: optimizer[name] for name in COMMON}, **self.defaults, **chosen}
-
-
-def _own_rate(cls: OptimizerClass, owner: Any) -> float | None:
-    """Adam's 0.001 would stop Prodigy, and Prodigy's 1 would wreck Adam."""
-    if cls.rule is owner.rule or not (cls.rate_is_multiplier or owner.rate_is_multiplier):
-        return None
-    return starting_rate(cls)
 
 
 def find_class(given: Any, saved: bool) -> OptimizerClass:

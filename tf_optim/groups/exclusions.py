@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..structure.variables import key, path_of
-from .expressions import check, is_found, is_whole
+from .expressions import check, matches
 from .selection import Candidates, Selection
 
 
@@ -20,7 +20,7 @@ def is_named(path: str, expressions: Sequence[str]) -> bool:
         ["/".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)] if expressions else []
     )
     near = (parts[-1], "/".join(parts[-2:]))
-    return any(is_found(expression, near) or is_whole(expression, runs) for expression in expressions)
+    return any(matches(x, near, whole=False) or matches(x, runs, whole=True) for x in expressions)
 
 
 class Exclusions:

@@ -1,12 +1,12 @@
 """Matches regular expressions, which may come from a file, in a time that cannot explode.
 
 Python's `re` backtracks, so `(a+)+b` takes twice as long for each further character of a name. RE2,
-which TensorFlow has built in, takes linear time, but it has no lookaround and no backreferences.
+which TensorFlow has built in, takes linear time. It has no lookaround and no backreferences, so an
+expression with those goes to the package `regex`, which can be given a time limit.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import re
@@ -17,35 +17,40 @@ import tensorflow as tf
 
 from ..devices import HOST
 
+_MAY_BACKTRACK = re.compile(r"[*+?{(]")
 # Syntax that RE2 lacks or reads in another way.
 _PYTHON_ONLY = re.compile(r"\(\?(?:[=!>(#]|<[=!]|P=|[ims]*[auxL])|\\[1-9ZuUN]|[*+?}]\+|\{,|\[:")
-# Escapes, sets and the heads of special groups, in which the signs for repeating mean nothing.
-_LITERAL = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\\\]])*\]|(?<=\()\?", re.DOTALL)
-_HIGHEST_DEGREE = 5
-_CHOICE = 0.25  # between two options doubles the time, as if a name had 16 characters
+_SECONDS = 1.0  # for one name; an ordinary expression takes microseconds
+_MOST_REPEATS = 100_000  # `regex` writes counted repeats out
 
 
 def check(expression: Any) -> None:
     """Raises a ValueError unless `expression` can be matched."""
     try:
         re.compile(expression)
-        _uses_re2(expression)
+        if math.prod(max(int(count), 1) for count in re.findall(r"\{(\d+)", expression)) > _MOST_REPEATS:
+            raise re.error("it has too many repeats")
     except (re.error, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"`var_names` must hold regular expressions; got {expression!r}: {error}.") from None
 
 
-def is_found(expression: str, texts: Sequence[str]) -> bool:
-    """Whether a part of any text matches."""
-    if _uses_re2(expression):
-        return _re2_matches(f"(?s:.*)(?:{expression})(?s:.*)", texts)
-    return any(re.search(expression, text) for text in texts)
+def matches(expression: str, texts: Sequence[str], whole: bool) -> bool:
+    """Whether any of the texts matches, as a whole or else in some part."""
+    if not _MAY_BACKTRACK.search(expression):
+        match = re.fullmatch if whole else re.search
+        return any(match(expression, text) for text in texts)
+    if _suits_re2(expression):
+        return _re2_matches(expression if whole else f"(?s:.*)(?:{expression})(?s:.*)", texts)
 
+    import regex  # noqa: PLC0415  (few programs get here)
 
-def is_whole(expression: str, texts: Sequence[str]) -> bool:
-    """Whether the whole of any text matches."""
-    if _uses_re2(expression):
-        return _re2_matches(expression, texts)
-    return any(re.fullmatch(expression, text) for text in texts)
+    timed_match = regex.fullmatch if whole else regex.search
+    try:
+        return any(timed_match(expression, text, timeout=_SECONDS) for text in texts)
+    except TimeoutError:
+        raise ValueError(
+            f"The weight decay exclusion {expression!r} takes too long to match {texts[0]!r}. Use a simpler expression."
+        ) from None
 
 
 def _re2_matches(expression: str, texts: Sequence[str]) -> bool:
@@ -54,35 +59,11 @@ def _re2_matches(expression: str, texts: Sequence[str]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _uses_re2(expression: str) -> bool:
-    """Chooses the engine. Raises `re.error` if neither can bound the time."""
-    degree = _degree(expression)
-    if degree >= 1 and not _PYTHON_ONLY.search(expression):
-        with contextlib.suppress(tf.errors.InvalidArgumentError):
-            _re2_matches(expression, [""])
-            return True
-    if degree > _HIGHEST_DEGREE:
-        raise re.error("matching it could take exponential time. Split it into simpler expressions")
-    return False
-
-
-def _degree(expression: str) -> float:
-    """Returns the power of a name's length with which the time of one match by `re` can grow."""
-    open_groups = [[0.0]]  # for each, the degree of each of its alternatives
-    last = 0.0  # of the part that a repetition would apply to
-    for sign in _LITERAL.sub("x", expression):
-        if sign == "(":
-            open_groups.append([0.0])
-        elif sign == "|":
-            open_groups[-1].append(0.0)
-        elif sign == ")" and len(open_groups) > 1:
-            alternatives = open_groups.pop()
-            last = max(alternatives) + _CHOICE * math.log2(len(alternatives))
-            open_groups[-1][-1] += last
-            continue
-        elif sign in "*+{":
-            open_groups[-1][-1] += math.inf if last else 1.0
-        elif sign == "?":
-            open_groups[-1][-1] += _CHOICE
-        last = 0.0
-    return max(map(max, open_groups))
+def _suits_re2(expression: str) -> bool:
+    if _PYTHON_ONLY.search(expression):
+        return False
+    try:
+        _re2_matches(expression, [""])
+    except tf.errors.InvalidArgumentError:
+        return False
+    return True

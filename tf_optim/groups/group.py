@@ -47,6 +47,7 @@ class Group:
     lr_scale: float | None = None
     own: GroupAlgorithm | None = None  # None: it has the optimizer's algorithm
     overrides: Overrides = field(default_factory=Overrides)
+    has_automatic_scale: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], index: int, owner: Any, saved: bool = False) -> Group:
@@ -100,21 +101,22 @@ class Group:
             settings = {**settings, "catch_up": False}
         return {**settings, **self.settings}
 
-    def settle_rate(self, rate: rates.Rate) -> None:
-        """Starts a group without a rate at its own algorithm's, if the optimizer's `rate` is in other units.
+    def start_at_own_rate(self, rate: rates.Rate) -> None:
+        """Gives a group without a rate its own algorithm's, in place of the optimizer's `rate`.
 
         It becomes an `lr_scale`, so that callbacks and layer decay still apply.
         """
-        if self.own is None or self.own.own_rate is None or self.lr is not None or self.lr_scale is not None:
+        if self.own is None or self.lr is not None or self.lr_scale is not None:
             return
         is_schedule = callable(rate) and not isinstance(rate, rates.VariableRate)
         if is_schedule or not rates.first_value(rate):
             raise ValueError(
                 f"The group {self.name!r} needs an `lr` or an `lr_scale`, because the optimizer's learning rate means "
-                f"something else to {self.own.algorithm.label}, which usually has a rate of {self.own.own_rate:g}. "
+                f"something else to {self.own.algorithm.label}, whose usual rate is {self.own.starting_rate:g}. "
                 "To follow the optimizer's schedule, set `lr_scale` to that rate divided by the schedule's highest."
             )
-        self.lr_scale = self.own.own_rate / rates.first_value(rate)
+        self.lr_scale = self.own.starting_rate / rates.first_value(rate)
+        self.has_automatic_scale = self.lr_scale != 1
 
     def get_config(self, serialize: Callable[..., Any]) -> dict[str, Any]:
         """All but `params`."""
@@ -142,8 +144,10 @@ def parse_groups(given: Any, owner: Any, rate: rates.Rate) -> tuple[list[Group],
     order = None
     for entry in given:
         if ORDER not in entry:
-            groups.append(Group.parse(entry, len(groups), owner))
-            groups[-1].settle_rate(rate)
+            group = Group.parse(entry, len(groups), owner)
+            if group.own and not group.own.inherits_rate:
+                group.start_at_own_rate(rate)
+            groups.append(group)
         elif len(entry) > 1 or order is not None:
             raise ValueError(f"`{ORDER}` must be an entry of its own, given once; got the keys {list(entry)}.")
         else:

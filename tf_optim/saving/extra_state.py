@@ -94,7 +94,8 @@ def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState
         return
     state.partly_restored = True  # nothing could check the other variables before they were assigned
     validated(Counters, state.scalars.values(), "The optimizer's state")
-    check_shared_scalars(state, state.scalars.values())
+    slots = (variable for parameter in state.all_parameters for variable in parameter.state.variables)
+    check_shared_scalars(state, state.scalars.values(), slots)
     if (latest := max((own.first_step for own in assigned), default=0)) > state.steps:
         raise ValueError(f"The optimizer's state is damaged: a `first_step` is {latest}, after {state.steps} steps.")
     for parameter in state.all_parameters:

@@ -22,7 +22,7 @@ from ..update.config import SlotSpec
 from ..update.quantization import without_scales
 from . import int8_format_2, views
 from .conversion import converted
-from .migration import limit_first_steps, migrate
+from .migration import limit_first_steps, migrate, warn_of_inherited_rates
 from .saver import deferred_record
 from .snapshot import Record, SavedState, Snapshot
 from .validation import AFRESH, check_backup, check_record, check_snapshot, match_added, match_variables
@@ -37,6 +37,8 @@ def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
     snapshot = saved._replace(manifest=manifest).to_snapshot()
     if saved.manifest.format_version == 1:
         limit_first_steps(snapshot)
+    if saved.manifest.format_version == 2:
+        warn_of_inherited_rates(state.groups)
     check_snapshot(state, snapshot)
     int8_format_2.decode_saved(snapshot)
     return snapshot

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, TypeAlias, get_args
 import pydantic_core
 from pydantic import Field
 
+from ..rate_variable import ROUNDING
 from ..schema import LARGEST_COUNT, Count, Flag, Items, Name, SavedShape, Schema, validated
 from ..structure.identity import SavedIdentity, SavedLayout
 from ..versions import check_version
 
 LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 350
-ROUNDING = 1e-6  # by which a rate that was decayed to 0 with `assign` may end below it
 WHAT = "The manifest of the saved optimizer state"
 
 PackedType: TypeAlias = Literal["int64", "float16", "bfloat16", "float32", "float64", "int8"]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
+
+from ..groups import ParameterGroups
 from ..update.algorithm import Algorithm
 from .manifest import Manifest
 from .snapshot import Snapshot
@@ -26,3 +29,13 @@ def limit_first_steps(snapshot: Snapshot) -> None:
     steps = snapshot.scalars["iteration"] // snapshot.accumulation
     for record in snapshot.records:
         record.first_step = min(record.first_step, steps)
+
+
+def warn_of_inherited_rates(groups: ParameterGroups) -> None:
+    """For state of format 2, whose groups all inherited the optimizer's rate unless they had their own."""
+    if names := [group.name for group in groups.groups if group.has_automatic_scale]:
+        warnings.warn(
+            f"tf_optim 0.2.0 saved this state, and trained the groups {names} at the optimizer's learning rate. They "
+            'now have their own algorithm\'s. To resume that run, give them `"lr_scale": 1`.',
+            stacklevel=3,
+        )

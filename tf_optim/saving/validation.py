@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,18 +63,25 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
     needed = (x for algorithm, own in state.shared_scalars.items() if algorithm.name in used for x in own.values())
     if missing := [x.name for x in needed if x.name not in snapshot.scalars and not x.appended]:
         raise _mismatch(f"It lacks the scalars {missing}.")
-    check_shared_scalars(state, snapshot.scalars)
+    slots = (value for record in snapshot.records for value in record.slots.values())
+    check_shared_scalars(state, snapshot.scalars, slots)
 
 
-def check_shared_scalars(state: OptimizerState, values: Mapping[str, Any]) -> None:
-    """Raises if a saved scalar of an algorithm, such as Prodigy's estimate, is outside its range."""
+def check_shared_scalars(state: OptimizerState, values: Mapping[str, Any], slots: Iterable[Any]) -> None:
+    """Raises if a saved scalar of an algorithm, such as Prodigy's estimate, is outside its range.
+
+    A run that has diverged has NaN in its scalars and in its `slots`. That is no damage.
+    """
     for algorithm, scalars in state.shared_scalars.items():
         assert algorithm.rule.reduction
         for name, allowed in algorithm.rule.reduction.ranges.items():
             saved_name = scalars[name].name
+            value = values.get(saved_name, scalars[name].initial)
             try:
-                allowed.check(saved_name, values.get(saved_name, scalars[name].initial))
+                allowed.check(saved_name, value)
             except (TypeError, ValueError) as error:
+                if not math.isfinite(value) and not all(np.isfinite(np.asarray(slot)).all() for slot in slots):
+                    return
                 raise ValueError(f"The saved optimizer state is damaged: {error}") from None
 
 

@@ -84,7 +84,6 @@ class VariableList:
 
     def __call__(self) -> list[keras.Variable]:
         state = self.state
-        state.parameters.forget_dropped()
         parameters = state.all_parameters
         if new := [each for each in parameters if each.state not in self._first_steps]:
             self._first_steps.update(self._created(lambda: {each.state: self._first_step(each) for each in new}))

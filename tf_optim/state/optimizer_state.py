@@ -211,7 +211,7 @@ class OptimizerState:
         """
         if spans_workers(self.strategy):  # each worker would free a variable at another time
             in_use = {id(parameter.value) for parameter in parameters}
-        vars(self).update(parameters=Parameters(parameters, in_use), deferred=tuple(deferred))
+        vars(self).update(parameters=self.parameters.replaced(parameters, in_use), deferred=tuple(deferred))
 
     def write_tables(self, new: Sequence[Parameter] = ()) -> None:
         """Sends the hyperparameters to the device, where steps that were traced earlier read them too.

@@ -103,6 +103,11 @@ class MovableScalar(Movable, _Scalar):
         return {**vars(self), "after_assign": None}
 
 
+# Pickles of `optimizer.variables` from 0.2.0 name these classes.
+_MovableCount = _MovableFloat64 = MovableScalar
+_Float64 = _Scalar
+
+
 def common_name() -> Any:
     """A scope in which all `tf.Variable`s get one name; Keras's names and paths stay as they are.
 

@@ -2,6 +2,7 @@
 
 A name cannot: `job_position` is a feature, and the position table of Keras's tutorials is `embedding_1`.
 Positions are counted from the input's shape or its mask, while a feature's ids are the input's values.
+Constant ids are positions if the rows are added to the data; a recommender multiplies by all its items.
 """
 
 from __future__ import annotations
@@ -21,7 +22,9 @@ from .names import Layout
 from .tracing import LOOKUPS, Failure, Trace, graph_of, trace, trace_graph
 from .variables import key, path_of, weights_of
 
-_IGNORE_VALUES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "Cumsum")
+_COUNTING = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "Cumsum")
+_MASKING = ("Mul", "SelectV2")
+_ADDING = ("AddV2", "AddN")
 # A model may take its positions as an input, as BERT's `position_ids`. Only this name then tells.
 _PLAIN_NAME = re.compile(r"(^|/)position(al|s)?_embeddings?(_\d+)?/[^/]*$")
 
@@ -31,17 +34,17 @@ def read_lookups(model: LayerTree, layouts: Mapping[int, Layout]) -> dict[int, L
     tables = _tables(model, layouts)
     if not tables:
         return {}
-    from_values = _ids_from_values(model, tables)
-    if isinstance(from_values, Failure):
+    features = _are_features(model, tables)
+    if isinstance(features, Failure):
         if unsure := [path for own, path in tables.items() if _is_unsure(path, layouts[own])]:
             warnings.warn(
                 f"{unsure[0]} is taken for a position table because of its name, since the model cannot be traced: "
-                f'{from_values.cause.rstrip(".")}. Set `kind` in a group to "embedding" if it holds a feature.',
+                f'{features.cause.rstrip(".")}. Set `kind` in a group to "embedding" if it holds a feature.',
                 stacklevel=2,
             )
         return {}
     found = {}
-    for own, is_feature in from_values.items():
+    for own, is_feature in features.items():
         is_feature = is_feature and not _PLAIN_NAME.search(tables[own])
         found[own] = layouts[own]._replace(kind=EMBEDDING if is_feature else POSITION)
     return found
@@ -63,8 +66,8 @@ def _tables(model: LayerTree, layouts: Mapping[int, Layout]) -> dict[int, str]:
     return tables
 
 
-def _ids_from_values(model: LayerTree, tables: Collection[int]) -> dict[int, bool] | Failure:
-    """For each table that is looked up, whether any of its ids depend on the input's values."""
+def _are_features(model: LayerTree, tables: Collection[int]) -> dict[int, bool] | Failure:
+    """Returns for each table whose lookups tell whether it is a feature's."""
     functional = _functional(model.layer)
     if functional is None:
         traced = trace(model)
@@ -78,20 +81,52 @@ def _ids_from_values(model: LayerTree, tables: Collection[int]) -> dict[int, boo
         traced = trace_graph(model.layer, functools.partial(graph_of, run, specs))
     if isinstance(traced, Failure):
         return traced
-    dependent = _depend_on_values(traced)
+    values, counts = _follow_inputs(traced)
     found: dict[int, bool] = {}
     for operation, operand, weight in traced.uses:
-        if weight.key in tables and operation.type in LOOKUPS and operand == 0:
-            found[weight.key] = found.get(weight.key, False) or operation.inputs[1].op in dependent
+        if weight.key not in tables or operation.type not in LOOKUPS or operand:
+            continue
+        ids = operation.inputs[1].op
+        if ids in values:
+            found[weight.key] = True
+        elif ids in counts or _is_added_to(values, operation):
+            found.setdefault(weight.key, False)
     return found
 
 
-def _depend_on_values(traced: Trace) -> set[tf.Operation]:
-    dependent = {operation for operation in traced.sources if operation.type == "Placeholder"}
+def _follow_inputs(traced: Trace) -> tuple[set[tf.Operation], set[tf.Operation]]:
+    """Returns the operations that depend on the inputs' values, and those that only count along the inputs."""
+    values = {operation for operation in traced.sources if operation.type == "Placeholder"}
+    counts: set[tf.Operation] = set()
     for operation in traced.graph.get_operations():
-        if operation.type not in _IGNORE_VALUES and any(tensor.op in dependent for tensor in operation.inputs):
-            dependent.add(operation)
-    return dependent
+        sources = {tensor.op for tensor in operation.inputs}
+        masks_a_sum = operation.type in _MASKING and any(map(_is_running_sum, sources))
+        if not values.isdisjoint(sources) and operation.type not in _COUNTING and not masks_a_sum:
+            values.add(operation)
+        elif not (values.isdisjoint(sources) and counts.isdisjoint(sources)):
+            counts.add(operation)
+    return values, counts
+
+
+def _is_running_sum(operation: tf.Operation) -> bool:
+    """Whether it is one, perhaps with another type or an offset."""
+    if operation.type in ("Cast", "AddV2", "Sub"):
+        return _is_running_sum(operation.inputs[0].op)
+    return bool(operation.type == "Cumsum")
+
+
+def _is_added_to(values: Collection[tf.Operation], lookup: tf.Operation) -> bool:
+    """Whether the rows meet the data in a sum, and in no other way."""
+    reached, meetings = [lookup], set()
+    seen = {lookup}
+    for operation in reached:
+        for consumer in (consumer for output in operation.outputs for consumer in output.consumers()):
+            if consumer in values:
+                meetings.add(consumer.type)
+            elif consumer not in seen:
+                seen.add(consumer)
+                reached.append(consumer)
+    return bool(meetings) and meetings <= set(_ADDING)
 
 
 # A functional model is traced only as far as its tables, which is a small part of a large one.
