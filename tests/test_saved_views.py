@@ -52,7 +52,7 @@ def test_a_new_run_has_the_corrected_views():
 @pytest.mark.parametrize("route", ["checkpoint", "deferred", "list"])
 def test_an_optimizer_without_the_model_takes_the_saved_views(route, tmp_path):
     model, bare = new_model("soap"), new_model("soap")
-    model.compile(tf_optim.create_optimizer(model, "soap"), "mse")
+    model.compile(tf_optim.create_optimizer(model, "soap", 1e-3), "mse")
     advance(model, 0)
     view_runs.save(model, tmp_path / "run")
     bare.compile(tf_optim.Soap(1e-3), "mse")

@@ -35,7 +35,7 @@ def new_model(kind):
     if kind == "layer_decay":
         optimizer = tf_optim.create_optimizer(model, "adamw", 0.05, 0.1, layer_decay=0.5, adaptive_clip=0.1)
     else:
-        optimizer = tf_optim.create_optimizer(model, "soap" if kind == "soap" else "muon", 0.05, 0.1)
+        optimizer = tf_optim.create_optimizer(model, "soap" if kind == "soap" else "muon", 0.05, 0.1, 0.9, False)
     model.compile(keras.optimizers.LossScaleOptimizer(optimizer, 1.0, 2) if kind == "scaled" else optimizer, "mse")
     return model
 

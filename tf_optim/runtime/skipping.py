@@ -43,7 +43,9 @@ def _norm_limits(state: OptimizerState, replicas: Replicas, parameters: Sequence
     clipped = np.full_like(largest, np.inf)
     if state.accumulation_steps > 1:
         clipped = largest / state.accumulation_steps
-    is_safe = _clip_bounds(state, replicas, parameters) <= squarable
+    # A rule without state keeps no square, so any limit will do.
+    highest_bounds = np.where([bool(parameter.config.rule_slots) for parameter in parameters], squarable, largest)
+    is_safe = _clip_bounds(state, replicas, parameters) <= highest_bounds
     return tf.where(is_safe, tf.constant(clipped), tf.constant(unclipped))
 
 
