@@ -28,7 +28,7 @@ def adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 def row_wise_adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     axes = list(range(1, g.shape.rank))
     a = s["accumulator"] + tf.reduce_mean(g * g, axes)
-    return adagrad_step(w, g, a[(..., *[None] * len(axes))], h), {"accumulator": a}
+    return adagrad_step(w, g, a[(...,) + (None,) * len(axes)], h), {"accumulator": a}
 
 
 def accumulator(h: Settings, shape: Shape) -> list[Slot]:

@@ -25,7 +25,7 @@ def moments(g: Tensor, s: State, h: Settings) -> tuple[Tensor, Tensor]:
 def _root(v: Tensor, m: Tensor) -> Tensor:
     """√v, shaped to broadcast against m."""
     extra = (m.shape.rank or 0) - (v.shape.rank or 0)
-    return tf.sqrt(v)[(..., *[None] * extra)] if extra else tf.sqrt(v)
+    return tf.sqrt(v)[(...,) + (None,) * extra] if extra else tf.sqrt(v)
 
 
 def direction(m: Tensor, v: Tensor, h: Settings) -> Tensor:

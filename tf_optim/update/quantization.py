@@ -72,7 +72,7 @@ def scales_shape(shape: Shape, by_rows: bool) -> Shape:
 def constant(value: float) -> tuple[int, float]:
     """The code and the scale of a block whose values are all equal."""
     bits = np.array(abs(value), np.float32).view(np.int32) & ~_BITS_MASK | 4
-    scale = float(np.int32(bits).view(np.float32)) if value else 0.0
+    scale = float(np.array(bits, np.int32).view(np.float32)) if value else 0.0
     # With 4 mantissa bits, the top level is 252, or 108 in a signed block.
     return (LARGEST_CODE, -scale) if value >= 0 else (-108 - _COARSE_LEVELS, scale)
 
