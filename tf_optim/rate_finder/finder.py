@@ -1,0 +1,146 @@
+"""`find_learning_rate` itself: checks the arguments, and runs the phases in order."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from ..arguments import COUNT, POSITIVE, Number
+from ..multi_optimizer import USE_GROUPS, is_multi_optimizer
+from .batches import HELD_OUT_BATCHES, read_batches, split
+from .optimizers import default_rate, unwrapped
+from .result import RangeTest, smoothed
+from .runner import Runner
+from .sandbox import Sandbox
+from .search import MAX_TRIALS, choose, search, tidy
+from .sweep import proposal, sweep
+from .trials import Trials
+
+TRIAL_STEPS_PER_RATE = 3
+ALIKE = 1.5  # a proposal within this factor of a known rate is not worth a trial of its own
+
+
+def find_learning_rate(
+    model: keras.Model,
+    data: Any,
+    y: Any = None,
+    *,
+    min_lr: float = 1e-6,
+    max_lr: float = 10.0,
+    steps: int = 100,
+    batch_size: int | None = None,
+    verbose: int = 1,
+    trial_steps: int | None = None,
+) -> RangeTest:
+    """Finds a learning rate by short training runs, then puts everything back.
+
+    A range test, with one batch at each of `steps` rising rates, proposes a rate. That rate, the
+    optimizer's present rate and its class's default then each get a trial: a run at a constant
+    rate, from the same weights and on the same batches. Further trials close in on the rate with
+    the lowest loss on held-out batches. On a near tie, the lower rate is suggested.
+
+    It trains for at most `1 + steps + 8 * trial_steps` steps, which is 2,501 by default. The
+    model's weights, random state, metrics and history, and its optimizers, are afterwards as they
+    were. Only the rate of `model.optimizer` is varied.
+
+    Args:
+        model: A compiled model, trained or not.
+        data: What `fit` takes as `x`, or a pair of arrays `(x, y)`. It is read once, and repeated
+            if it is too short.
+        y: The targets, if `data` is arrays.
+        min_lr: The lowest learning rate to try. Defaults to `1e-6`.
+        max_lr: The highest learning rate to try. Defaults to `10.0`.
+        steps: The number of rates in the range test. Defaults to `100`.
+        batch_size: The batch size, if `data` is arrays. `None` is 32, as in `fit`.
+        verbose: `0` hides the progress bar. Defaults to `1`.
+        trial_steps: The length of a trial, in updates of the weights. The nearer it is to the
+            length of your real run, the better the advice. `None` is `3 * steps`.
+
+    Returns:
+        An object with the rate to train with as `suggestion`, the runs as `trials`, the range test
+        as `rates`, `losses` and `smoothed`, and a method `plot(path=None)`.
+
+    Example:
+        ```python
+        model.compile(optimizer=tf_optim.AdamW(), loss="mse")
+        result = tf_optim.find_learning_rate(model, x, y, steps=30)
+        model.optimizer.learning_rate = result.suggestion
+        ```
+    """
+    if getattr(model, "optimizer", None) is None:
+        raise ValueError("`find_learning_rate` needs a compiled model.")
+    optimizer = unwrapped(model.optimizer)
+    if is_multi_optimizer(optimizer):
+        raise ValueError(
+            f"`find_learning_rate` needs an optimizer with one learning rate. {USE_GROUPS}"
+        )
+    low = POSITIVE.check("min_lr", min_lr)
+    high = Number(low, ends="()").check("max_lr", max_lr)
+    steps = Number(2, integer=True).check("steps", steps)
+    if trial_steps is None:
+        trial_steps = TRIAL_STEPS_PER_RATE * steps
+    length = COUNT.check("trial_steps", trial_steps) * (optimizer.gradient_accumulation_steps or 1)
+    if y is None and isinstance(data, tuple) and len(data) == 2:
+        data, y = data
+    known_rates = _known_rates(optimizer, low, high)
+    rates = np.geomspace(low, high, steps).tolist()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "The last steps .* were skipped")  # some rates must fail
+        overflow = stack.enter_context(tempfile.TemporaryFile())
+        sandbox = stack.enter_context(Sandbox(model))
+        runner = Runner(sandbox, budget=steps + MAX_TRIALS * length, verbose=verbose)
+        runner.set_rate(low)
+        batches = read_batches(
+            model,
+            data,
+            y,
+            batch_size=batch_size,
+            count=max(steps, length) + HELD_OUT_BATCHES,
+            overflow=overflow,
+            on_first_batch=runner.build,
+        )
+        training, held_out = split(batches)
+
+        # The range test proposes.
+        losses = sweep(runner, training, rates)
+        proposed = tidy(proposal(rates, losses), low, high)
+        first_rates = list(known_rates)
+        if not any(rate / ALIKE < proposed < rate * ALIKE for rate in known_rates):
+            first_rates.append(proposed)
+
+        # The trials decide.
+        trials = Trials(runner, training, held_out, length, losses)
+        results = search(trials.run, first_rates, low, high)
+        chosen = choose(results, known_rates, trials.start_loss)
+        runner.finish(chosen.rate, chosen.loss)
+
+    if not chosen.checks:
+        warnings.warn(
+            f"Training diverged at every rate down to {chosen.rate:.2g}. Check the data for NaN "
+            "and for large values, or lower `min_lr`.",
+            stacklevel=2,
+        )
+    return RangeTest(
+        rates=rates[: len(losses)],
+        losses=losses,
+        smoothed=smoothed(losses),
+        suggestion=chosen.rate,
+        trials=tuple(sorted(results, key=lambda trial: trial.rate)),
+    )
+
+
+def _known_rates(optimizer: Any, low: float, high: float) -> list[float]:
+    """The rates that the suggestion must not lose to: the class's default, and the present one."""
+    present = float(f"{float(optimizer.learning_rate):.6g}")  # without float32's rounding error
+    rates = []
+    for rate in (default_rate(optimizer), present):
+        if rate:  # a warm-up starts at 0
+            rates.append(min(max(rate, low), high))
+    return rates

@@ -1,0 +1,92 @@
+"""Copies, resets and reads optimizers: tf_optim's, Keras's, and the loss scale wrappers of both."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from ..loss_scale import LossScaleOptimizer
+from ..optimizer import Optimizer
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Returns the optimizer inside a loss scale wrapper, or else the optimizer itself."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def default_rate(optimizer: Any) -> float | None:
+    """Returns the default rate of the optimizer's class, or of its nearest base that has one."""
+    for cls in type(optimizer).__mro__:
+        parameter = inspect.signature(cls.__init__).parameters.get("learning_rate")  # type: ignore[misc]
+        if parameter is not None and isinstance(parameter.default, int | float):
+            return float(parameter.default)
+    return None
+
+
+def fresh_copy(optimizer: Any, settable_rate: bool) -> Any:
+    """Returns an optimizer with the same algorithm and groups, but no state.
+
+    With `settable_rate`, a number replaces any schedule, and every group's rate but 0 follows it.
+    """
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        inner = fresh_copy(optimizer.inner_optimizer, settable_rate)
+        scale = optimizer.initial_scale
+        if getattr(optimizer, "dynamic_scale", None) is not None:
+            scale = float(optimizer.dynamic_scale.numpy())
+        wrapper = LossScaleOptimizer if isinstance(inner, Optimizer) else type(optimizer)
+        return wrapper(inner, scale, optimizer.dynamic_growth_steps)
+    if isinstance(optimizer, Optimizer):
+        return optimizer.fresh_copy(1.0 if settable_rate else None)
+    config = optimizer.get_config()
+    if settable_rate:
+        config["learning_rate"] = 1.0
+    copy = type(optimizer).from_config(config)
+    for name, value in vars(optimizer).items():
+        if name.startswith("_exclude_from_weight_decay"):  # Keras's configs leave these out
+            vars(copy)[name] = value
+    return copy
+
+
+def resetter(optimizer: Any) -> Callable[[], None]:
+    """Returns a function that takes a built optimizer back to its first step, in place.
+
+    A new optimizer for each trial would have the training step traced and compiled again.
+    """
+    if isinstance(optimizer, Optimizer | LossScaleOptimizer):
+        return optimizer.reset_state
+    if not optimizer.built:
+        return lambda: None
+
+    # Keras's optimizers cannot reset themselves, and not all of their state starts at zero.
+    twin = type(optimizer).from_config(optimizer.get_config())
+    twin.build(unwrapped(optimizer)._trainable_variables)
+    values = [variable.numpy() for variable in twin.variables]
+
+    def reset() -> None:
+        for variable, value in zip(optimizer.variables, values, strict=True):
+            variable.assign(value)
+
+    return reset
+
+
+@contextlib.contextmanager
+def final_weights(model: keras.Model) -> Iterator[None]:
+    """Inside, the model has the weights that `fit` would leave if it ended now."""
+    optimizer = unwrapped(model.optimizer)
+    variables = model.trainable_weights
+    if isinstance(optimizer, Optimizer) and optimizer.has_averaged_weights:
+        with optimizer.averaged_weights():
+            yield
+    elif optimizer.use_ema:  # Keras's average overwrites the training weights
+        values = [variable.numpy() for variable in variables]
+        optimizer.finalize_variable_values(variables)
+        yield
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+    else:
+        optimizer.finalize_variable_values(variables)  # under `catch_up`, rows are behind
+        yield
