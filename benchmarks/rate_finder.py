@@ -205,7 +205,7 @@ class Cell:
 
     def find(self, seed: int) -> dict[str, Any]:
         self._start(seed, self.default)
-        tf.random.set_seed(seed)
+        keras.utils.set_random_seed(seed)  # for the finder's shuffle
         result = tf_optim.find_learning_rate(
             self.model, self.task.training, batch_size=self.task.batch_size, verbose=0
         )

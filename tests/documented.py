@@ -15,7 +15,7 @@ def public_names():
     exports = {module: module.__all__ for module in (tf_optim, rule)}
     exports.update({x: x.__all__ for x in map(vars(tf_optim).get, tf_optim.__all__) if inspect.ismodule(x)})
     exports[arguments] = [*RANGES.split(), "optional", "static", "constant"]
-    exports[registry], exports[rate_finder] = ["register"], ["RangeTest"]
+    exports[registry], exports[rate_finder] = ["register"], ["RangeTest", "Trial"]
     found = {f"{module.__name__}.{name}": getattr(module, name) for module, names in exports.items() for name in names}
     return {name: x for name, x in found.items() if not inspect.ismodule(x)}
 

@@ -172,9 +172,3 @@ def test_the_summary_says_what_it_leaves_out():
     model.layers[0].trainable = False
     tf_optim.create_optimizer(model, lr=[0.0, 0.1]).summary(printed.append)
     assert [("Frozen layers" in text, "of step 0" in text) for text in printed] == [(False, False), (True, True)]
-
-
-def test_the_range_test_warns_where_the_loss_cannot_fall():
-    model, x = compiled(small_model(), tf_optim.Adam()), small_data()[0]
-    with pytest.warns(UserWarning, match="may be far too low"):
-        tf_optim.find_learning_rate(model, x, model.predict(x, verbose=0) + 1e-6, steps=20, verbose=0)

@@ -17,12 +17,11 @@ from .optimizers import default_rate, unwrapped
 from .result import RangeTest, smoothed
 from .runner import Runner
 from .sandbox import Sandbox
-from .search import MAX_TRIALS, choose, search, tidy
+from .search import MAX_TRIALS, Search
 from .sweep import proposal, sweep
 from .trials import Trials
 
 TRIAL_STEPS_PER_RATE = 3
-ALIKE = 1.5  # a proposal within this factor of a known rate is not worth a trial of its own
 
 
 def find_learning_rate(
@@ -42,7 +41,8 @@ def find_learning_rate(
     A range test, with one batch at each of `steps` rising rates, proposes a rate. That rate, the
     optimizer's present rate and its class's default then each get a trial: a run at a constant
     rate, from the same weights and on the same batches. Further trials close in on the rate with
-    the lowest loss on held-out batches. On a near tie, the lower rate is suggested.
+    the lowest loss on held-out batches. Of the rates that do about as well as that one, the lowest
+    is suggested, because longer runs favour lower rates.
 
     It trains for at most `1 + steps + 8 * trial_steps` steps, which is 2,501 by default. The
     model's weights, random state, metrics and history, and its optimizers, are afterwards as they
@@ -108,17 +108,12 @@ def find_learning_rate(
         )
         training, held_out = split(batches)
 
-        # The range test proposes.
+        # The range test proposes, and the trials decide.
         losses = sweep(runner, training, rates)
-        proposed = tidy(proposal(rates, losses), low, high)
-        first_rates = list(known_rates)
-        if not any(rate / ALIKE < proposed < rate * ALIKE for rate in known_rates):
-            first_rates.append(proposed)
-
-        # The trials decide.
         trials = Trials(runner, training, held_out, length, losses)
-        results = search(trials.run, first_rates, low, high)
-        chosen = choose(results, known_rates, trials.start_loss)
+        search = Search(trials.run, known_rates, trials.start_loss, low, high)
+        search.explore(proposal(rates, losses))
+        chosen = search.choose()
         runner.finish(chosen.rate, chosen.loss)
 
     if not chosen.checks:
@@ -132,7 +127,7 @@ def find_learning_rate(
         losses=losses,
         smoothed=smoothed(losses),
         suggestion=chosen.rate,
-        trials=tuple(sorted(results, key=lambda trial: trial.rate)),
+        trials=tuple(sorted(search.trials, key=lambda trial: trial.rate)),
     )
 
 

@@ -15,19 +15,12 @@ from .result import Trial
 MAX_TRIALS = 8
 STRIDE = math.sqrt(10)  # the factor between rates while the best one is not yet enclosed
 RESOLUTION = 2.0  # the search ends when the best rate has a neighbour this near on both sides
+ALIKE = 1.25  # a rate within this factor of one that was tried is not worth a trial
 
-
-def search(
-    run: Callable[[float], Trial], first_rates: Sequence[float], low: float, high: float
-) -> list[Trial]:
-    """Runs trials at `first_rates`, then closes in on the best rate. Returns them in that order."""
-    trials = [run(rate) for rate in dict.fromkeys(first_rates)]
-    while len(trials) < MAX_TRIALS:
-        rate = _next_rate(trials, low, high)
-        if rate is None:
-            break
-        trials.append(run(rate))
-    return trials
+# A real run is usually longer than a trial, and the longer a run, the lower its best rate. So the
+# suggestion gives up a share of what the best trial has gained, for a rate up to a stride lower.
+SHARE_TO_GIVE_UP = 0.15
+MOST_TO_GIVE_UP = 0.2
 
 
 def tidy(rate: float, low: float, high: float) -> float:
@@ -35,70 +28,143 @@ def tidy(rate: float, low: float, high: float) -> float:
     return min(max(float(f"{rate:.2g}"), low), high)
 
 
-def _best(trials: Sequence[Trial]) -> Trial:
-    """The trial with the lowest loss, or, if all have diverged, with the lowest rate."""
-    best = min(trials, key=lambda trial: trial.loss)
-    if best.checks:
-        return best
-    return min(trials, key=lambda trial: trial.rate)
+class Search:
+    """Looks for the best rate between `low` and `high`.
 
-
-def _next_rate(trials: Sequence[Trial], low: float, high: float) -> float | None:
-    best = _best(trials)
-    lower = [trial.rate for trial in trials if trial.rate < best.rate]
-    higher = [trial.rate for trial in trials if trial.rate > best.rate]
-
-    # Walk outwards until the best rate has a worse one on both sides. A long walk speeds up.
-    stride = STRIDE
-    if len(trials) >= MAX_TRIALS // 2 or not best.checks:
-        stride = STRIDE**2
-    if not lower and best.rate > low:
-        return tidy(best.rate / stride, low, high)
-    if not best.checks:
-        return None
-    if not higher and best.rate < high:
-        return tidy(best.rate * stride, low, high)
-
-    # Then halve the wider of the two gaps.
-    gap_below = best.rate / max(lower, default=best.rate)
-    gap_above = min(higher, default=best.rate) / best.rate
-    if max(gap_below, gap_above) <= RESOLUTION:
-        return None
-    if gap_below >= gap_above:
-        return tidy(best.rate / math.sqrt(gap_below), low, high)
-    return tidy(best.rate * math.sqrt(gap_above), low, high)
-
-
-def choose(trials: Sequence[Trial], known_rates: Sequence[float], start_loss: float) -> Trial:
-    """Returns the best trial, or a safer one that is about as good and loses to no known rate.
-
-    Lower rates are safer in two ways. The real run is usually longer than a trial, which favours
-    them, and it has other batches, on which a rate that just got through may fail.
+    The suggestion must not lose to the `known_rates`. `start_loss` is the loss before training.
     """
-    best = _best(trials)
-    if not best.checks:
-        return best
-    known_losses = [trial.loss for trial in trials if trial.rate in known_rates]
-    to_beat = min(known_losses, default=math.inf)
-    safer = [trial for trial in trials if trial.rate < best.rate and trial.checks]
-    safer = [trial for trial in safer if trial.rate in known_rates or trial.loss < to_beat]
-    safer.sort(key=lambda trial: trial.rate, reverse=True)
 
-    chosen = best
-    can_step_back = bool(safer) and safer[0].rate * STRIDE >= best.rate
-    if can_step_back and _is_on_the_brink(best, trials, start_loss):
-        chosen = safer[0]
-    for trial in safer:
-        if trial.rate < chosen.rate and _is_near_tie(trial, best):
-            chosen = trial
-    return chosen
+    def __init__(
+        self,
+        run: Callable[[float], Trial],
+        known_rates: Sequence[float],
+        start_loss: float,
+        low: float,
+        high: float,
+    ) -> None:
+        self.trials: list[Trial] = []
+        self._run = run
+        self._known_rates = known_rates
+        self._start_loss = start_loss
+        self._low = low
+        self._high = high
 
+    def explore(self, proposal: float) -> None:
+        """Runs the trials."""
+        for known_rate in dict.fromkeys(self._known_rates):
+            self.trials.append(self._run(known_rate))
+        self._try(proposal)
+        while len(self.trials) < MAX_TRIALS - 1:
+            if not self._try(self._next_rate()):
+                break
+        self._try(self._safer_rate())
 
-def _is_on_the_brink(best: Trial, trials: Sequence[Trial], start_loss: float) -> bool:
-    """Whether a slightly higher rate has lost more than half of what the best one achieved."""
-    halfway = (best.loss + start_loss) / 2
-    nearby = [trial for trial in trials if best.rate < trial.rate <= RESOLUTION * best.rate]
-    return any(trial.loss > halfway for trial in nearby)
+    def choose(self) -> Trial:
+        """Returns the trial with the lowest rate among those that are about as good as the best."""
+        best = self._best()
+        if not best.checks:
+            return best
+        acceptable = self._giving_up(MOST_TO_GIVE_UP, best)
+        chosen = best
+        must_step_back = self._is_on_the_brink(best)
+        for trial in self._below(best):
+            is_known = trial.rate in self._known_rates
+            if not trial.checks or (trial.loss >= self._loss_to_beat() and not is_known):
+                continue
+            is_near = trial.rate * STRIDE * ALIKE >= best.rate
+            if is_near and (must_step_back or trial.loss < acceptable):
+                chosen = trial
+                must_step_back = False
+            elif _is_near_tie(trial, best):
+                chosen = trial
+        return chosen
+
+    def _try(self, rate: float | None) -> bool:
+        """Runs a trial, unless there is nothing new to learn from it. Returns whether it did."""
+        if rate is None:
+            return False
+        rate = tidy(rate, self._low, self._high)
+        if any(trial.rate / ALIKE < rate < trial.rate * ALIKE for trial in self.trials):
+            return False
+        self.trials.append(self._run(rate))
+        return True
+
+    def _best(self) -> Trial:
+        """The first trial with the lowest loss, or, if all have diverged, with the lowest rate."""
+        best = min(self.trials, key=lambda trial: trial.loss)
+        if best.checks:
+            return best
+        return min(self.trials, key=lambda trial: trial.rate)
+
+    def _below(self, best: Trial) -> list[Trial]:
+        """The trials with lower rates, nearest first."""
+        lower = [trial for trial in self.trials if trial.rate < best.rate]
+        return sorted(lower, key=lambda trial: trial.rate, reverse=True)
+
+    def _loss_to_beat(self) -> float:
+        """What the user gets without advice: from a known rate, or from not training at all."""
+        known_losses = [trial.loss for trial in self.trials if trial.rate in self._known_rates]
+        return min([*known_losses, self._start_loss])
+
+    def _giving_up(self, share: float, best: Trial) -> float:
+        """The loss at which a share of the best trial's gain is lost."""
+        to_beat = max(self._loss_to_beat(), best.loss)
+        if best.loss > 0:  # in ratios, or 0.1 would pass for as good as 0.001 if it started at 1
+            return best.loss * math.pow(to_beat / best.loss, share)
+        return best.loss + share * (to_beat - best.loss)
+
+    def _next_rate(self) -> float | None:
+        best = self._best()
+        if not best.checks:
+            return best.rate / STRIDE**2
+        lower = [trial.rate for trial in self.trials if trial.rate < best.rate]
+        higher = [trial.rate for trial in self.trials if trial.rate > best.rate]
+        gap_below = best.rate / max(lower, default=best.rate)
+        gap_above = min(higher, default=best.rate) / best.rate
+        widest = max(gap_below, gap_above)
+
+        # Walk outwards until the best rate has a worse one on both sides, unless a wide gap may
+        # hide a better one. A long walk speeds up.
+        stride = STRIDE if len(self.trials) < 3 else STRIDE**2
+        if widest <= ALIKE * STRIDE**2:
+            if not lower and best.rate > ALIKE * self._low:
+                return best.rate / stride
+            if not higher and best.rate * ALIKE < self._high:
+                return best.rate * stride
+
+        # Halve the wider of the two gaps.
+        if widest <= RESOLUTION:
+            return None
+        if gap_below >= gap_above:
+            return best.rate / math.sqrt(gap_below)
+        return best.rate * math.sqrt(gap_above)
+
+    def _safer_rate(self) -> float | None:
+        """The rate below the best one at which, by interpolation, `SHARE_TO_GIVE_UP` is lost."""
+        best = self._best()
+        if best.loss >= self._loss_to_beat():
+            return self._next_rate()
+        target = self._giving_up(SHARE_TO_GIVE_UP, best)
+        above = best
+        for below in self._below(best):
+            if below.loss > target:
+                share = (target - above.loss) / (below.loss - above.loss)
+                return max(
+                    above.rate * math.pow(below.rate / above.rate, share), best.rate / STRIDE
+                )
+            above = below
+        return best.rate / STRIDE
+
+    def _is_on_the_brink(self, best: Trial) -> bool:
+        """Whether a slightly higher rate has lost more than half of what the best one achieved.
+
+        The real run has other batches, on which a rate that only just got through may fail.
+        """
+        halfway = (best.loss + self._start_loss) / 2
+        nearby = [
+            trial for trial in self.trials if best.rate < trial.rate <= RESOLUTION * best.rate
+        ]
+        return best.loss < self._start_loss and any(trial.loss > halfway for trial in nearby)
 
 
 def _is_near_tie(trial: Trial, best: Trial) -> bool:
