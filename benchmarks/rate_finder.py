@@ -94,7 +94,7 @@ def cnn(folder: str | None) -> Task:
 
 
 def fine_tuning(folder: str | None) -> Task:
-    """A CNN learns five of the classes, and then the other five from 1,000 images with a new head."""
+    """A CNN learns five classes, and then the other five from 1,000 images with a new head."""
     (x, y), (test_x, test_y) = small_images(folder)
     keras.utils.set_random_seed(0)
     pretrained = convolutional(5, False)
@@ -175,8 +175,9 @@ TASKS: dict[str, Callable[[str | None], Task]] = {
 class Cell:
     """One task with one optimizer. All its runs share a compiled model."""
 
-    def __init__(self, task: Task, optimizer: str) -> None:
+    def __init__(self, task: Task, optimizer: str, trial_steps: int | None = None) -> None:
         self.task = task
+        self.trial_steps = trial_steps
         self.model = task.model()
         self.model.compile(OPTIMIZERS[optimizer](self.model), task.loss, steps_per_execution=50)
         self.default = float(f"{float(self.model.optimizer.learning_rate):.6g}")
@@ -205,9 +206,16 @@ class Cell:
 
     def find(self, seed: int) -> dict[str, Any]:
         self._start(seed, self.default)
-        keras.utils.set_random_seed(seed)  # for the finder's shuffle
+        # Keras shuffles arrays alike for every seed, so all seeds would hold out the same samples.
+        x, y = self.task.training
+        order = np.random.default_rng([seed, 1]).permutation(len(x))
         result = tf_optim.find_learning_rate(
-            self.model, self.task.training, batch_size=self.task.batch_size, verbose=0
+            self.model,
+            x[order],
+            y[order],
+            batch_size=self.task.batch_size,
+            verbose=0,
+            trial_steps=self.trial_steps,
         )
         return {
             "suggestion": result.suggestion,
@@ -238,8 +246,9 @@ def report(name: str, cell: Cell, grid: tuple[float, ...], cache: Cache, find_ag
             for seed, rate in zip(SEEDS, rates, strict=True)
         ]
 
+    finder = "finder" if cell.trial_steps is None else "whole-trial finder"
     found = [
-        cache.get(f"{name} | {seed} | finder", functools.partial(cell.find, seed), find_again)
+        cache.get(f"{name} | {seed} | {finder}", functools.partial(cell.find, seed), find_again)
         for seed in SEEDS
     ]
     suggestions = [result["suggestion"] for result in found]
@@ -269,6 +278,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS)[:5])
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS)[:3])
     parser.add_argument("--no-grid", action="store_true", help="compare with the default only")
+    parser.add_argument("--whole-trials", action="store_true", help="as long as the task's run")
     parser.add_argument("--find-again", action="store_true", help="ignore cached suggestions")
     parser.add_argument(
         "--cache", type=Path, default=Path(tempfile.gettempdir(), "rate_finder.json")
@@ -288,9 +298,8 @@ def main() -> None:
             if arguments.no_grid:
                 grid = ()
             name = f"{task_name} | {optimizer}"
-            print(
-                report(name, Cell(task, optimizer), grid, cache, arguments.find_again), flush=True
-            )
+            cell = Cell(task, optimizer, task.steps if arguments.whole_trials else None)
+            print(report(name, cell, grid, cache, arguments.find_again), flush=True)
 
 
 if __name__ == "__main__":

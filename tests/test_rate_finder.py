@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ROOT, assert_same, compiled, fit, seeded, small_data, small_model, values
+from helpers import ROOT, assert_same, compiled, fit, seeded, small_data, values
 
 import tf_optim
 from tf_optim.rate_finder import RangeTest, Trial, batches
@@ -64,7 +64,7 @@ def test_the_search_gets_near_the_best_rate_from_a_far_start(best):
     search.explore(proposal=1e-3)
     assert len(search.trials) <= 8
     assert best / 2 < min(search.trials, key=lambda trial: trial.loss).rate < best * 2
-    assert best / 6 < search.choose().rate < best * 2
+    assert best / 6 < search.choose(data_repeats=False).rate < best * 2
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,16 @@ def test_the_choice_among_trials(checks, expected):
     rates = sorted(checks, key=lambda rate: rate != 1)  # the default runs first
     search = Search(None, [1], start_loss=10.0, low=0.1, high=10.0)
     search.trials = [Trial(rate, [], checks[rate]) for rate in rates]
-    assert search.choose().rate == expected
+    assert search.choose(data_repeats=False).rate == expected
+
+
+@pytest.mark.parametrize(
+    ("loss", "data_repeats", "expected"), [(0.99, True, 1), (0.99, False, 0.5), (0.8, True, 0.5)]
+)
+def test_on_short_data_going_below_the_default_takes_a_clear_gain(loss, data_repeats, expected):
+    search = Search(None, [1], start_loss=10.0, low=0.1, high=10.0)
+    search.trials = [Trial(1, [], [1.0, 1.0]), Trial(0.5, [], [loss, loss])]
+    assert search.choose(data_repeats).rate == expected
 
 
 # Trials
@@ -157,7 +166,7 @@ def case(name, make, full=False):
     ],
 )
 def test_a_trial_ends_where_fit_ends(make):
-    """The trial comes after others, so it also shows that they leave no state and no seed behind."""
+    """The trial comes after others, so it also shows that they leave no state or seed behind."""
     x, y = small_data(20)
     result = find(compiled(noisy_model(), make(0.02)), in_batches(x, y), trial_steps=12)
     trial = trial_at(result, 0.02)

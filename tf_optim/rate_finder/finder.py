@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from ..arguments import COUNT, POSITIVE, Number
 from ..multi_optimizer import USE_GROUPS, is_multi_optimizer
@@ -113,7 +114,7 @@ def find_learning_rate(
         trials = Trials(runner, training, held_out, length, losses)
         search = Search(trials.run, known_rates, trials.start_loss, low, high)
         search.explore(proposal(rates, losses))
-        chosen = search.choose()
+        chosen = search.choose(data_repeats=len(training) < length)
         runner.finish(chosen.rate, chosen.loss)
 
     if not chosen.checks:
@@ -133,7 +134,8 @@ def find_learning_rate(
 
 def _known_rates(optimizer: Any, low: float, high: float) -> list[float]:
     """The rates that the suggestion must not lose to: the class's default, and the present one."""
-    present = float(f"{float(optimizer.learning_rate):.6g}")  # without float32's rounding error
+    present = float(tf.convert_to_tensor(optimizer.learning_rate))
+    present = float(f"{present:.6g}")  # without float32's rounding error
     rates = []
     for rate in (default_rate(optimizer), present):
         if rate:  # a warm-up starts at 0

@@ -60,10 +60,19 @@ def resetter(optimizer: Any) -> Callable[[], None]:
         return optimizer.reset_state
     if not optimizer.built:
         return lambda: None
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        reset_inner = resetter(optimizer.inner_optimizer)
+
+        def reset_wrapper() -> None:
+            optimizer.step_counter.assign(0)
+            optimizer.dynamic_scale.assign(optimizer.initial_scale)
+            reset_inner()
+
+        return reset_wrapper
 
     # Keras's optimizers cannot reset themselves, and not all of their state starts at zero.
-    twin = type(optimizer).from_config(optimizer.get_config())
-    twin.build(unwrapped(optimizer)._trainable_variables)
+    twin = fresh_copy(optimizer, settable_rate=False)
+    twin.build(optimizer._trainable_variables)
     values = [variable.numpy() for variable in twin.variables]
 
     def reset() -> None:

@@ -131,7 +131,10 @@ def _draw_curves(axes: Any, result: RangeTest) -> None:
 def _draw_results(axes: Any, result: RangeTest) -> None:
     finished = [trial for trial in result.trials if trial.checks]
     diverged = [trial.rate for trial in result.trials if not trial.checks]
-    axes.semilogx([trial.rate for trial in finished], [trial.loss for trial in finished], "o-")
+    ends = [trial.loss for trial in finished]
+    axes.semilogx([trial.rate for trial in finished], ends, "o-")
+    if ends and 0 < 10 * min(ends) < max(ends):
+        axes.set_yscale("log")
     if diverged:
         near_the_top = [0.97] * len(diverged)
         transform = axes.get_xaxis_transform()

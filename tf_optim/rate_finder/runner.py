@@ -40,7 +40,7 @@ class Runner:
         has_loss = self.can_evaluate or self.model.loss is not None
         if not self.model.built and has_loss:
             self._test_function(iter([batch]))  # so that the weights are recorded before they move
-            self._remember_new_variables()
+        self._remember_new_variables()  # under a strategy, `fit` has built the model
         self._train_function(iter([batch]))
         self._remember_new_variables()
         with self.model.distribute_strategy.scope():

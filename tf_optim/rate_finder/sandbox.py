@@ -111,6 +111,7 @@ class Sandbox:
         self._swap(self.model, "steps_per_execution", 1)
         self._swap(self.model, "history", None)
         self._swap(self.model, "stop_training", False)
+        self._swap(self.model, "_initial_epoch", None)  # BackupAndRestore's would make `fit` skip
         for layer in all_layers(self.model):
             if isinstance(layer, keras.layers.BatchNormalization):
                 self._swap(layer, "momentum", min(layer.momentum, NORMALIZATION_MOMENTUM))

@@ -22,6 +22,11 @@ ALIKE = 1.25  # a rate within this factor of one that was tried is not worth a t
 SHARE_TO_GIVE_UP = 0.15
 MOST_TO_GIVE_UP = 0.2
 
+# On short data a trial overfits sooner than the real run: it lacks the held-out part, and repeats
+# the very same batches. That flatters low rates, so going below a known rate must add at least
+# this share to the progress from the start.
+LEAST_TO_GAIN = 0.02
+
 
 def tidy(rate: float, low: float, high: float) -> float:
     """Rounds a rate to two digits, within the limits."""
@@ -48,6 +53,7 @@ class Search:
         self._start_loss = start_loss
         self._low = low
         self._high = high
+        self._strides = 0
 
     def explore(self, proposal: float) -> None:
         """Runs the trials."""
@@ -59,12 +65,12 @@ class Search:
                 break
         self._try(self._safer_rate())
 
-    def choose(self) -> Trial:
+    def choose(self, data_repeats: bool) -> Trial:
         """Returns the trial with the lowest rate among those that are about as good as the best."""
         best = self._best()
         if not best.checks:
             return best
-        acceptable = self._giving_up(MOST_TO_GIVE_UP, best)
+        acceptable = _between(best.loss, self._loss_to_beat(), MOST_TO_GIVE_UP)
         chosen = best
         must_step_back = self._is_on_the_brink(best)
         for trial in self._below(best):
@@ -77,6 +83,18 @@ class Search:
                 must_step_back = False
             elif _is_near_tie(trial, best):
                 chosen = trial
+        if data_repeats:
+            return self._known_unless_clearly_beaten(chosen)
+        return chosen
+
+    def _known_unless_clearly_beaten(self, chosen: Trial) -> Trial:
+        good_enough = _between(self._best().loss, self._start_loss, LEAST_TO_GAIN)
+        known = [trial for trial in self.trials if trial.rate in self._known_rates]
+        lowest = min(known, key=lambda trial: trial.rate, default=chosen)
+        if lowest.rate <= chosen.rate or self._is_on_the_brink(lowest):
+            return chosen
+        if lowest.loss < good_enough and lowest.loss <= self._loss_to_beat():
+            return lowest
         return chosen
 
     def _try(self, rate: float | None) -> bool:
@@ -106,13 +124,6 @@ class Search:
         known_losses = [trial.loss for trial in self.trials if trial.rate in self._known_rates]
         return min([*known_losses, self._start_loss])
 
-    def _giving_up(self, share: float, best: Trial) -> float:
-        """The loss at which a share of the best trial's gain is lost."""
-        to_beat = max(self._loss_to_beat(), best.loss)
-        if best.loss > 0:  # in ratios, or 0.1 would pass for as good as 0.001 if it started at 1
-            return best.loss * math.pow(to_beat / best.loss, share)
-        return best.loss + share * (to_beat - best.loss)
-
     def _next_rate(self) -> float | None:
         best = self._best()
         if not best.checks:
@@ -123,14 +134,15 @@ class Search:
         gap_above = min(higher, default=best.rate) / best.rate
         widest = max(gap_below, gap_above)
 
-        # Walk outwards until the best rate has a worse one on both sides, unless a wide gap may
-        # hide a better one. A long walk speeds up.
-        stride = STRIDE if len(self.trials) < 3 else STRIDE**2
-        if widest <= ALIKE * STRIDE**2:
-            if not lower and best.rate > ALIKE * self._low:
-                return best.rate / stride
-            if not higher and best.rate * ALIKE < self._high:
-                return best.rate * stride
+        # Walk outwards until the best rate has a worse one on both sides. A long walk speeds up.
+        # Proposals tend to be too high, so a wide gap above is looked into before going lower.
+        stride = STRIDE if self._strides < 2 else STRIDE**2
+        if not higher and best.rate * ALIKE < self._high:
+            self._strides += 1
+            return best.rate * stride
+        if not lower and best.rate > ALIKE * self._low and gap_above <= ALIKE * STRIDE**2:
+            self._strides += 1
+            return best.rate / stride
 
         # Halve the wider of the two gaps.
         if widest <= RESOLUTION:
@@ -144,7 +156,7 @@ class Search:
         best = self._best()
         if best.loss >= self._loss_to_beat():
             return self._next_rate()
-        target = self._giving_up(SHARE_TO_GIVE_UP, best)
+        target = _between(best.loss, self._loss_to_beat(), SHARE_TO_GIVE_UP)
         above = best
         for below in self._below(best):
             if below.loss > target:
@@ -165,6 +177,14 @@ class Search:
             trial for trial in self.trials if best.rate < trial.rate <= RESOLUTION * best.rate
         ]
         return best.loss < self._start_loss and any(trial.loss > halfway for trial in nearby)
+
+
+def _between(best: float, worse: float, share: float) -> float:
+    """The loss that lies a share of the way from `best` to `worse`."""
+    worse = max(worse, best)
+    if best > 0:  # in ratios, or 0.1 would pass for as good as 0.001 if it started at 1
+        return best * math.pow(worse / best, share)
+    return best + share * (worse - best)
 
 
 def _is_near_tie(trial: Trial, best: Trial) -> bool:
