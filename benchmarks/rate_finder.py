@@ -37,7 +37,11 @@ OPTIMIZERS: dict[str, Callable[[keras.Model], Any]] = {
     "AdamW": lambda model: tf_optim.AdamW(),
     "SGD": lambda model: tf_optim.SGD(momentum=0.9),
     "Muon": lambda model: tf_optim.create_optimizer(
-        model, "muon", lr=1e-3, momentum=0.95, nesterov=True
+        model,
+        "muon",
+        lr=1e-3,
+        momentum=0.95,
+        nesterov=True,
     ),
     "Adam": lambda model: tf_optim.Adam(),
     "Prodigy": lambda model: tf_optim.Prodigy(),
@@ -59,7 +63,7 @@ def digits(folder: str | None) -> Task:
     def model() -> keras.Model:
         hidden = [layers.Dense(64, "relu"), layers.Dense(64, "relu")]
         return keras.Sequential(
-            [keras.Input((8, 8, 1)), layers.Flatten(), *hidden, layers.Dense(10)]
+            [keras.Input((8, 8, 1)), layers.Flatten(), *hidden, layers.Dense(10)],
         )
 
     return Task(model, *real_data.digits(), batch_size=32, steps=600)
@@ -247,10 +251,10 @@ def report(name: str, cell: Cell, grid: tuple[float, ...], cache: Cache, find_ag
         ]
 
     finder = "finder" if cell.trial_steps is None else "whole-trial finder"
-    found = [
-        cache.get(f"{name} | {seed} | {finder}", functools.partial(cell.find, seed), find_again)
-        for seed in SEEDS
-    ]
+    found = []
+    for seed in SEEDS:
+        find = functools.partial(cell.find, seed)
+        found.append(cache.get(f"{name} | {seed} | {finder}", find, find_again))
     suggestions = [result["suggestion"] for result in found]
     at_suggestion = statistics.fmean(losses(suggestions))
     at_proposal = statistics.fmean(losses([result["proposal"] for result in found]))
@@ -281,7 +285,9 @@ def main() -> None:
     parser.add_argument("--whole-trials", action="store_true", help="as long as the task's run")
     parser.add_argument("--find-again", action="store_true", help="ignore cached suggestions")
     parser.add_argument(
-        "--cache", type=Path, default=Path(tempfile.gettempdir(), "rate_finder.json")
+        "--cache",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "rate_finder.json"),
     )
     parser.add_argument("--fashion-mnist", help="a folder of its IDX files, instead of a download")
     arguments = parser.parse_args()

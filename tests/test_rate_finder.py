@@ -98,11 +98,12 @@ def test_the_choice_among_trials(checks, expected):
 
 
 @pytest.mark.parametrize(
-    ("loss", "data_repeats", "expected"), [(0.99, True, 1), (0.99, False, 0.5), (0.8, True, 0.5)]
+    ("halfway", "data_repeats", "expected"),
+    [(1.5, True, 1), (1.5, False, 0.5), (0.9, True, 0.5)],
 )
-def test_on_short_data_going_below_the_default_takes_a_clear_gain(loss, data_repeats, expected):
+def test_on_short_data_a_lower_rate_must_lead_halfway_too(halfway, data_repeats, expected):
     search = Search(None, [1], start_loss=10.0, low=0.1, high=10.0)
-    search.trials = [Trial(1, [], [1.0, 1.0]), Trial(0.5, [], [loss, loss])]
+    search.trials = [Trial(1, [], [1.0, 1.0], 1.0), Trial(0.5, [], [0.8, 0.8], halfway)]
     assert search.choose(data_repeats).rate == expected
 
 
@@ -128,6 +129,7 @@ def test_a_trial_is_gradient_descent_from_the_model_s_weights_judged_on_other_ba
             held_out.append(np.mean((x[:4] @ w + b - y[:4]) ** 2))
         assert trial.losses == pytest.approx(losses, rel=1e-3, abs=1e-6)
         assert trial.checks == pytest.approx(held_out[-6:], rel=1e-3, abs=1e-6)
+        assert trial.halfway == pytest.approx(held_out[14], rel=1e-3, abs=1e-6)
 
 
 def noisy_model():

@@ -78,7 +78,7 @@ def find_learning_rate(
     optimizer = unwrapped(model.optimizer)
     if is_multi_optimizer(optimizer):
         raise ValueError(
-            f"`find_learning_rate` needs an optimizer with one learning rate. {USE_GROUPS}"
+            f"`find_learning_rate` needs an optimizer with one learning rate. {USE_GROUPS}",
         )
     low = POSITIVE.check("min_lr", min_lr)
     high = Number(low, ends="()").check("max_lr", max_lr)

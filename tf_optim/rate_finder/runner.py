@@ -80,6 +80,6 @@ class Runner:
         logs = function(iter([batch]))
         if "loss" not in logs:
             raise ValueError(
-                f'`find_learning_rate` needs a "loss" in the logs of a step; got {list(logs)}.'
+                f'`find_learning_rate` needs a "loss" in the logs of a step; got {list(logs)}.',
             )
         return float(np.mean(logs["loss"]))

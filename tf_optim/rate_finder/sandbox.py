@@ -96,7 +96,8 @@ class Sandbox:
             for value in self._held_by_layers():
                 if isinstance(value, keras.optimizers.Optimizer) and id(value) not in copies:
                     copies[id(value)] = fresh_copy(
-                        value, settable_rate=value is self.model.optimizer
+                        value,
+                        settable_rate=value is self.model.optimizer,
                     )
         self.optimizers = list(copies.values())
         for layer in all_layers(self.model):

@@ -22,11 +22,6 @@ ALIKE = 1.25  # a rate within this factor of one that was tried is not worth a t
 SHARE_TO_GIVE_UP = 0.15
 MOST_TO_GIVE_UP = 0.2
 
-# On short data a trial overfits sooner than the real run: it lacks the held-out part, and repeats
-# the very same batches. That flatters low rates, so going below a known rate must add at least
-# this share to the progress from the start.
-LEAST_TO_GAIN = 0.02
-
 
 def tidy(rate: float, low: float, high: float) -> float:
     """Rounds a rate to two digits, within the limits."""
@@ -84,18 +79,25 @@ class Search:
             elif _is_near_tie(trial, best):
                 chosen = trial
         if data_repeats:
-            return self._known_unless_clearly_beaten(chosen)
+            return self._not_merely_slower(chosen)
         return chosen
 
-    def _known_unless_clearly_beaten(self, chosen: Trial) -> Trial:
-        good_enough = _between(self._best().loss, self._start_loss, LEAST_TO_GAIN)
-        known = [trial for trial in self.trials if trial.rate in self._known_rates]
-        lowest = min(known, key=lambda trial: trial.rate, default=chosen)
-        if lowest.rate <= chosen.rate or self._is_on_the_brink(lowest):
+    def _not_merely_slower(self, chosen: Trial) -> Trial:
+        """Returns `chosen`, or a higher rate if `chosen` wins only by overfitting later.
+
+        On short data a trial overfits sooner than the real run: it lacks the held-out part, repeats
+        the very same batches, and may well be longer. So a rate below the best known one must have
+        been ahead of it halfway too.
+        """
+        knowns = [trial for trial in self.trials if trial.rate in self._known_rates]
+        known = min(knowns, key=lambda trial: trial.loss, default=chosen)
+        if known.rate <= chosen.rate or not known.checks or self._is_on_the_brink(known):
             return chosen
-        if lowest.loss < good_enough and lowest.loss <= self._loss_to_beat():
-            return lowest
-        return chosen
+        for trial in reversed(self._below(known)):
+            is_ahead = trial.halfway <= known.halfway and trial.loss <= known.loss
+            if trial.rate >= chosen.rate and is_ahead:
+                return trial
+        return known
 
     def _try(self, rate: float | None) -> bool:
         """Runs a trial, unless there is nothing new to learn from it. Returns whether it did."""
@@ -162,7 +164,8 @@ class Search:
             if below.loss > target:
                 share = (target - above.loss) / (below.loss - above.loss)
                 return max(
-                    above.rate * math.pow(below.rate / above.rate, share), best.rate / STRIDE
+                    above.rate * math.pow(below.rate / above.rate, share),
+                    best.rate / STRIDE,
                 )
             above = below
         return best.rate / STRIDE
@@ -172,11 +175,10 @@ class Search:
 
         The real run has other batches, on which a rate that only just got through may fail.
         """
-        halfway = (best.loss + self._start_loss) / 2
-        nearby = [
-            trial for trial in self.trials if best.rate < trial.rate <= RESOLUTION * best.rate
-        ]
-        return best.loss < self._start_loss and any(trial.loss > halfway for trial in nearby)
+        midpoint = (best.loss + self._start_loss) / 2
+        limit = RESOLUTION * best.rate
+        nearby = [trial for trial in self.trials if best.rate < trial.rate <= limit]
+        return best.loss < self._start_loss and any(trial.loss > midpoint for trial in nearby)
 
 
 def _between(best: float, worse: float, share: float) -> float:

@@ -11,9 +11,8 @@ from .batches import Batch
 from .result import smoothed
 from .runner import Runner
 
-DIVERGED = (
-    3.0  # the test ends when the loss has risen above its lowest by this many times its start
-)
+# The test ends when the loss has risen above its lowest by this many times its start.
+DIVERGED = 3.0
 MARGIN = 10.0  # the rate with the lowest loss is on the brink, so the proposal is this far below
 
 
@@ -32,7 +31,7 @@ def sweep(runner: Runner, batches: list[Batch], rates: list[float]) -> list[floa
             break
     if not losses:
         raise ValueError(
-            "The loss of the very first batch is not finite, so no rate can be tested."
+            "The loss of the very first batch is not finite, so no rate can be tested.",
         )
     return losses
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
+from collections.abc import Iterator
 
 from .batches import Batch
 from .optimizers import final_weights
@@ -55,20 +56,18 @@ class Trials:
         held_out = itertools.cycle(self._held_out)
         losses: list[float] = []
         checks: list[float] = []
+        halfway = math.inf
         for step in range(1, self._length + 1):
             losses.append(self._runner.train(next(training)()))
             if self._has_diverged(losses):
                 return Trial(rate, losses, [])
-            if step not in self._check_at:
-                continue
-            if self._held_out:
-                count = min(BATCHES_PER_CHECK, len(self._held_out))
-                checks.append(self._evaluate([next(held_out) for _ in range(count)]))
-            else:
-                checks.append(self._recent_loss(losses))
-            if not math.isfinite(checks[-1]):
-                return Trial(rate, losses, [])
-        return Trial(rate, losses, checks)
+            if step == math.ceil(self._length / 2):
+                halfway = self._measure(itertools.cycle(self._held_out), losses)
+            if step in self._check_at:
+                checks.append(self._measure(held_out, losses))
+                if not math.isfinite(checks[-1]):
+                    return Trial(rate, losses, [])
+        return Trial(rate, losses, checks, halfway)
 
     def _measure_start(self, held_out: list[Batch]) -> None:
         """Finds the loss before training, and drops batches that would spoil every trial's loss."""
@@ -82,7 +81,10 @@ class Trials:
         if losses:
             self.start_loss = statistics.fmean(losses)
 
-    def _evaluate(self, batches: list[Batch]) -> float:
+    def _measure(self, held_out: Iterator[Batch], training_losses: list[float]) -> float:
+        if not self._held_out:
+            return self._recent_loss(training_losses)
+        batches = itertools.islice(held_out, min(BATCHES_PER_CHECK, len(self._held_out)))
         with final_weights(self._runner.model):
             losses = [self._runner.evaluate(batch()) for batch in batches]
         return sum(losses) / len(losses)
