@@ -31,18 +31,13 @@ import real_data
 Split = tuple[Any, np.ndarray]
 
 SEEDS = (1, 2, 3)
+MORE_SEEDS = tuple(range(1, 10))  # for small data, whose runs differ by as much as rates do
 GRID = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)
 SGD_GRID = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0)
 OPTIMIZERS: dict[str, Callable[[keras.Model], Any]] = {
     "AdamW": lambda model: tf_optim.AdamW(),
     "SGD": lambda model: tf_optim.SGD(momentum=0.9),
-    "Muon": lambda model: tf_optim.create_optimizer(
-        model,
-        "muon",
-        lr=1e-3,
-        momentum=0.95,
-        nesterov=True,
-    ),
+    "Muon": lambda model: tf_optim.create_optimizer(model, "muon"),
     "Adam": lambda model: tf_optim.Adam(),
     "Prodigy": lambda model: tf_optim.Prodigy(),
     "Lars": lambda model: tf_optim.Lars(),
@@ -57,6 +52,7 @@ class Task(NamedTuple):
     batch_size: int
     steps: int
     loss: Any = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    seeds: tuple[int, ...] = SEEDS
 
 
 def digits(folder: str | None) -> Task:
@@ -66,7 +62,7 @@ def digits(folder: str | None) -> Task:
             [keras.Input((8, 8, 1)), layers.Flatten(), *hidden, layers.Dense(10)],
         )
 
-    return Task(model, *real_data.digits(), batch_size=32, steps=600)
+    return Task(model, *real_data.digits(), batch_size=32, steps=600, seeds=MORE_SEEDS)
 
 
 @functools.cache
@@ -113,7 +109,7 @@ def fine_tuning(folder: str | None) -> Task:
 
     training = (x[y >= 5][:1000], y[y >= 5][:1000] - 5)
     validation = (test_x[test_y >= 5], test_y[test_y >= 5] - 5)
-    return Task(model, training, validation, batch_size=32, steps=200)
+    return Task(model, training, validation, batch_size=32, steps=200, seeds=MORE_SEEDS)
 
 
 def transformer(width: int, length: int, post_norm: bool) -> keras.Model:
@@ -186,7 +182,7 @@ class Cell:
         self.model.compile(OPTIMIZERS[optimizer](self.model), task.loss, steps_per_execution=50)
         self.default = float(f"{float(self.model.optimizer.learning_rate):.6g}")
         self._first_weights = {}
-        for seed in SEEDS:
+        for seed in task.seeds:
             keras.utils.set_random_seed(seed)
             self._first_weights[seed] = task.model().get_weights()
 
@@ -243,33 +239,34 @@ class Cache:
 
 def report(name: str, cell: Cell, grid: tuple[float, ...], cache: Cache, find_again: bool) -> str:
     """Returns a row of the table. Its losses are means over the seeds."""
+    seeds = cell.task.seeds
 
     def losses(rates: list[float]) -> list[float]:
         return [
             cache.get(f"{name} | {seed} | {rate}", functools.partial(cell.final_loss, seed, rate))
-            for seed, rate in zip(SEEDS, rates, strict=True)
+            for seed, rate in zip(seeds, rates, strict=True)
         ]
 
     finder = "finder" if cell.trial_steps is None else "whole-trial finder"
     found = []
-    for seed in SEEDS:
+    for seed in seeds:
         find = functools.partial(cell.find, seed)
         found.append(cache.get(f"{name} | {seed} | {finder}", find, find_again))
     suggestions = [result["suggestion"] for result in found]
     at_suggestion = statistics.fmean(losses(suggestions))
     at_proposal = statistics.fmean(losses([result["proposal"] for result in found]))
-    defaults = losses([cell.default] * len(SEEDS))
+    defaults = losses([cell.default] * len(seeds))
     at_default = statistics.fmean(defaults)
     columns = [
         name,
         f"{at_default:.3f} ± {np.std(defaults, ddof=1):.3f}",
         f"{at_proposal:.3f}",
         f"{at_suggestion:.3f}",
-        ", ".join(f"{rate:g}" for rate in suggestions),
+        f"{min(suggestions):g} to {max(suggestions):g}",
         f"{statistics.fmean(result['steps'] for result in found):.0f}",
     ]
     if grid:
-        at_best, best = min((statistics.fmean(losses([rate] * len(SEEDS))), rate) for rate in grid)
+        at_best, best = min((statistics.fmean(losses([rate] * len(seeds))), rate) for rate in grid)
         share = "the default is best"
         if at_best < at_default:
             share = f"{(at_default - at_suggestion) / (at_default - at_best):.0%}"

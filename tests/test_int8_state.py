@@ -153,7 +153,7 @@ def test_the_neighbours_of_a_spike_move_as_with_float32_state(name, spike):
 
     def moved(**options):
         optimizer, w = make(name, 1e-3, **options), named("w", np.ones(32))
-        return 1 - repeated(2000, optimizer, w, lambda step: tf.where(step == 10, spiked, usual))[1:]
+        return 1 - repeated(2000, optimizer, w, lambda step: tf.where(step == 10, spiked, usual))[1:].astype(float)
 
     got, expected = moved(**INT8), moved()
     assert got.mean() == pytest.approx(expected.mean(), rel=0.1)

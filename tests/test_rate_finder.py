@@ -64,7 +64,7 @@ def test_the_search_gets_near_the_best_rate_from_a_far_start(best):
     search.explore(proposal=1e-3)
     assert len(search.trials) <= 8
     assert best / 2 < min(search.trials, key=lambda trial: trial.loss).rate < best * 2
-    assert best / 6 < search.choose(data_repeats=False).rate < best * 2
+    assert best / 6 < search.choose().rate < best * 2
 
 
 @pytest.mark.parametrize(
@@ -94,17 +94,24 @@ def test_the_choice_among_trials(checks, expected):
     rates = sorted(checks, key=lambda rate: rate != 1)  # the default runs first
     search = Search(None, [1], start_loss=10.0, low=0.1, high=10.0)
     search.trials = [Trial(rate, [], checks[rate]) for rate in rates]
-    assert search.choose(data_repeats=False).rate == expected
+    assert search.choose().rate == expected
 
 
 @pytest.mark.parametrize(
-    ("halfway", "data_repeats", "expected"),
-    [(1.5, True, 1), (1.5, False, 0.5), (0.9, True, 0.5)],
+    ("rate", "checks", "data_repeats", "is_multiplier", "expected"),
+    [
+        (0.5, [1.5, 0.1], True, False, 1),
+        (0.5, [1.5, 0.1], False, False, 0.5),
+        (0.5, [0.9, 0.7], True, False, 0.5),
+        (2, [0.9, 0.9], False, False, 2),
+        (2, [0.9, 0.9], False, True, 1),
+        (2, [0.5, 0.5], False, True, 2),
+    ],
 )
-def test_on_short_data_a_lower_rate_must_lead_halfway_too(halfway, data_repeats, expected):
+def test_a_lead_that_would_not_last_leaves_the_known_rate(rate, checks, data_repeats, is_multiplier, expected):
     search = Search(None, [1], start_loss=10.0, low=0.1, high=10.0)
-    search.trials = [Trial(1, [], [1.0, 1.0], 1.0), Trial(0.5, [], [0.8, 0.8], halfway)]
-    assert search.choose(data_repeats).rate == expected
+    search.trials = [Trial(1, [], [1.0, 1.0]), Trial(rate, [], checks)]
+    assert search.confirm(search.trials[1], data_repeats, is_multiplier).rate == expected
 
 
 # Trials
@@ -128,8 +135,7 @@ def test_a_trial_is_gradient_descent_from_the_model_s_weights_judged_on_other_ba
             b = b - trial.rate * 2 * error.mean()
             held_out.append(np.mean((x[:4] @ w + b - y[:4]) ** 2))
         assert trial.losses == pytest.approx(losses, rel=1e-3, abs=1e-6)
-        assert trial.checks == pytest.approx(held_out[-6:], rel=1e-3, abs=1e-6)
-        assert trial.halfway == pytest.approx(held_out[14], rel=1e-3, abs=1e-6)
+        assert trial.checks == pytest.approx(held_out[-18:], rel=1e-3, abs=1e-6)
 
 
 def noisy_model():

@@ -114,7 +114,11 @@ def find_learning_rate(
         trials = Trials(runner, training, held_out, length, losses)
         search = Search(trials.run, known_rates, trials.start_loss, low, high)
         search.explore(proposal(rates, losses))
-        chosen = search.choose(data_repeats=len(training) < length)
+        chosen = search.confirm(
+            search.choose(),
+            data_repeats=len(training) < length,
+            is_multiplier=getattr(optimizer, "rate_is_multiplier", False),
+        )
         runner.finish(chosen.rate, chosen.loss)
 
     if not chosen.checks:

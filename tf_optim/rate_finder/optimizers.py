@@ -87,10 +87,11 @@ def final_weights(model: keras.Model) -> Iterator[None]:
     """Inside, the model has the weights that `fit` would leave if it ended now."""
     optimizer = unwrapped(model.optimizer)
     variables = model.trainable_weights
-    if isinstance(optimizer, Optimizer) and optimizer.has_averaged_weights:
+    is_ours = isinstance(optimizer, Optimizer)
+    if is_ours and optimizer.has_averaged_weights and not optimizer.keep_training_weights:
         with optimizer.averaged_weights():
             yield
-    elif optimizer.use_ema:  # Keras's average overwrites the training weights
+    elif optimizer.use_ema and not is_ours:  # Keras's average overwrites the training weights
         values = [variable.numpy() for variable in variables]
         optimizer.finalize_variable_values(variables)
         yield

@@ -28,14 +28,12 @@ class Trial:
     Args:
         rate: The learning rate.
         losses: The training loss of each batch.
-        checks: The held-out loss at several points near the end. Empty if the run diverged.
-        halfway: The held-out loss in the middle of the run. Infinite if the run diverged.
+        checks: The held-out loss at several points of the run. Empty if the run diverged.
     """
 
     rate: float
     losses: list[float]
     checks: list[float]
-    halfway: float = math.inf
 
     @property
     def loss(self) -> float:

@@ -22,6 +22,9 @@ ALIKE = 1.25  # a rate within this factor of one that was tried is not worth a t
 SHARE_TO_GIVE_UP = 0.15
 MOST_TO_GIVE_UP = 0.2
 
+CLEAR_LEAD = 0.03  # as a share of the fall in the loss at the known rate
+LAST_CHECKS = 6
+
 
 def tidy(rate: float, low: float, high: float) -> float:
     """Rounds a rate to two digits, within the limits."""
@@ -60,7 +63,7 @@ class Search:
                 break
         self._try(self._safer_rate())
 
-    def choose(self, data_repeats: bool) -> Trial:
+    def choose(self) -> Trial:
         """Returns the trial with the lowest rate among those that are about as good as the best."""
         best = self._best()
         if not best.checks:
@@ -78,26 +81,24 @@ class Search:
                 must_step_back = False
             elif _is_near_tie(trial, best):
                 chosen = trial
-        if data_repeats:
-            return self._not_merely_slower(chosen)
         return chosen
 
-    def _not_merely_slower(self, chosen: Trial) -> Trial:
-        """Returns `chosen`, or a higher rate if `chosen` wins only by overfitting later.
-
-        On short data a trial overfits sooner than the real run: it lacks the held-out part, repeats
-        the very same batches, and may well be longer. So a rate below the best known one must have
-        been ahead of it halfway too.
-        """
+    def confirm(self, chosen: Trial, data_repeats: bool, is_multiplier: bool) -> Trial:
+        """Returns `chosen`, or the best known rate's trial if the lead over that would not last."""
         knowns = [trial for trial in self.trials if trial.rate in self._known_rates]
         known = min(knowns, key=lambda trial: trial.loss, default=chosen)
-        if known.rate <= chosen.rate or not known.checks or self._is_on_the_brink(known):
+        if not known.checks or not chosen.checks or self._is_on_the_brink(known):
             return chosen
-        for trial in reversed(self._below(known)):
-            is_ahead = trial.halfway <= known.halfway and trial.loss <= known.loss
-            if trial.rate >= chosen.rate and is_ahead:
-                return trial
-        return known
+        # On short data, a lower rate may lead only because it overfits later.
+        if data_repeats and chosen.rate < known.rate and chosen.checks[0] > known.checks[0]:
+            return known
+        # An algorithm that sizes its own steps starts sooner at a higher rate, and ends no better.
+        if is_multiplier:
+            end = statistics.fmean(known.checks[-LAST_CHECKS:])
+            lead = end - statistics.fmean(chosen.checks[-LAST_CHECKS:])
+            if lead < CLEAR_LEAD * (self._start_loss - end):
+                return known
+        return chosen
 
     def _try(self, rate: float | None) -> bool:
         """Runs a trial, unless there is nothing new to learn from it. Returns whether it did."""

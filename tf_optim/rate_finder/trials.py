@@ -15,6 +15,10 @@ from .runner import Runner
 # The weights jitter from step to step, so a trial is measured several times near its end.
 CHECKS = 6
 CHECKED_SHARE = 0.2
+# On data that repeats, a trial overfits sooner than the real run, whose length is unknown: it lacks
+# the held-out part and sees the very same batches. Its end alone would favour rates that are merely slow.
+CHECKS_ON_SHORT_DATA = 18
+CHECKED_SHARE_ON_SHORT_DATA = 0.7
 BATCHES_PER_CHECK = 10
 
 WINDOW = 10  # the batches over which divergence is judged
@@ -36,8 +40,14 @@ class Trials:
         self._runner = runner
         self._training = training
         self._length = length
-        self._spacing = max(round(CHECKED_SHARE * length / CHECKS), 1)
-        self._check_at = range(length, 0, -self._spacing)[:CHECKS]
+        count = CHECKS
+        share = CHECKED_SHARE
+        if len(training) < length:
+            count = CHECKS_ON_SHORT_DATA
+            share = CHECKED_SHARE_ON_SHORT_DATA
+        count = min(count, math.ceil(share * length))
+        self._spacing = max(round(share * length / count), 1)
+        self._check_at = range(length, 0, -self._spacing)[:count]
 
         # The spread gives a scale to losses that start near zero and turn negative.
         first_losses = first_losses[:WINDOW]
@@ -56,18 +66,15 @@ class Trials:
         held_out = itertools.cycle(self._held_out)
         losses: list[float] = []
         checks: list[float] = []
-        halfway = math.inf
         for step in range(1, self._length + 1):
             losses.append(self._runner.train(next(training)()))
             if self._has_diverged(losses):
                 return Trial(rate, losses, [])
-            if step == math.ceil(self._length / 2):
-                halfway = self._measure(itertools.cycle(self._held_out), losses)
             if step in self._check_at:
                 checks.append(self._measure(held_out, losses))
                 if not math.isfinite(checks[-1]):
                     return Trial(rate, losses, [])
-        return Trial(rate, losses, checks, halfway)
+        return Trial(rate, losses, checks)
 
     def _measure_start(self, held_out: list[Batch]) -> None:
         """Finds the loss before training, and drops batches that would spoil every trial's loss."""
