@@ -365,7 +365,7 @@ def test_a_model_with_its_own_step_is_judged_by_its_training_loss():
     model.compile(optimizer=tf_optim.SGD())
     result = find(model, line())
     trial = trial_at(result, 0.01)
-    assert trial.checks == trial.losses[-6:]
+    assert trial.checks == trial.losses[-18:]  # the data is short, so a trial has 18 checks
     assert 0.05 < result.suggestion < 1
     assert not model.w.numpy().any()
 

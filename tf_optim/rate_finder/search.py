@@ -21,6 +21,8 @@ ALIKE = 1.25  # a rate within this factor of one that was tried is not worth a t
 # suggestion gives up a share of what the best trial has gained, for a rate up to a stride lower.
 SHARE_TO_GIVE_UP = 0.15
 MOST_TO_GIVE_UP = 0.2
+# A negative loss has no known floor. The best trial is taken to have come this many times nearer.
+ASSUMED_RATIO = 10.0
 
 CLEAR_LEAD = 0.03  # as a share of the fall in the loss at the known rate
 LAST_CHECKS = 6
@@ -187,7 +189,7 @@ def _between(best: float, worse: float, share: float) -> float:
     worse = max(worse, best)
     if best > 0:  # in ratios, or 0.1 would pass for as good as 0.001 if it started at 1
         return best * math.pow(worse / best, share)
-    return best + share * (worse - best)
+    return best + (worse - best) * (math.pow(ASSUMED_RATIO, share) - 1) / (ASSUMED_RATIO - 1)
 
 
 def _is_near_tie(trial: Trial, best: Trial) -> bool:
