@@ -30,6 +30,13 @@ def stepped(optimizer, variables):
     return values(variables)
 
 
+def stepped_as_built(optimizer, variables):
+    """An older Keras's wrapper forgets the variables it was built with, and would update none."""
+    forgets = type(optimizer) is keras.optimizers.LossScaleOptimizer
+    optimizer.apply(list(map(tf.constant, make_gradients(1)[0])), variables if forgets else None)
+    return [optimizer.built, *values(variables)]
+
+
 def assigning(method):
     def use(optimizer, variables):
         getattr(optimizer, method)(variables[0], tf.ones((6, 3)))
@@ -92,7 +99,7 @@ USES = {
     "apply": lambda o, v: train(o, v, make_gradients(2)),
     "apply_gradients": stepped,
     **{name: assigning(name) for name in ("assign", "assign_add", "assign_sub")},
-    "build": lambda o, v: (o.apply(list(map(tf.constant, make_gradients(1)[0]))), [o.built, *values(v)])[1],
+    "build": stepped_as_built,
     "exclude_from_weight_decay": excluding,
     "finalize_variable_values": lambda o, v: (stepped(o, v), stepped(o, v), o.finalize_variable_values(v), values(v))[
         3
