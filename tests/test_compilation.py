@@ -113,6 +113,7 @@ def test_tensors_of_any_shape_share_an_elementwise_rule_s_trace(traces):
 
 
 on_cpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="it reads the CPU compiler's program")
+COPIES_BFLOAT16 = tf.__version__.startswith(("2.18.", "2.19.", "2.20."))
 SHAPE = (96, 160)
 ROWWISE = [name for name in NAMES if getattr(tf_optim, name).rule.rowwise]
 STAGES = {
@@ -138,8 +139,8 @@ def assert_copies_no_slot(optimizer, dtype="float32"):
 @pytest.mark.parametrize("stage", [x if x == "plain" else pytest.param(x, marks=pytest.mark.full) for x in STAGES])
 def test_no_rule_makes_xla_copy_a_slot(name, stage, request):
     known = stage == "bfloat16 state" and name in ("AdaBelief", "Adadelta", "Adan", "ScheduleFreeAdamW")
-    if known and tf.__version__.startswith("2.18."):
-        request.applymarker(pytest.mark.xfail(reason="TensorFlow 2.18 makes a copy here", strict=True))
+    if known and COPIES_BFLOAT16:
+        request.applymarker(pytest.mark.xfail(reason="this TensorFlow makes a copy here", strict=True))
     try:
         optimizer = make(name, **STAGES[stage])
     except ValueError as error:
@@ -177,7 +178,7 @@ def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_int8_state_of_a_large_tensor_is_never_copied_or_decoded_whole(name, dtype):
     has_bfloat16 = dtype == "bfloat16" or name in ("Adadelta", "Adamax", "ScheduleFreeAdamW")  # weights, or a slot
-    if has_bfloat16 and tf.__version__.startswith("2.18."):
+    if has_bfloat16 and COPIES_BFLOAT16:
         pytest.skip("this TensorFlow updates bfloat16 variables whole")
     try:
         optimizer = make(name, state_dtype="int8")
