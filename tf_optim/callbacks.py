@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from .loss_scale import LossScaleOptimizer
+from .loss_scale import LossScaleOptimizer, unwrapped
 from .multi_optimizer import USE_GROUPS, is_multi_optimizer
 from .optimizer import Optimizer
 from .structure.layers import all_layers
@@ -19,7 +19,7 @@ Logs = dict[str, Any] | None
 
 
 def _unwrapped(optimizer: Any, needs: str) -> Optimizer:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = unwrapped(optimizer)
     if isinstance(optimizer, Optimizer):
         return optimizer
     hint = USE_GROUPS if is_multi_optimizer(optimizer) else ""
@@ -41,9 +41,7 @@ class _OptimizerCallback(keras.callbacks.Callback):
     def _outer_optimizer(self) -> Any:
         """With its loss scale wrapper, which `compile` may have added."""
         compiled = getattr(self.model, "optimizer", None)
-        is_compiled = self._given_optimizer is None or self._given_optimizer is getattr(
-            compiled, "inner_optimizer", compiled
-        )
+        is_compiled = self._given_optimizer is None or self._given_optimizer is unwrapped(compiled)
         return compiled if is_compiled else self._given_optimizer
 
     @property

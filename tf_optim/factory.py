@@ -202,7 +202,8 @@ def create_optimizer(
         if theirs in kwargs:
             raise TypeError(f"`create_optimizer` takes `{theirs}` as `{ours}`.")
     recipe = _with_defaults(cls, lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
-    loss_scale, eps = with_numbers(loss_scale), with_numbers(eps)
+    loss_scale = with_numbers(loss_scale)
+    eps = with_numbers(eps)
     layer_decay, layer_decay_min_scale = with_numbers(layer_decay), with_numbers(layer_decay_min_scale)
     kwargs = with_numbers(kwargs if betas is None else {**kwargs, "betas": betas})
     if is_built_in(cls) or _names_beta_1_only(cls):

@@ -40,6 +40,11 @@ _NO_SCALE = "The file holds another optimizer's state; the loss scale was not lo
 _BASE_DEFAULTS = {name: COMMON[name][1] for name in POSITIONAL if name in COMMON}
 
 
+def unwrapped(optimizer: Any) -> Any:
+    """Returns the optimizer inside a loss scale wrapper, ours or Keras's, or else the optimizer itself."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def _check_keras_s_keywords(given: Mapping[str, Any]) -> None:
     for name, value in given.items():
         if name == "dynamic":

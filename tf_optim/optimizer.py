@@ -137,8 +137,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         if state is not None and name == "_iterations":
             return state.scalars["iteration"]
         if state is not None and name == "_learning_rate":
-            is_schedule = callable(state.rate) and not isinstance(state.rate, rates.VariableRate)
-            return state.rate if is_schedule else self.learning_rate
+            return state.rate if rates.is_schedule(state.rate) else self.learning_rate
         if state is not None and name == "lr":
             raise AttributeError(attributes.no_such_setting(self, name))
         if name == "_model_variables_moving_average":

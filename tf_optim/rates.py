@@ -33,6 +33,11 @@ class VariableRate:
         self.variable.assign(tf.reshape(tf.cast(as_float64(value), self.variable.dtype), self.variable.shape))
 
 
+def is_schedule(rate: Rate) -> bool:
+    """Whether the rate is computed at each step, instead of being a number or a variable."""
+    return callable(rate) and not isinstance(rate, VariableRate)
+
+
 def checked_rate(name: str, value: Any, is_multiplier: bool = False) -> Rate:
     """A float, or something callable."""
     if is_multiplier and isinstance(value, Mapping) and "class_name" not in value:
@@ -105,7 +110,7 @@ def as_float64(value: Any) -> tf.Tensor:
 
 
 def serialize(rate: Rate, name: str = "The learning rate") -> Any:
-    if not callable(rate) or isinstance(rate, VariableRate):
+    if not is_schedule(rate):
         return first_value(rate)
     if not isinstance(rate, Schedule):
         warnings.warn(

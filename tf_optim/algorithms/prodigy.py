@@ -179,8 +179,7 @@ class Prodigy(Optimizer):
         use_bias_correction: bool = True,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(d0=d0, d_coef=d_coef, safeguard_warmup=safeguard_warmup)
-        kwargs.update(use_bias_correction=use_bias_correction)
+        kwargs.update(d0=d0, d_coef=d_coef, safeguard_warmup=safeguard_warmup, use_bias_correction=use_bias_correction)
         super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
 
     @property

@@ -108,8 +108,7 @@ class Group:
         """
         if self.own is None or self.lr is not None or self.lr_scale is not None:
             return
-        is_schedule = callable(rate) and not isinstance(rate, rates.VariableRate)
-        if is_schedule or not rates.first_value(rate):
+        if rates.is_schedule(rate) or not rates.first_value(rate):
             raise ValueError(
                 f"The group {self.name!r} needs an `lr` or an `lr_scale`, because the optimizer's learning rate means "
                 f"something else to {self.own.algorithm.label}, whose usual rate is {self.own.starting_rate:g}. "

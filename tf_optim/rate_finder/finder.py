@@ -12,9 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from ..arguments import COUNT, POSITIVE, Number
+from ..loss_scale import unwrapped
 from ..multi_optimizer import USE_GROUPS, is_multi_optimizer
 from .batches import HELD_OUT_BATCHES, read_batches, split
-from .optimizers import default_rate, unwrapped
+from .optimizers import default_rate
 from .result import RangeTest, smoothed
 from .runner import Runner
 from .sandbox import Sandbox

@@ -9,13 +9,8 @@ from typing import Any
 
 import keras
 
-from ..loss_scale import LossScaleOptimizer
+from ..loss_scale import LossScaleOptimizer, unwrapped
 from ..optimizer import Optimizer
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """Returns the optimizer inside a loss scale wrapper, or else the optimizer itself."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def default_rate(optimizer: Any) -> float | None:

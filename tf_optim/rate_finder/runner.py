@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from .optimizers import resetter, unwrapped
+from ..loss_scale import unwrapped
+from .optimizers import resetter
 from .sandbox import Sandbox
 
 

@@ -83,7 +83,9 @@ def recode_assigned(own: ParameterState) -> None:
 def recode_when_restored(own: ParameterState) -> None:
     """Prepares for a checkpoint of `optimizer.variables`, which restores codes and scales in any order."""
     for codes, scales in _pairs(own):
-        codes.after_restore = scales.after_restore = _RecodeSecond(codes.value, scales.value)
+        recode = _RecodeSecond(codes.value, scales.value)
+        codes.after_restore = recode
+        scales.after_restore = recode
 
 
 class _RecodeSecond:

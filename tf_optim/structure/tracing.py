@@ -141,7 +141,7 @@ def _graph(layer: Any, shapes: dict[str, Any], dtype: tf.DType) -> Any:
         named = {name.removesuffix("_shape"): value for name, value in arguments.items()}
         return layer(*named.values()) if len(named) == 1 else layer(**named)
 
-    return graph_of(call, {name or "input": _specs(each, dtype) for name, each in shapes.items()})
+    return graph_of(call, {name or "input": _specs(shape, dtype) for name, shape in shapes.items()})
 
 
 def _follow(graph: Any, variables: list[Any]) -> Trace:
