@@ -44,7 +44,7 @@ def new_model(lora_rank: int | None, steps_per_epoch: int) -> keras.Model:
 
 
 def checkpoint(model: keras.Model) -> tf.train.Checkpoint:
-    """Not `save_weights`: it merges LoRA's factors into the kernels and loads them as zeros, which never train."""
+    """Not `save_weights`: it merges LoRA's factors into the kernels and loads them as zeros, which get no gradient."""
     return tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer)
 
 

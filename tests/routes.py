@@ -48,8 +48,22 @@ class Holder(keras.Model):
         return [layer.weights[0] for layer in self.parts]
 
 
-def holder(optimizer, **options):
-    model = Holder(**options)
+@keras.saving.register_keras_serializable("tests")
+class Trainee(Holder):
+    """A holder for `fit`. An example is three ids and a number, which give the gradients whatever the weights are."""
+
+    def call(self, x):
+        table, *others = self.held
+        parts = [tf.gather(table.value, tf.cast(x[0, :3], "int32")), *(variable.value for variable in others)]
+        total = 0.0
+        for part in parts:
+            factors = tf.reshape(tf.sin(x[0, 3] * tf.range(1.0, 1 + part.shape.num_elements())), part.shape)
+            total += tf.reduce_sum(tf.cast(part, "float32") * factors)
+        return tf.reshape(total - tf.stop_gradient(total), (1, 1))
+
+
+def holder(optimizer, kind=Holder, **options):
+    model = kind(**options)
     for variable, value in zip(model.held, make_variables(model.sizes), strict=True):
         variable.assign(tf.cast(value, variable.dtype))
     model.compile(optimizer=optimizer, loss="mse")
@@ -67,7 +81,7 @@ def resumed(model, new_optimizer, route, folder):
         model.save(folder / "m.keras")
         return keras.saving.load_model(folder / "m.keras")
     source = model.optimizer
-    new = Holder(**model.get_config())
+    new = type(model)(**model.get_config())
     if route in ("built_weights", "state_tree"):  # a config knows that a group's pattern may match frozen layers only
         new_optimizer = functools.partial(type(source).from_config, source.get_config())
     new.compile(optimizer=pickle.loads(pickle.dumps(source)) if route == "pickle" else new_optimizer(), loss="mse")

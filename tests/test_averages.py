@@ -157,7 +157,9 @@ def test_averages_that_were_loaded_before_build_are_found(tmp_path):
     source.save_weights(tmp_path / "m.weights.h5")
     model = compiled(small_model(), AVERAGING["ema"]())
     model.load_weights(tmp_path / "m.weights.h5")
-    with pytest.raises(ValueError, match="build"), model.optimizer.averaged_weights():
+    alone = AVERAGING["ema"]()
+    alone.set_weights(source.optimizer.get_weights())
+    with pytest.raises(ValueError, match="build"), alone.averaged_weights():
         pass
     with source.optimizer.averaged_weights():
         assert_close(

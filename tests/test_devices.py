@@ -140,13 +140,6 @@ def test_soap_inside_a_step_that_xla_compiles_whole(shape, rank):
     assert error_of_soap_s_first_step(shape, rank, "xla") < 1.2 * error_of_soap_s_first_step(shape, rank) < 0.03
 
 
-def test_a_row_out_of_range_is_reported_by_the_end_of_a_compiled_fit():
-    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(4, 1, name="items")])
-    compiled(model, tf_optim.Adam(lazy=True), jit_compile=True)
-    with pytest.warns(UserWarning, match="items/embeddings listed a row out of range"):
-        fit(model, data=(np.array([0, 1, 2, 3, 0, 4, 1, 2]), np.ones((8, 1))))
-
-
 def test_endless_skips_are_reported_by_the_end_of_a_compiled_fit():
     model, (x, y) = compiled(small_model(), tf_optim.Adam(skip_nonfinite=True), jit_compile=True), small_data(32)
     y[2:] = np.nan

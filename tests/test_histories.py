@@ -1,19 +1,22 @@
 """Any algorithm, with any options, through any history: a resumed run equals an unbroken one, sparse gradients equal
-dense ones, and an accumulation equals its merged batch.
+dense ones, and an accumulation equals its merged batch. A series of fits, with callbacks, interrupts and replaced
+weights, equals a custom loop.
 
-`HISTORIES=2000 pytest tests/test_histories.py` runs that many cases. A new option goes in `OPTIONS`.
+`HISTORIES=2000 pytest tests/test_histories.py` runs that many cases of each. A new option goes in `OPTIONS`.
 """
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import routes
 import tensorflow as tf
 from helpers import assert_close, assert_same, densified, slices, values
-from hypothesis import Phase, given, reject, seed, settings
+from hypothesis import Phase, given, note, reject, seed, settings
 from hypothesis import strategies as st
 
 import tf_optim
@@ -23,6 +26,8 @@ EXPECTED = (
     ".*touches all its rows",
     "Loading the optimizer's state replaced",
     "The last steps",
+    "This `fit` has not changed the weights",
+    "The depths and the output layer of (Holder|Trainee) are guessed",
 )
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", *(f"ignore:{text}" for text in EXPECTED))
 CASES = int(os.environ.get("HISTORIES", 12))
@@ -229,5 +234,149 @@ def test_histories(number):
             if options.get("weight_decay") is FALLING:  # a schedule counts batches
                 options["weight_decay"] = {**FALLING, "decay_steps": FALLING["decay_steps"] // count}
             assert_close(run(name, options, frozen, list(merged(events, count)))[ends], unbroken[ends], 1e-4)
+
+    check()
+
+
+FIT = st.fixed_dictionaries(
+    {
+        "epochs": st.integers(1, 2),
+        "batches": st.integers(1, 3),
+        "reads": st.sets(st.sampled_from(["batch", "validation", "epoch"])),
+        "interrupted": st.sampled_from([False, False, True]),
+        "then": st.lists(st.one_of(st.integers(0, 2), st.sampled_from(routes.ROUTES)), max_size=2),
+    }
+)
+# What a replaced variable loses, by the ends of the names in `optimizer.variables`.
+FORGOTTEN = ("slow_weights_started", "gradient_accumulator", "listed_rows", "compensation")
+FORGOTTEN_BY_RULES = ("lead", "serving", "worth", "started")
+
+
+def examples(number, count):
+    rng = np.random.default_rng(number)
+    return np.float32(np.c_[rng.integers(6, size=(count, 3)), rng.normal(size=count)]), np.full((count, 1), -0.5, "f")
+
+
+def replace(model, index, number):
+    variable = model.held[index]
+    variable.assign(tf.cast(np.random.default_rng([1, number, index]).normal(size=variable.shape), variable.dtype))
+
+
+class Reader(keras.callbacks.Callback):
+    """Records the weights at some of a fit's events, and may interrupt it after its last batch."""
+
+    def __init__(self, fit, seen):
+        super().__init__()
+        self.fit, self.seen, self.left = fit, seen, fit["epochs"] * fit["batches"]
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.left -= 1
+        if "batch" in self.fit["reads"]:
+            self.seen += self.model.get_weights()
+        if self.fit["interrupted"] and not self.left:
+            raise KeyboardInterrupt
+
+    def on_test_begin(self, logs=None):
+        self.seen += values(self.model.held)
+
+    def on_epoch_end(self, epoch, logs=None):
+        if "epoch" in self.fit["reads"]:
+            self.seen += values(self.model.held)
+
+
+def by_fits(model, new, fits, asks_for_average, is_traced, folder):
+    """All the weights that the fits show."""
+    seen = []
+    for number, fit in enumerate(fits):
+        model.run_eagerly = not is_traced
+        data = examples(number, fit["batches"])
+        with contextlib.suppress(KeyboardInterrupt):
+            model.fit(
+                *data,
+                batch_size=1,
+                epochs=fit["epochs"],
+                validation_data=data if "validation" in fit["reads"] else None,
+                callbacks=[Reader(fit, seen), *[tf_optim.callbacks.AveragedWeights()] * asks_for_average],
+                shuffle=False,
+                verbose=0,
+            )
+        seen += values(model.held)
+        for change in fit["then"]:
+            if isinstance(change, int):
+                replace(model, change, number)
+            else:
+                model.optimizer.build(model.trainable_variables)
+                model = routes.resumed(model, new, change, folder)
+    return seen
+
+
+def by_a_loop(model, fits, asks_for_average):
+    """What `by_fits` must give. The model holds its training weights throughout."""
+    optimizer, seen = model.optimizer, []
+    optimizer.build(model.held)
+    names = [variable.name for variable in optimizer.variables]
+    tables = [x for x in model.held if f"{x.path.replace('/', '_')}_catch_up_clock" in names]
+    is_keras_s_ema = optimizer.use_ema and not asks_for_average
+    ends_with_average = optimizer.has_averaged_weights and not is_keras_s_ema and not optimizer.keep_training_weights
+
+    def served(average=asks_for_average or ends_with_average):
+        optimizer.finalize_variable_values(tables)
+        with optimizer.averaged_weights() if average else contextlib.nullcontext():
+            return values(model.held)
+
+    for number, fit in enumerate(fits):
+        x, y = examples(number, fit["batches"])
+        for epoch in range(fit["epochs"]):
+            for batch in range(fit["batches"]):
+                with tf.GradientTape() as tape:
+                    loss = optimizer.scale_loss(tf.reduce_mean((model(x[batch : batch + 1]) - y[0]) ** 2))
+                optimizer.apply(tape.gradient(loss, model.held), model.held)
+                seen += served() if "batch" in fit["reads"] else []
+            if not fit["interrupted"] or epoch + 1 < fit["epochs"]:
+                seen += served() * len(fit["reads"] - {"batch"})
+        if is_keras_s_ema and not fit["interrupted"]:
+            optimizer.finalize_variable_values(model.held)
+        seen += served(ends_with_average)
+        for index in (change for change in fit["then"] if isinstance(change, int)):
+            replace(model, index, number)
+            ends = (*FORGOTTEN, *FORGOTTEN_BY_RULES, *["average_started"] * (not is_keras_s_ema))
+            path = model.held[index].path.replace("/", "_")
+            for variable in optimizer.variables:
+                if variable.name in [f"{path}_{end}" for end in ends]:
+                    variable.assign(tf.zeros_like(variable))
+    return seen
+
+
+@pytest.mark.parametrize("number", SEEDS)
+def test_histories_of_fits(number):
+    @seed(number)
+    @settings(max_examples=CASES // len(SEEDS), derandomize=False, phases=[Phase.generate])
+    @given(
+        st.randoms(use_true_random=True),
+        st.tuples(*(st.one_of(st.just({}), st.sampled_from(line)) for line in OPTIONS)),
+        st.lists(FIT, min_size=2, max_size=4),
+    )
+    def check(random, lines, fits):
+        name = random.choice([*tf_optim.list_optimizers(), *["ScheduleFreeAdamW", "AdamW"] * 5])
+        is_traced = random.random() < 0.05
+        options = {key: value for line in lines for key, value in line.items()} | {"jit_compile": False}
+
+        def new():
+            return new_optimizer(name, options)
+
+        try:
+            asks_for_average = new().has_averaged_weights and random.random() < 0.5
+        except ValueError:
+            reject()
+        note(f"{name}, {asks_for_average=}, {is_traced=}")
+        of_model = {key: options[key] for key in ("weight_type", "width") if key in options}
+        first, second = (routes.holder(new(), routes.Trainee, **of_model) for _ in range(2))
+        with tempfile.TemporaryDirectory() as folder:
+            seen = by_fits(first, new, fits, asks_for_average, is_traced, Path(folder))
+        expected = by_a_loop(second, fits, asks_for_average)
+        if not is_traced:
+            assert_same(seen, expected)
+        elif "state_dtype" not in options and "bfloat16" not in options.values():  # a graph may round otherwise
+            assert_close(seen, expected, 1e-4)
 
     check()

@@ -3,7 +3,21 @@ import copy
 import keras
 import numpy as np
 import pytest
-from helpers import MODES, assert_close, assert_same, compiled, fit, named, slices, small_model, train, values
+import tensorflow as tf
+from helpers import (
+    MODES,
+    TESTS,
+    assert_close,
+    assert_same,
+    compiled,
+    fit,
+    named,
+    slices,
+    small_data,
+    small_model,
+    train,
+    values,
+)
 from problems import embedding_model, id_data
 
 import tf_optim
@@ -106,3 +120,112 @@ def test_settings_reach_the_inner_optimizer():
     )
     with pytest.raises(ValueError, match="loss_scale_factor"):
         optimizer.loss_scale_factor = 2
+
+
+@pytest.mark.usefixtures("mixed")
+def test_compile_adds_our_wrapper_so_settings_take_effect():
+    model = compiled(small_model(("a", "b", "head")), tf_optim.SGD(0.1))
+    wrapper, before = model.optimizer, model.get_weights()
+    assert type(wrapper) is tf_optim.LossScaleOptimizer
+    wrapper.initial_scale = 256
+    assert float(wrapper.scale_loss(1.0)) == 256
+    wrapper.weight_decay = 0.5
+    wrapper.exclude_from_weight_decay(var_names=["head"])
+    wrapper.apply([np.zeros_like(w) for w in before], model.weights)
+    assert_close(model.get_weights(), [*(0.95 * w for w in before[:4]), *before[4:]])
+    with pytest.raises(AttributeError, match="learning_rate"):
+        wrapper.lr = 1.0
+    assert compiled(model, wrapper.inner_optimizer).optimizer is wrapper
+    assert type(compiled(model, tf_optim.SGD(), auto_scale_loss=False).optimizer) is tf_optim.SGD
+    assert type(compiled(model, "sgd").optimizer) is keras.optimizers.LossScaleOptimizer
+
+
+@pytest.mark.usefixtures("mixed")
+def test_compile_and_then_load_weights_keeps_the_scale(tmp_path):
+    x, y = small_data()
+    model, other = (compiled(small_model(), tf_optim.Adam(0.02)) for _ in range(2))
+    fit(model, 3, (x, 100 * y))
+    assert float(model.optimizer.dynamic_scale) < 2**10
+    model.save_weights(tmp_path / "m.weights.h5")
+    other.load_weights(tmp_path / "m.weights.h5")
+    for each in (model, other):
+        fit(each, 3, (x, 100 * y))
+    assert_same(*([*each.get_weights(), each.optimizer.skipped_steps] for each in (model, other)))
+
+
+WRAPPERS = {
+    "none": lambda inner, scale: inner,
+    "ours": tf_optim.LossScaleOptimizer,
+    "keras": keras.optimizers.LossScaleOptimizer,
+}
+
+
+def move(source, target, route, folder):
+    if route.endswith("weights"):
+        source.save_weights(folder / "m.weights.h5")
+        target.load_weights(folder / "m.weights.h5")
+    elif route.endswith("checkpoint"):
+        tf.train.Checkpoint(model=target).read(
+            tf.train.Checkpoint(model=source).write(str(folder / "c"))
+        ).expect_partial()
+    elif route == "built_state_tree":
+        target.set_state_tree(source.get_state_tree("numpy_array"))
+    else:
+        target.set_weights(source.get_weights())
+        optimizer = source.optimizer
+        has_list = route != "built_variables" and hasattr(optimizer, "get_weights")
+        arrays = optimizer.get_weights() if has_list else values(optimizer.variables)
+        target.optimizer.set_weights(list(arrays) if route == "built_plain_list" else arrays)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "route",
+    [
+        *("weights", "built_weights", "checkpoint", "built_checkpoint", "built_state_tree"),
+        *("built_list", "built_plain_list", "built_variables"),
+    ],
+)
+@pytest.mark.parametrize("saving", WRAPPERS)
+def test_state_moves_between_wrappers(saving, route, tmp_path):
+    def new(wrapper, scale):
+        return compiled(small_model(("a", "b", "head"), "net"), WRAPPERS[wrapper](tf_optim.Adam(0.05), scale))
+
+    def step(model):
+        scale = model.optimizer.scale_loss(tf.constant(1.0))
+        model.optimizer.apply([scale * w for w in model.weights], model.weights)
+        return float(scale)
+
+    source = new(saving, 4.0)
+    for _ in range(3):
+        step(source)
+    targets = {loading: new(loading, 16.0) for loading in WRAPPERS}
+    for target in targets.values():
+        if route.startswith("built"):
+            target.optimizer.build(target.trainable_variables)
+        move(source, target, route, tmp_path)
+    step(source)
+    for loading, target in targets.items():
+        assert step(target) == (1 if loading == "none" else 16 if saving == "none" else 4), loading
+        assert_same([*target.get_weights(), target.optimizer.iterations], [*source.get_weights(), 4])
+        if loading != "none":
+            assert int(target.optimizer.step_counter.numpy()) == (1 if saving == "none" else 4)
+
+
+@pytest.mark.usefixtures("mixed")
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("file", ["model.keras", "model.weights.h5", "checkpoint"])
+def test_files_that_a_release_wrote_under_keras_s_wrapper_open_with_their_scale(file):
+    folder = TESTS / "data" / "keras_wrapper_format_2"
+    if file == "model.keras":
+        model = keras.saving.load_model(folder / file)
+    else:
+        model = compiled(small_model(), tf_optim.Adam(0.02))
+    if file == "checkpoint":
+        tf.train.Checkpoint(model=model).read(str(folder / file)).expect_partial()
+    elif file == "model.weights.h5":
+        model.load_weights(folder / file)
+    optimizer, expected = model.optimizer, np.load(folder / "expected.npz")
+    assert type(optimizer) is tf_optim.LossScaleOptimizer
+    assert_same([[optimizer.dynamic_scale, optimizer.step_counter, optimizer.iterations]], [expected["counters"]])
+    assert_same([optimizer.get_state(model.weights[0])["momentum"]], [expected["momentum"]])

@@ -1,5 +1,7 @@
 """Runs the tests in replicas/, each strategy in a process of its own: two in one process can abort TensorFlow."""
 
+import sys
+
 import pytest
 import tensorflow as tf
 from helpers import TESTS, assert_close, compiled, fit, run_python, small_model
@@ -38,6 +40,40 @@ def test_two_replicas(tmp_path):
 @pytest.mark.parametrize("file", ["mirrored.py", "mixed.py"])
 def test_every_class_and_feature_on_two_replicas(file, tmp_path):
     assert_cases_pass(2, tmp_path, "-k", f"not (saved or {QUICK})", files=[file])
+
+
+@pytest.mark.full
+def test_fit_on_two_replicas_has_the_whole_batch_s_result(tmp_path):
+    assert_cases_pass(2, tmp_path, files=["whole_batch.py"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [3, 4])
+def test_fit_on_more_replicas_has_the_whole_batch_s_result(replicas, tmp_path):
+    assert_cases_pass(replicas, tmp_path, files=["whole_batch.py"])
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
+def test_our_strategy_starts_no_tuning_thread_for_a_replica():
+    """Each of these can make `fit` pause. The program avoids `helpers`, which turns all of them off."""
+    program = """
+import os, tensorflow as tf, tf_optim
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+iterators = []
+def new_threads(library):
+    strategy = library.MirroredStrategy(["CPU:0", "CPU:1"])
+    dataset = strategy.experimental_distribute_dataset(tf.data.Dataset.range(99).batch(2))
+    before = len(os.listdir("/proc/self/task"))
+    for _ in range(20):
+        iterators.append(iter(dataset))
+        next(iterators[-1])
+    return (len(os.listdir("/proc/self/task")) - before) / 20
+print("fewer for each iterator:", round(new_threads(tf.distribute) - new_threads(tf_optim.distribute)), flush=True)
+os._exit(0)
+"""
+    assert "fewer for each iterator: 2" in run_python("-c", program)
 
 
 @pytest.mark.core

@@ -310,22 +310,6 @@ def test_weights_that_were_loaded_overrule_names():
     assert_same(train(second, swapped, steps), train(first, variables, steps))
 
 
-WRAPPERS = {"none": lambda x: x, "ours": tf_optim.LossScaleOptimizer, "keras": keras.optimizers.LossScaleOptimizer}
-
-
-@pytest.mark.parametrize(
-    ("saved", "loading", "iterations"),
-    [("none", "ours", 0), ("ours", "none", 0), ("keras", "none", 0), ("keras", "ours", 2)],
-)
-def test_a_checkpoint_from_under_another_wrapper_warns(saved, loading, iterations, tmp_path):
-    source, target = (WRAPPERS[kind](tf_optim.Adam()) for kind in (saved, loading))
-    train(source, make_variables(), make_gradients(2))
-    path = tf.train.Checkpoint(optimizer=source).write(str(tmp_path / "c"))
-    with pytest.warns(UserWarning, match="another optimizer"):
-        tf.train.Checkpoint(optimizer=target).read(path).expect_partial()
-    assert int(target.iterations) == iterations
-
-
 def test_a_new_head_needs_the_saved_state_to_be_reset(tmp_path):
     fit(source := compiled(small_model(("a", "b", "head")), tf_optim.Adam()))
     source.save_weights(tmp_path / "m.weights.h5")

@@ -85,9 +85,8 @@ class WithoutConfig(keras.optimizers.schedules.LearningRateSchedule):
     [
         ({"learning_rate": functools.partial(float, 0.1)}, TypeError),
         ({"weight_decay": WithoutConfig()}, NotImplementedError),
-        ({"groups": [{"params": lambda variable: True, "lr_scale": 2}]}, ValueError),
     ],
-    ids=["partial", "schedule", "predicate"],
+    ids=["partial", "schedule"],
 )
 def test_a_config_that_cannot_be_saved_leaves_the_old_file(options, error, tmp_path):
     path = tmp_path / "model.keras"
@@ -96,3 +95,10 @@ def test_a_config_that_cannot_be_saved_leaves_the_old_file(options, error, tmp_p
     with pytest.raises(error):
         compiled(small_model(), tf_optim.Adam(**options)).save(path)
     assert path.read_bytes() == before
+
+
+def test_a_group_s_predicate_is_saved_before_the_first_step(tmp_path):
+    optimizer = tf_optim.SGD(0.1, groups=[{"params": lambda variable: variable.name == "bias", "lr_scale": 2}])
+    compiled(small_model(), optimizer).save(tmp_path / "model.keras")
+    plan = keras.saving.load_model(tmp_path / "model.keras").optimizer.plan()
+    assert [line["learning_rate"] for line in plan] == [0.1, 0.2] * 3

@@ -6,7 +6,7 @@ import pytest
 import routes
 import saved_runs
 import tensorflow as tf
-from helpers import MODES, assert_same, compiled, fit, make_gradients, make_variables, small_model, train, values
+from helpers import MODES, assert_same, compiled, fit, make_gradients, make_variables, named, small_model, train, values
 
 import tf_optim
 
@@ -122,6 +122,9 @@ def test_a_second_build_never_hands_one_variable_to_two_weights():
             optimizer.build([a, b])
 
 
-def test_our_wrapper_warns_that_it_passes_over_apply():
-    with pytest.warns(UserWarning, match=r"Tracking\.apply will not run"):
-        tf_optim.LossScaleOptimizer(Tracking())
+@pytest.mark.parametrize("mode", MODES)
+def test_our_wrapper_calls_apply_with_unscaled_gradients_and_zeros_for_an_overflow(mode):
+    optimizer, w = tf_optim.LossScaleOptimizer(Tracking(0.1), 8.0), named("w", [0.0, 0.0])
+    train(optimizer, [w], [[np.float32(g)] for g in ([8, 16], [np.inf, 8], [4, 4])], mode)
+    assert_same([optimizer.inner_optimizer.sums["w"], optimizer.dynamic_scale, optimizer.skipped_steps], [[2, 3], 4, 1])
+    assert_same([w], train(tf_optim.Adam(0.1), [named("w", [0.0, 0.0])], [[np.float32(g)] for g in ([1, 2], [1, 1])]))

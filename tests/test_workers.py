@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import socket
@@ -13,6 +14,7 @@ from helpers import TESTS, assert_close, assert_same, finish, run_python, start_
 
 WORKER, LOOP = TESTS / "replicas/worker.py", TESTS / "replicas/worker_loop.py"
 CASES = ("dense", "lazy", "catch_up", "mixed", "accumulation", "matrices")
+CASES_ON_WORKERS = int(os.environ.get("BATCH_CASES", 3))
 
 
 @contextlib.contextmanager
@@ -62,6 +64,12 @@ def test_two_workers_with_sharded_state(tmp_path):
     shares = [each["share_of_state"] for each in workers]
     assert sum(shares) == pytest.approx(1)
     assert max(shares) <= 0.55
+
+
+@pytest.mark.full
+def test_two_workers_have_the_whole_batch_s_result(tmp_path):
+    cases = [f"whole_batch:{seed}" for seed in range(CASES_ON_WORKERS)]
+    assert_all_end_as_one_device(results(2, tmp_path, *cases), alone(tmp_path, *cases))
 
 
 @pytest.mark.slow

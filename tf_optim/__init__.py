@@ -3,7 +3,8 @@
 from . import _backend  # noqa: F401  (first, so that its message comes before any other failure)
 
 # isort: split
-from . import algorithms, callbacks, distribute, model_hooks, ops, schedules  # noqa: F401  (the hooks install themselves)
+from . import algorithms, callbacks, distribute, ops, schedules
+from ._keras import hooks as _hooks  # noqa: F401  (they install themselves)
 from .algorithms import *  # noqa: F403
 from .convert import from_keras
 from .factory import create_optimizer

@@ -89,11 +89,12 @@ class AveragesWeights:
     def use_training_weights(self, variables: Sequence[Any] | None = None) -> None:
         """Takes averaged weights out of the model again, where the training weights were kept or can be rebuilt.
 
-        A custom loop calls this after loading a checkpoint that was saved with averaged weights in place.
+        A custom loop calls this before it goes on from a `fit`, or from a file that was saved with averaged weights in
+        place. Weights that have been replaced since then stay, and their average starts again.
 
         Args:
             variables: The model's trainable variables. They are needed only if the optimizer's state was loaded before
                 `build`, and the optimizer does not come from `create_optimizer`.
         """
         building.claim_deferred(self._opt_state, variables)
-        evaluation.resume(self._opt_state)
+        evaluation.resume(self._opt_state, self._opt_state.parameters.values(), with_average=True)

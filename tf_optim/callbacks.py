@@ -8,14 +8,14 @@ from typing import Any
 
 import keras
 
+from ._keras.fitting import Logs, current_fit
+from ._keras.serving import Serving
 from .loss_scale import LossScaleOptimizer, unwrapped
 from .multi_optimizer import USE_GROUPS, is_multi_optimizer
 from .optimizer import Optimizer
 from .structure.layers import all_layers
 
 __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
-
-Logs = dict[str, Any] | None
 
 
 def _unwrapped(optimizer: Any, needs: str) -> Optimizer:
@@ -93,8 +93,9 @@ def refresh_batch_norm(model: keras.Model, data: Any, batch_size: int = 32) -> N
 class AveragedWeights(_OptimizerCallback):
     """Validation, prediction and end-of-epoch checkpoints use the optimizer's averaged weights.
 
-    Training goes on from the training weights, bit for bit. A checkpoint holds them too, so a `fit` with this
-    callback resumes from it exactly. List this callback before `ModelCheckpoint` and `EarlyStopping`.
+    Use it with `use_ema`, whose average `fit` otherwise puts into the model only when it ends, as
+    in Keras. With `swa_start` and ScheduleFreeAdamW, `fit` does all this by itself. Training goes
+    on from the training weights, bit for bit, also in a later `fit` or from a checkpoint.
 
     Args:
         batch_norm_data: Inputs from which `refresh_batch_norm` recomputes the statistics when `fit` ends. `None` leaves
@@ -109,41 +110,49 @@ class AveragedWeights(_OptimizerCallback):
         ```
     """
 
+    _serving: Serving | None = None  # during training
+
     def __init__(self, batch_norm_data: Iterable[Any] | None = None, optimizer: Any = None) -> None:
         super().__init__(optimizer)
         self.batch_norm_data = batch_norm_data
-        self._training = self._resumed = self._swapped = False
+        self._swapped = False
 
-    def _variables(self) -> list[Any]:
-        return list(self.model.trainable_variables or self.model.weights)  # all are frozen in a model for serving
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_serving": None}
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if not self._unwrapped_optimizer.has_averaged_weights:
             raise ValueError(
                 "AveragedWeights needs an optimizer with an average: give it `use_ema=True` or `swa_start`."
             )
-        self._training, self._resumed = True, False
+        fit = current_fit(self.model)
+        self._serving = fit.serving if fit else Serving(self.model)
+        self._serving.asked_for_average.append(self._unwrapped_optimizer)
+
+    # `fit` makes the next three calls too. A loop that drives the callbacks itself does not.
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if not self._resumed:
-            self._unwrapped_optimizer.use_training_weights(self._variables())
-            self._resumed = True
+        if self._serving:
+            self._serving.resume()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self.on_test_begin()
+        if self._serving:
+            self._serving.serve()
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._training = False
-        if self._outer_optimizer is not self.model.optimizer:  # `fit` does this only for its own
-            self._unwrapped_optimizer.finalize_variable_values(self.model.trainable_variables)
-        if self._unwrapped_optimizer.keep_training_weights:  # the last epoch has left the average
-            self._unwrapped_optimizer.use_training_weights(self._variables())
+        if self._serving:
+            self._serving.serve(final=True)
+        self._serving = None
         if self.batch_norm_data is not None:
             refresh_batch_norm(self.model, self.batch_norm_data)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        swapped, self._resumed = self._unwrapped_optimizer.swap_in_averaged_weights(self._variables()), False
-        self._swapped = (swapped or self._swapped) and not self._training  # an interrupted call may have left them in
+        if self._serving and not self._serving.is_finished:
+            self._serving.serve()
+            return
+        variables = self.model.trainable_variables or self.model.weights  # all are frozen in a model for serving
+        # An interrupted call may have left them in.
+        self._swapped = self._unwrapped_optimizer.swap_in_averaged_weights(variables) or self._swapped
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self._swapped:
@@ -215,6 +224,8 @@ class OptimizerMonitor(_OptimizerCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._unwrapped_optimizer.set_monitoring(True)
         self.model.make_train_function(force=True)
+        if fit := current_fit(self.model):
+            fit.cleanup.callback(self.on_train_end)  # Keras does not call it after an interrupt
         outer, self._unseen = self._outer_optimizer, None
         inner: Any = getattr(self.model.optimizer, "inner_optimizer", None)
         if is_multi_optimizer(inner) and outer in inner.optimizers:

@@ -37,8 +37,8 @@ COMMON_ARGUMENTS = {
     "ema_overwrite_frequency": "With `use_ema`, replaces the weights by their average after every so many steps.",
     "loss_scale_factor": """A fixed loss scale for mixed precision: `fit` multiplies the loss by it, and the optimizer
         divides the gradients by it. `tf_optim.LossScaleOptimizer` has a dynamic one.""",
-    "gradient_accumulation_steps": """Averages the gradients of this many batches, and then updates the weights once.
-        Schedules count batches, and `iterations` counts updates.""",
+    "gradient_accumulation_steps": """Updates the weights once for this many batches, which `fit` weighs as one
+        large batch. Schedules count batches, and `iterations` counts updates.""",
     "name": "String or `None`. The optimizer's name; `None` derives one from the class's.",
     "lazy": """Whether a sparse gradient, such as an embedding table's, updates only the rows that it lists. The other
         rows keep their weights and state and do not decay, so a step costs less but gives another result.""",
@@ -64,11 +64,12 @@ COMMON_ARGUMENTS = {
         weights, and training goes on from that copy.""",
     "lookahead_alpha": "With `lookahead_steps`, the fraction of the way that the slow copy moves.",
     "swa_start": """Turns stochastic weight averaging on: an equally weighted average of the weights starts after this
-        many steps. `fit` leaves it in the model when it ends. It cannot be combined with `use_ema`.""",
+        many steps. `fit` validates, saves and ends with it. It cannot be combined with `use_ema`.""",
     "swa_frequency": "With `swa_start`, the number of steps between the weights that enter the average.",
     "catch_up": """Whether a step on an embedding table costs only the rows in the batch, as with `lazy`, while each
-        row makes up for the steps that it has missed when it is next used and when `fit` ends. For the same gradients,
-        the result is that of updating all rows. A custom loop must end with `finalize_variable_values`.""",
+        row makes up for the steps that it has missed when it is next used and when an epoch ends. For the same
+        gradients, the result is that of updating all rows. A custom loop must end with
+        `finalize_variable_values`.""",
     "unlisted_rows": """What a step does to the rows that a sparse gradient does not list, unless
         `lazy` leaves them alone. `"update"` gives them a zero gradient. `"skip_decay"` does so
         without weight decay. `"skip_weights"` keeps their weights, and only lets their state

@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-import copy
-import functools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from .arguments import COMMON, COUNT, POSITIONAL, POSITIVE, InvalidArgumentError, Number, unknown
+from .arguments import COMMON, COUNT, POSITIONAL, POSITIVE, InvalidArgumentError, unknown
 from .attributes import check_new_attribute
 from .optimizer import KERAS_S_NAMES, Optimizer
+from .runtime.loss_scaling import DynamicLossScale, scaled_by
 from .runtime.replicas import Replicas
-from .runtime.skipping import DynamicLossScale
+from .runtime.sparse import map_values
+from .saving import wrappers
 from .saving.checkpoint import CheckpointState
-from .saving.loader import warn_of_other_state
-from .schema import LARGEST_COUNT, InvalidConfigError
+from .schema import InvalidConfigError
 from .scopes import current_strategy
 from .state.variables import Scalars, common_name, default_device
-from .versions import FORMAT_VERSION, check_version
+from .structure.variables import is_overwritten
 
 # The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.
 LOWEST_SCALE, HIGHEST_SCALE = 2.0**-24, 2.0**100
+_SETTINGS = {"initial_scale": POSITIVE, "dynamic_growth_steps": COUNT}  # these can be set until it is built
 _FORWARDED = (
     *("summary", "plan", "get_state", "skipped_steps", "set_monitoring", "monitor_logs"),
     *("averaged_weights", "has_averaged_weights", "use_training_weights"),
     *("swap_in_averaged_weights", "swap_out_averaged_weights"),
 )
-_RANGES = {"step_counter": Number(0, LARGEST_COUNT, integer=True), "dynamic_scale": POSITIVE}
-_STATE = tuple(_RANGES)
-_NO_SCALE = "The file holds another optimizer's state; the loss scale was not loaded."
 
 # Older versions of Keras put these into the wrapper's config. Any other value belongs to the inner optimizer.
 _BASE_DEFAULTS = {name: COMMON[name][1] for name in POSITIONAL if name in COMMON}
@@ -42,7 +37,7 @@ _BASE_DEFAULTS = {name: COMMON[name][1] for name in POSITIONAL if name in COMMON
 
 def unwrapped(optimizer: Any) -> Any:
     """Returns the optimizer inside a loss scale wrapper, ours or Keras's, or else the optimizer itself."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
+    return optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
 
 
 def _check_keras_s_keywords(given: Mapping[str, Any]) -> None:
@@ -61,29 +56,24 @@ def _check_keras_s_keywords(given: Mapping[str, Any]) -> None:
             )
 
 
-def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Saved values of some of the scalars."""
-    try:
-        return {name: _RANGES[name].check(name, np.asarray(value)) for name, value in values.items()}
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"The saved loss scale is damaged: {error}") from None
-
-
 def _in_a_checkpoint(scalars: Scalars) -> Mapping[str, CheckpointState]:
     """They are saved as variables are, but not under Keras's names, because its wrapper's have other types."""
 
     def state(name: str) -> CheckpointState:
-        return CheckpointState(
-            lambda: {"VARIABLE_VALUE": tf.convert_to_tensor(scalars[name])},
-            lambda restored: scalars.assign(_checked({name: restored["VARIABLE_VALUE"]})),
+        return wrappers.checkpoint_scalar(
+            name,
+            lambda: tf.convert_to_tensor(scalars[name]),
+            lambda scale: scalars.assign(wrappers.checked_scale(scale)),
         )
 
-    return MappingProxyType({f"loss_scale_{name}": state(name) for name in _STATE})
+    return MappingProxyType({f"loss_scale_{name}": state(name) for name in wrappers.SCALE})
 
 
 @keras.saving.register_keras_serializable("tf_optim")
 class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
-    """Scales the loss for float16 gradients; `compile` takes it in place of Keras's wrapper.
+    """Scales the loss for float16 gradients. `compile` adds it under `mixed_float16`, in place of Keras's wrapper.
+
+    Create one yourself for a custom loop, or to choose its settings.
 
     A step with a NaN or infinite gradient on any replica is skipped and halves the scale on all of them;
     `dynamic_growth_steps` good steps in a row double it. Sparse gradients stay sparse, and the scale and the
@@ -125,12 +115,6 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 f"`inner_optimizer` must be a tf_optim optimizer; got {type(inner_optimizer).__name__}. "
                 "tf_optim.from_keras converts one of Keras's."
             )
-        if type(inner_optimizer).apply is not Optimizer.apply:
-            warnings.warn(
-                f"{type(inner_optimizer).__name__}.apply will not run: tf_optim.LossScaleOptimizer unscales inside the "
-                "step. keras.optimizers.LossScaleOptimizer calls it with unscaled gradients.",
-                stacklevel=2,
-            )
         try:
             initial_scale = POSITIVE.check("initial_scale", initial_scale)
             dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
@@ -152,19 +136,24 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return name in KERAS_S_NAMES or name in self.inner_optimizer._opt_state.settings
 
     def __getattr__(self, name: str) -> Any:
-        if name in _STATE and "_scalars" in self.__dict__:
+        if name in wrappers.SCALE and "_scalars" in self.__dict__:
             return self._scalars[name]
-        if name in _FORWARDED or self._is_inner_setting(name):
+        if name in (*_FORWARDED, "lr") or self._is_inner_setting(name):
             return getattr(self.inner_optimizer, name)
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_scalars" not in self.__dict__:
             super().__setattr__(name, value)
-        elif name in ("loss_scale_factor", "initial_scale", "dynamic_growth_steps"):
-            raise ValueError(f"`{name}` cannot be set on a LossScaleOptimizer; create a new one.")
-        elif name in _STATE:
-            self._scalars.assign(_checked({name: value}))
+        elif name == "loss_scale_factor" or (name in _SETTINGS and self.built):
+            raise ValueError(f"`{name}` cannot be set on this LossScaleOptimizer; create a new one.")
+        elif name in _SETTINGS:
+            super().__setattr__(name, _SETTINGS[name].check(name, value))
+            if name == "initial_scale":
+                self._scalars.initial["dynamic_scale"] = self.initial_scale
+                self._scalars.assign(self._scalars.initial)
+        elif name in wrappers.SCALE:
+            self._scalars.assign(wrappers.checked_scale({name: value}))
         elif self._is_inner_setting(name):
             setattr(self.inner_optimizer, name, value)
         else:
@@ -207,36 +196,61 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return loss * tf.cast(tf.convert_to_tensor(self.dynamic_scale), loss.dtype)
 
     def _adjust(self, replicas: Replicas, finite: tf.Tensor) -> None:
-        counter, scale = (replicas.read(self._scalars[name].value) for name in _STATE)
+        counter, scale = (replicas.read(self._scalars[name].value) for name in wrappers.SCALE)
         grow = finite & (counter + 1 >= self.dynamic_growth_steps)
         changed = tf.where(finite, tf.minimum(scale * 2, HIGHEST_SCALE), tf.maximum(scale / 2, LOWEST_SCALE))
         replicas.assign(self.dynamic_scale.value, tf.where(grow | ~finite, changed, scale))
         replicas.assign(self.step_counter.value, tf.where(grow | ~finite, tf.zeros_like(counter), counter + 1))
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None, *, weight: Any = None
+    ) -> None:
         """Takes one step, unless a gradient is not finite, and adjusts the scale.
 
         Args:
             grads: The gradients of the scaled loss.
             trainable_variables: The variables to update. Without them, those that the optimizer was built with.
+            weight: As for `Optimizer.apply`.
         """
         inner = self.inner_optimizer
-        scale = DynamicLossScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
+        variables = inner._opt_state.default_variables() if trainable_variables is None else list(trainable_variables)
         if not self.built:
-            trainable_variables = None if trainable_variables is None else list(trainable_variables)
-            self.build(inner._opt_state.default_variables() if trainable_variables is None else trainable_variables)
-        inner._apply_with_loss_scale(grads, trainable_variables, scale)
+            self.build(variables)
+        scale = DynamicLossScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
+        if type(inner).apply is not Optimizer.apply:
+            grads, overflowed = self._unscaled(grads, variables)
+            scale = DynamicLossScale(lambda replicas: tf.ones([], tf.float64), self._adjust, overflowed)
+        options = {} if weight is None else {"weight": weight}  # a subclass's `apply` may not take it
+        with scaled_by(inner._opt_state, scale):
+            inner.apply(grads, None if trainable_variables is None else variables, **options)
+
+    def _unscaled(self, grads: Iterable[Any], variables: Sequence[Any]) -> tuple[list[Any], tf.Tensor]:
+        """Returns the gradients for a subclass's `apply`, with zeros if any has overflowed, and whether one has."""
+        grads = list(grads)
+        finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in grads if g is not None]
+        overflowed = ~tf.reduce_all(finite)
+        factor = tf.cast(~overflowed, tf.float64) / tf.convert_to_tensor(self.dynamic_scale)
+
+        def unscale(values: tf.Tensor) -> tf.Tensor:
+            return tf.math.multiply_no_nan(values, tf.cast(factor, values.dtype))
+
+        for index, (gradient, variable) in enumerate(zip(grads, variables, strict=False)):
+            if gradient is not None and not is_overwritten(variable):
+                grads[index] = map_values(unscale, gradient)
+        return grads, overflowed
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
         """Takes one step, as `apply` does, and returns `iterations`.
 
         Args:
             grads_and_vars: Pairs of a gradient of the scaled loss and its variable.
+            weight: As for `Optimizer.apply`.
         """
         pairs = list(grads_and_vars)
-        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+        options = {} if weight is None else {"weight": weight}
+        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs], **options)
         return self.iterations
 
     # These only say what to use instead.
@@ -292,22 +306,18 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def get_weights(self) -> list[Any]:
         """Returns the inner optimizer's arrays, then the count of good steps and the scale."""
         weights: list[Any] = self.inner_optimizer.get_weights()
-        weights.extend(self._scalars[name].numpy() for name in _STATE)
+        weights.extend(self._scalars[name].numpy() for name in wrappers.SCALE)
         return weights
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Replaces the inner optimizer's state and the scale.
 
         Args:
-            weights: The list from `get_weights`, or the values of `variables`.
+            weights: The list from `get_weights`, or the values of `variables`, with any wrapper or none.
         """
-        inner = copy.copy(weights) if isinstance(weights, list) else list(weights)  # a copy keeps the manifest
-        if inner and getattr(inner[-1], "dtype", None) == np.int64:  # no scale, so the order is that of `variables`
-            inner = [*inner[len(_STATE) :], *inner[: len(_STATE)]]
-        own = _checked(dict(zip(_STATE, inner[-len(_STATE) :], strict=False)))
-        del inner[-len(_STATE) :]
-        self.inner_optimizer.set_weights(inner)
-        self._scalars.assign(own)
+        inner_weights, scale = wrappers.split_list(self.inner_optimizer.variables, weights)
+        self.inner_optimizer.set_weights(inner_weights)
+        self._scalars.assign(scale)
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the scale. Keras saves the inner optimizer by itself, as an attribute of this one.
@@ -315,9 +325,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         Args:
             store: A dict, or Keras's stand-in for one, that receives arrays by name.
         """
-        store["format_version"] = np.array(FORMAT_VERSION)
-        for name, value in self._scalars.values().items():
-            store[name] = np.array(value)
+        wrappers.write_scale(store, self._scalars.values())
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the scale. Keras loads the inner optimizer by itself.
@@ -325,31 +333,22 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         Args:
             store: The arrays that `save_own_variables` wrote, by name.
         """
-        keys = set(store.keys())
-        if keys >= {"format_version", *_STATE}:
-            check_version(np.asarray(store["format_version"]).tolist(), "state")
-            before = self._scalars.values()
-            self._scalars.assign(_checked({name: store[name] for name in _STATE}))
-            self.inner_optimizer._opt_state.undo_wrapper_load = functools.partial(self._scalars.assign, before)
-        elif keys:
-            warnings.warn(_NO_SCALE, stacklevel=2)
+        wrappers.load(self.inner_optimizer, store, self._scalars.values(), self._scalars.assign)
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = (self.inner_optimizer, self.initial_scale, self.dynamic_growth_steps, self.name)
         return type(self), arguments, self._scalars.values()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._scalars.assign(_checked(state))
+        self._scalars.assign(wrappers.checked_scale(state))
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """TensorFlow asks for each object in a checkpoint by name, and would pass over another's in silence."""
+        """TensorFlow asks for each object in a checkpoint by name. It may have another wrapper, or none."""
         if "_scalars" not in self.__dict__:  # Keras's constructor is tracking its own attributes
             return super()._lookup_dependency(name, *args, **kwargs)
-        if name == "state":
-            warn_of_other_state("one without a loss scale", type(self).__name__)
-        elif name == "_iterations":
-            warnings.warn(_NO_SCALE, stacklevel=2)
-        return self._trackable_children().get(name)
+        if name in self._trackable_children():
+            return self._trackable_children()[name]
+        return self.inner_optimizer._checkpoint_child(name, self._scalars.assign)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         scalars = {f"loss_scale_{name}": variable for name, variable in self._scalars.variables.items()}

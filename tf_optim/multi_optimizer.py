@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", None)
 GROUPS_EXAMPLE = '`tf_optim.Adam(groups=[{"params": "head/*", "optimizer": "SGD", "lr": 0.1}])`'
 USE_GROUPS = (
     f"Instead of a MultiOptimizer, use one optimizer with parameter groups, as in {GROUPS_EXAMPLE}. "
@@ -14,4 +15,4 @@ USE_GROUPS = (
 
 
 def is_multi_optimizer(optimizer: Any) -> bool:
-    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+    return MULTI_OPTIMIZER is not None and isinstance(optimizer, MULTI_OPTIMIZER)

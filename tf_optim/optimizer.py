@@ -21,10 +21,10 @@ from .rate_variable import in_keras_s_type
 from .rule import Rule, Settings
 from .runtime.checks import checked_gradients, checked_schedules
 from .runtime.frozen import replay_missed_steps
-from .runtime.launch import in_branch
+from .runtime.loss_scaling import loss_scale_of
 from .runtime.replicas import run_on_replicas
-from .runtime.skipping import DynamicLossScale
 from .runtime.step import apply_step
+from .runtime.weighting import LossTerms, weighted
 from .saving.containers import SavesState
 from .saving.saver import PARTLY_RESTORED
 from .schema import InvalidConfigError
@@ -203,19 +203,23 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         self.built = True
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None, *, weight: Any = None
+    ) -> None:
         """Takes one step.
 
         Args:
             grads: A gradient for each variable: a tensor, an array, `tf.IndexedSlices`, or `None` to leave it alone.
             trainable_variables: The variables to update. Without them, those that the optimizer was built with.
+            weight: The number of examples or tokens whose mean loss the gradients belong to. The update then has the
+                weighted mean of the gradients over micro-batches and replicas. Without it, micro-batches count alike
+                and replicas are added. `fit` needs none.
         """
-        self._apply_with_loss_scale(grads, trainable_variables)
+        self._take_step(list(grads), trainable_variables, weight)
 
-    def _apply_with_loss_scale(
-        self, grads: Iterable[Any], variables: Any, loss_scale: DynamicLossScale | None = None
-    ) -> None:
-        state, grads = self._opt_state, list(grads)
+    def _take_step(self, grads: list[Any], variables: Any, weight: Any, terms: LossTerms | None = None) -> None:
+        """`fit` steps in here to give the `terms`, so that they pass a subclass's `apply` and Keras's wrappers."""
+        state = self._opt_state
         if variables is None and grads and not (variables := state.default_variables()):
             raise ValueError("`apply(grads)` needs variables: pass them too, or call `build(variables)` first.")
         variables = [] if variables is None else list(variables)
@@ -233,26 +237,33 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         if len(given) < len(variables):
             missing = [path_of(variable) for variable in variables if key(variable) not in given]
             state.warn_once(f"Gradients do not exist for variables {missing}; they are not updated.")
-        self.built, state.applied, state.applied_in_branch = True, True, in_branch()
+        self.built = True
+        state.applied = True
         # An empty variable has nothing to update, and a mean over it would put NaN into its state.
         gradients = {state.parameters[own]: g for own, g in given.items() if state.parameters[own].config.size}
         lacks_float64 = not all(devices.has_float64(parameter.value.device) for parameter in gradients)
         with devices.float64_on_host(lacks_float64), tf.control_dependencies(checks + checked_schedules(state)):
-            step = functools.partial(apply_step, state, state.learning_rates(), loss_scale)
-            run_on_replicas(state.strategy, gradients, step)
+            loss_scale = loss_scale_of(state)
+            if loss_scale:
+                gradients = loss_scale.with_overflow(gradients)
+            sets, weights = weighted(state, gradients, weight, terms)
+            step = functools.partial(apply_step, state, state.learning_rates(), loss_scale, weights)
+            run_on_replicas(state.strategy, sets, step)
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> keras.Variable:
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None) -> keras.Variable:
         """Takes one step, as `apply` does.
 
         Args:
             grads_and_vars: Pairs of a gradient and its variable.
+            weight: As for `apply`.
 
         Returns:
             The variable that counts the steps.
         """
         pairs = list(grads_and_vars)
-        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+        options = {} if weight is None else {"weight": weight}  # a subclass's `apply` may not take it
+        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs], **options)
         return self._opt_state.scalars["iteration"]
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
@@ -322,7 +333,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         self._opt_state.groups.attach(model, variables, filter_bias_and_bn, decay, no_weight_decay)
 
     def reset_state(self) -> None:
-        """Forgets all steps and loaded state, and goes back to the rate that was last given to the optimizer."""
+        """Forgets all steps and loaded state, and goes back to the rate that was last given outside `fit`."""
         detached(self._opt_state.reset)
 
     def fresh_copy(self, learning_rate: float | None = None) -> Optimizer:

@@ -286,6 +286,8 @@ class Rule:
         drift: A `Drift`, which `catch_up` needs. The rule must be `rowwise`.
         fade: `(state, h) -> state`. With `unlisted_rows="skip_weights"`, the slots of a row that
             has no gradient. Those that it does not return change as for a zero gradient.
+        restarts: The names of slots that go back to their initial values when the user replaces the
+            weights, because they would pull the new weights toward the old ones.
     """
 
     update: Callable[[Tensor, Tensor, State, Settings], Result]
@@ -304,6 +306,7 @@ class Rule:
     offsets: tuple[str, ...] = ()
     drift: Drift | None = None
     fade: Callable[[State, Settings], State] | None = None
+    restarts: tuple[str, ...] = ()
 
     @property
     def is_elementwise(self) -> bool:

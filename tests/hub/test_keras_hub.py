@@ -5,8 +5,9 @@ import warnings
 
 import keras
 import numpy as np
+import padded_language_model
 import pytest
-from helpers import ROOT, assert_same, run_python
+from helpers import ROOT, assert_close, assert_same, run_python
 from keras_hub import layers, models
 
 import tf_optim
@@ -144,6 +145,15 @@ def test_a_position_table_beside_a_lazy_one_gives_no_warning(from_the_factory, o
     model.compile(tf_optim.create_optimizer(model, **options) if from_the_factory else tf_optim.Adam(**options), "mse")
     model.fit(np.arange(8)[None], np.ones((1, 8, 4)), verbose=0)
     assert_same([model.get_weights()[0][8:]], [unseen])
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight"])
+def test_a_padded_language_model_accumulates_to_the_whole_batch(reduction):
+    assert_close(*(padded_language_model.trained(reduction, **options) for options in ({"micro_batches": 3}, {})))
+
+
+def test_a_padded_language_model_on_two_replicas():
+    assert "equal" in run_python(padded_language_model.__file__)
 
 
 def counting_model(name):

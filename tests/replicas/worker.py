@@ -32,6 +32,7 @@ if "TF_CONFIG" in os.environ:
 import fits  # noqa: E402  (the strategy must come before any operation)
 import pytest  # noqa: E402
 from helpers import make_gradients, make_variables, slots  # noqa: E402
+from whole_batches import Case  # noqa: E402
 
 
 def new_model(case, sharded=True):
@@ -41,6 +42,12 @@ def new_model(case, sharded=True):
 
 def fit(case, sharded=""):
     return fits.run(new_model(case, sharded), callbacks=[tf_optim.callbacks.OptimizerMonitor()] * (case == "lazy"))
+
+
+def whole_batch(seed):
+    """Alone, it is the reference: one batch, with Keras's optimizer."""
+    case = Case(int(seed))
+    return np.concatenate([np.ravel(x) for x in (case.expected() if name == "alone" else case.got(strategy))])
 
 
 def share_of_state():

@@ -148,6 +148,7 @@ class Prodigy(Optimizer):
         _derive,
         rowwise=False,
         decays_inside=True,
+        restarts=("started",),
         reduction=GlobalReduction(
             lambda h: {"d": h.d0, "r": 0.0, "s_norm": 0.0},
             _measure,

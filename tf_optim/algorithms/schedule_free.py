@@ -2,7 +2,7 @@
 
 The algorithm has three sequences: z takes the steps, x is its weighted average and is the model to serve, and
 gradients are taken at y = β₁x + (1-β₁)z. The variable holds y, or x when it is `serving`. The state is the
-lead z - y, which stays valid when weights are loaded.
+lead z - y.
 """
 
 from __future__ import annotations
@@ -60,8 +60,7 @@ class ScheduleFreeAdamW(Optimizer):
     It averages the weights instead, so you need not know the length of the run in advance. The model
     holds one point for training and another, the average, for evaluation.
 
-    `fit` leaves the average in the model when it ends. Add `tf_optim.callbacks.AveragedWeights` to
-    validate on it and save it during `fit`. In a custom loop, evaluate inside
+    `fit` validates, saves and ends with the average. In a custom loop, evaluate inside
     `with optimizer.averaged_weights():`.
 
     Update rule:
@@ -86,13 +85,13 @@ class ScheduleFreeAdamW(Optimizer):
 
     Other libraries:
         It follows `optax.contrib.schedule_free_adamw`. The authors' torch version needs calls of
-        `train()` and `eval()`, whose place the callback takes.
+        `train()` and `eval()`, which `fit` makes needless.
 
     Example:
         ```python
         optimizer = tf_optim.ScheduleFreeAdamW(learning_rate=5e-3, warmup_steps=100)
         model.compile(optimizer=optimizer, loss="mse")
-        model.fit(x, y, validation_split=0.25, callbacks=[tf_optim.callbacks.AveragedWeights()])
+        model.fit(x, y, validation_split=0.25)
         ```
 
     Args:
@@ -113,6 +112,7 @@ class ScheduleFreeAdamW(Optimizer):
         evaluate_writes=("serving",),
         resume=train,
         offsets=("lead",),
+        restarts=("lead", "serving", "worth"),
     )
     ranges = {**MOMENT_RANGES, "beta_1": Number(0.0, 1.0, "()", decay=True, constant=True), "warmup_steps": STEPS}
 

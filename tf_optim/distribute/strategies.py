@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from .steps import corrected
+from .._keras.patching import Method, wrap
+from .._keras.steps import CorrectsAnyOptimizer, corrected
 
 
-class _ForKeras(tf.distribute.Strategy):
+@functools.cache
+def _stop_tuning_device_iterators() -> None:
+    """Turns autotuning off for the iterator that TensorFlow adds for each replica, which has nothing to tune.
+
+    On a busy machine, the tuning thread can miss its signal to stop, and freeing the iterator then
+    waits for up to a minute. No option of a dataset or a strategy reaches these iterators.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+
+    def prefetch(method: Method, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        dataset = method(*args, **kwargs)
+        return dataset.with_options(options) if kwargs.get("name") == "device_prefetch" else dataset
+
+    wrap(tf.data.Dataset, "prefetch", prefetch)
+
+
+class _ForKeras(CorrectsAnyOptimizer, tf.distribute.Strategy):
     """What the two strategies share."""
 
-    @tf.autograph.experimental.do_not_convert  # it cannot convert a function that is only a docstring
-    def _check(self, model: keras.Model) -> None:
-        """Raises if Keras cannot run the model's steps under this strategy."""
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _stop_tuning_device_iterators()
 
     def run(
         self,
@@ -28,8 +46,7 @@ class _ForKeras(tf.distribute.Strategy):
     ) -> Any:
         """Runs a function on each replica, as TensorFlow's method does.
 
-        If `fn` is a Keras model's `train_step` or `test_step`, it is corrected for batches that do not
-        divide evenly among the replicas.
+        If `fn` is a Keras model's `train_step` or `test_step`, it is corrected as in `fit`.
 
         Args:
             fn: The function.
@@ -41,13 +58,10 @@ class _ForKeras(tf.distribute.Strategy):
             What `fn` returns, with a value for each replica in place of each tensor.
         """
         model = getattr(fn, "__self__", None)
-        if not isinstance(model, keras.Model) or self.num_replicas_in_sync == 1:
-            return super().run(fn, args, kwargs, options)
-        self._check(model)
-        if fn not in (model.train_step, model.test_step) or len(args) != 1 or kwargs:
-            return super().run(fn, args, kwargs, options)
-        with corrected(model, fn, training=fn == model.train_step) as step:
-            return super().run(step, args, None, options)
+        name = getattr(fn, "__name__", "")
+        if isinstance(model, keras.Model) and name in ("train_step", "test_step") and len(args) == 1 and not kwargs:
+            fn = corrected(model, name)
+        return super().run(fn, args, kwargs, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
         """Combines the replicas' values, as TensorFlow's method does, but also in nested structures.
@@ -60,11 +74,6 @@ class _ForKeras(tf.distribute.Strategy):
         Returns:
             A structure like `value`, of plain tensors.
         """
-        frame = inspect.currentframe()
-        from_keras = frame and frame.f_back and frame.f_back.f_globals.get("__name__", "").startswith("keras.")
-        if from_keras and axis is None and tf.executing_eagerly():
-            # Keras takes the mean of a batch only to learn its shapes and types. Strings have none, nor uneven shares.
-            return tf.nest.map_structure(lambda x: self.experimental_local_results(x)[0], value)
         reduce = super().reduce
 
         def one(x: Any) -> Any:
@@ -132,16 +141,5 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
             workers exchange values. `None` lets TensorFlow choose.
     """
 
-    def _check(self, model: keras.Model) -> None:
-        if model.steps_per_execution > 1 and not tf.executing_eagerly():
-            raise ValueError(
-                f"`steps_per_execution={model.steps_per_execution}` does not work on several workers, because "
-                "TensorFlow's collective operations fail in Keras's loop over steps. Compile with 1."
-            )
-        for metric in model.metrics:
-            if not all(self.extended.variable_created_in_scope(x.value) for x in metric.variables):
-                raise ValueError(
-                    "A metric was created outside `strategy.scope()`, so each worker would log its own figures, and "
-                    "callbacks would stop them at different times. Call `compile` inside the scope, and create its "
-                    "metrics there too."
-                )
+    def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
+        super().__init__(cluster_resolver, communication_options)

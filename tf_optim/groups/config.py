@@ -89,10 +89,10 @@ def _goes_beyond_patterns(groups: ParameterGroups) -> bool:
         or groups.layer_decay
         or groups.order
         or groups.exclusions.objects.items
-        or (groups.needs_head and groups.model is not None)
+        or (groups.needs_head and groups.has_model_from_factory)
         or not all(group.params.is_text for group in groups.groups)
         or not exempt.is_text
-        or any(x.head or (x.excluded and not (groups.exclusions.names or exempt.items)) for x in assignments)
+        or any(x.excluded and not (groups.exclusions.names or exempt.items) for x in assignments)
     )
 
 

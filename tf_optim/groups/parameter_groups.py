@@ -52,6 +52,7 @@ class ParameterGroups:
         self.exclusions = Exclusions()
         self.assignments = Assignments()
         self.needs_saved_assignments = False  # the saved patterns alone would not assign the variables
+        self.has_model_from_factory = False  # rather than from `compile`
         self._model: weakref.ref[Any] | None = None
         self._structure = ModelStructure()
         scheduled = [index for index, group in enumerate(self.groups) if callable(group.lr)]
@@ -101,6 +102,7 @@ class ParameterGroups:
         """Takes what the factory was given, and checks at once whatever is already known."""
         self.filter_bias_and_bn = FLAG.check("filter_bias_and_bn", filter_bias_and_bn)
         self._model = None if model is None else weakref.ref(model)
+        self.has_model_from_factory = model is not None
         self.closed, self.listed, self.layer_decay = listed is not None, list(listed or ()), layer_decay
         self.exclusions.no_weight_decay = Selection(() if exempt is None else exempt, "`no_weight_decay`")
         if layer_decay and model is None and not layer_decay.blocks:
@@ -110,6 +112,14 @@ class ParameterGroups:
             self.assignments = self.assignments._replace(checked=True)
             if layer_decay:
                 self.assign(self.listed or model.trainable_variables)  # for its warning
+
+    def meet(self, model: Any) -> None:
+        """Takes the model that the optimizer is compiled with, unless the factory has told what to train.
+
+        It only serves to read the variables: a `train_step` of the user's may train others too.
+        """
+        if not self.closed and not self.has_model_from_factory:
+            self._model = weakref.ref(model)
 
     def known(self) -> list[Any]:
         """Every variable that the optimizer can name by itself, frozen ones too."""
@@ -274,7 +284,7 @@ class ParameterGroups:
         exempt = self.exclusions.no_weight_decay
         for selection in (*(group.params for group in self.groups), *self.layer_decay.blocks, exempt):
             selection.check(among)
-        model = self.model
+        model = self.model if self.has_model_from_factory else None
         own = set(map(key, self.listed if model is None else weights_of(model)))
         for group in self.groups:
             picked = group.params.pick(among)

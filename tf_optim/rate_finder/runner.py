@@ -9,13 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from .._keras.patching import overrides
 from ..loss_scale import unwrapped
 from .optimizers import resetter
 from .sandbox import Sandbox
-
-
-def _overrides(model: keras.Model, method: str) -> bool:
-    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
 class Runner:
@@ -25,7 +22,7 @@ class Runner:
         model = sandbox.model
         self.model = model
         # Keras's `test_step` knows nothing of the loss that another `train_step` minimizes.
-        self.can_evaluate = _overrides(model, "test_step") or not _overrides(model, "train_step")
+        self.can_evaluate = overrides(model, "test_step") or not overrides(model, "train_step")
         self._sandbox = sandbox
         self._resetters: list[Callable[[], None]] = []
         self._bar = keras.utils.Progbar(budget, verbose=verbose, stateful_metrics=["rate", "loss"])

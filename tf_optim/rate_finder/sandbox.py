@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from ..scopes import uninterrupted
-from ..structure.layers import all_layers
+from ..structure.layers import all_layers, held_by
 from ..structure.variables import storage
 from .optimizers import fresh_copy
 
@@ -82,7 +82,7 @@ class Sandbox:
             variable.assign(value)
 
     def _held_by_layers(self) -> list[Any]:
-        return _leaves([vars(layer) for layer in all_layers(self.model)])
+        return [value for layer in all_layers(self.model) for value in held_by(layer)]
 
     def _swap(self, layer: Any, name: str, value: Any) -> None:
         # Keras would start to track a value that is set as an attribute.

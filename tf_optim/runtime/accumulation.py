@@ -35,10 +35,18 @@ def is_last_micro_batch(state: OptimizerState, replicas: Replicas, finite: Tenso
     return last if finite is None else last & finite
 
 
-def add(state: OptimizerState, replicas: Replicas, gradients: Gradients, scale: Tensor) -> None:
+def add(
+    state: OptimizerState,
+    replicas: Replicas,
+    gradients: Gradients,
+    scale: Tensor,
+    into: Mapping[Parameter, tf.Variable] | None = None,
+) -> None:
+    """Adds the gradients times `scale` to the accumulators, or, without listing any row, `into` other variables."""
     dense, rows = [], []
-    for parameter, copies in gradients.items():
-        for job, g in zip(_jobs(state, replicas, parameter), copies, strict=True):
+    for parameter, per_replica in gradients.items():
+        jobs = _jobs(state, replicas, parameter, None if into is None else [into[parameter]])
+        for job, g in zip(jobs, per_replica, strict=True):
             if isinstance(g, Rows):
                 rows.append(replace(job, tensors=[scale, *g, *job.tensors]))
             else:
@@ -52,17 +60,17 @@ def clear(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parame
 
 
 def update_and_clear(
-    state: OptimizerState, replicas: Replicas, due: Tensor, last: Gradients, update: Callable[..., None]
+    state: OptimizerState, replicas: Replicas, due: Tensor, last: Gradients, mean: Tensor, update: Callable[..., None]
 ) -> None:
     """If it is `due`, calls `update` with the accumulated gradients, summed over replicas, and clears them.
 
+    `mean` is the factor that `update` gets for them.
     It cannot return them instead, since a lazy table's come in one of two forms, which only the running step picks.
     """
-    mean = tf.constant(1 / state.accumulation_steps, tf.float64)
     capacities = {
-        parameter: [_capacity(parameter, g, state.accumulation_steps) for g in copies]
-        for parameter, copies in last.items()
-        if isinstance(copies[0], Rows) and parameter.needs_listed_rows
+        parameter: [_capacity(parameter, g, state.accumulation_steps) for g in per_replica]
+        for parameter, per_replica in last.items()
+        if isinstance(per_replica[0], Rows) and parameter.needs_listed_rows
     }
     # A variable without a gradient in this micro-batch may have had one in an earlier one. A frozen one's is dropped.
     absent = [each for each in state.parameters.values() if each not in last and not each.overwritten]
@@ -145,10 +153,11 @@ def _drain_rows(
 
 
 def _read(replicas: Replicas, parameter: Parameter, name: str) -> list[Tensor]:
-    return _copies(replicas, parameter.state.accumulators[name].value)
+    return copies(replicas, parameter.state.accumulators[name].value)
 
 
-def _copies(replicas: Replicas, variable: tf.Variable) -> list[Tensor]:
+def copies(replicas: Replicas, variable: tf.Variable) -> list[Tensor]:
+    """Reads each replica's copy of a variable, on its device."""
     values = []
     for copy in replicas.copies(variable):
         with tf.device(copy.device):
@@ -156,10 +165,16 @@ def _copies(replicas: Replicas, variable: tf.Variable) -> list[Tensor]:
     return values
 
 
-def _jobs(state: OptimizerState, replicas: Replicas, parameter: Parameter) -> list[Job]:
-    """For each replica, a job whose tensors are the handles of its sum, and of `_Listed` if it has one."""
+def _jobs(
+    state: OptimizerState, replicas: Replicas, parameter: Parameter, variables: Sequence[tf.Variable] | None = None
+) -> list[Job]:
+    """For each replica, a job on the handles of `variables`: by default its sum, and `_Listed` if it has one."""
     config, jobs = parameter.config, []
-    variables = [*(each.value for each in parameter.state.accumulators.values()), *parameter.state.unsaved_variables]
+    if variables is None:
+        variables = [
+            *(each.value for each in parameter.state.accumulators.values()),
+            *parameter.state.unsaved_variables,
+        ]
     for own in zip(*map(replicas.copies, variables), strict=True):
         mode, handles = state.mode(own[0].device), [each.handle for each in own]
         jobs.append(Job((config.shape, config.compute_dtype, mode), handles, own[0].device, config.size, mode))

@@ -27,17 +27,28 @@ def record(state: OptimizerState, replicas: Replicas, gradients: Mapping[Paramet
             write(copy.handle, tf.maximum(read(copy.handle, tf.int64, ()), latest))
 
 
+def check(state: OptimizerState) -> None:
+    """Raises what a step would have raised, had it kept its assert."""
+    if message := _take_report(state):
+        raise tf.errors.InvalidArgumentError(None, None, message)
+
+
 def warn(state: OptimizerState) -> None:
+    if message := _take_report(state):
+        warnings.warn(message, stacklevel=3)
+
+
+def _take_report(state: OptimizerState) -> str | None:
+    """Returns the message for a row out of range since the last call, if there was one."""
     if not state.table_numbers:
-        return
+        return None
     with tf.init_scope():
         copies = all_replicas(state.strategy).copies(state.table_with_bad_rows())
         number = max(int(read(copy.handle, tf.int64, ())) for copy in copies)
         for copy in copies:
             with tf.device(copy.device):
                 write(copy.handle, tf.zeros([], tf.int64))
-    if number:
-        path = list(state.table_numbers)[number - 1]
-        warnings.warn(
-            f"A gradient of {path} listed a row out of range, which was ignored. Check the ids.", stacklevel=3
-        )
+    if not number:
+        return None
+    path = list(state.table_numbers)[number - 1]
+    return f"A gradient of {path} listed a row out of range, which was ignored. Check the ids."

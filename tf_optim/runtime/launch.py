@@ -67,11 +67,6 @@ def once_if(condition: Tensor | None, action: Callable[[], Any]) -> Tensor:
     return (turn(None) if condition is None else tf.while_loop(tf.identity, turn, [condition]))[0]
 
 
-def in_branch() -> bool:
-    """Whether the caller is being traced as a branch of `tf.cond`."""
-    return not tf.executing_eagerly() and "CondBranch" in type(tf.compat.v1.get_default_graph()).__name__
-
-
 def in_xla() -> bool:
     """Whether the caller is being traced for a function that XLA compiles whole."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None

@@ -169,15 +169,23 @@ def _not_empty(gradient: Gradient) -> Gradient:
 class _Opaque:
     """One replica's gradients, which `merge_call` must not look into."""
 
-    gradients: Mapping[Parameter, Gradient]
+    sets: Sequence[Mapping[Parameter, Gradient]]
+
+
+def _by_parameter(local: Sequence[Sequence[Mapping[Parameter, Gradient]]]) -> list[Gradients]:
+    """Turns each replica's sets of gradients into sets that have a list for each parameter."""
+    return [
+        {parameter: [gradients[parameter] for gradients in per_replica] for parameter in per_replica[0]}
+        for per_replica in zip(*local, strict=True)
+    ]
 
 
 def run_on_replicas(
-    strategy: Strategy, gradients: Mapping[Parameter, Gradient], step: Callable[[Replicas, Gradients], None]
+    strategy: Strategy, sets: Sequence[Mapping[Parameter, Gradient]], step: Callable[..., None]
 ) -> None:
-    """Calls `step` once for this process, with the `gradients` that each local replica has called with.
+    """Calls `step(replicas, *sets)` once for this process, with the gradients that each local replica has given.
 
-    Outside `strategy.run`, `gradients` stand for the sum.
+    Outside `strategy.run`, the gradients stand for the sum.
     """
     current = current_strategy()
     if current is not None and current is not strategy and (strategy or current.num_replicas_in_sync > 1):
@@ -186,32 +194,38 @@ def run_on_replicas(
             "Create the model inside `with strategy.scope():`."
         )
     if strategy is None:
-        return step(Replicas(), {parameter: [g] for parameter, g in gradients.items()})
-    gradients = {parameter: _summable(parameter, g) for parameter, g in gradients.items()}
+        return step(Replicas(), *_by_parameter([sets]))
+    sets = [{parameter: _summable(parameter, g) for parameter, g in gradients.items()} for gradients in sets]
     if current is None or tf.distribute.in_cross_replica_context():
         if spans_workers(strategy):
             raise RuntimeError("With several workers, call `apply` inside `strategy.run`.")
         with strategy.scope():
             replicas = _OutsideRun(strategy)
-            others = range(1, len(replicas.local))
-            return step(replicas, {p: [g, *(replicas.zeros_like(g, i) for i in others)] for p, g in gradients.items()})
-    alone = {parameter: [g] for parameter, g in gradients.items()}
+            zeros = [
+                [
+                    {parameter: replicas.zeros_like(g, replica) for parameter, g in gradients.items()}
+                    for gradients in sets
+                ]
+                for replica in range(1, len(replicas.local))
+            ]
+            return step(replicas, *_by_parameter([sets, *zeros]))
+    alone = _by_parameter([sets])
     if strategy.num_replicas_in_sync == 1:
-        return step(Replicas(), alone)
+        return step(Replicas(), *alone)
 
     merged = False
 
     def across(strategy: tf.distribute.Strategy, each: tf.distribute.DistributedValues) -> None:
         nonlocal merged
         merged = True
-        local = [opaque.gradients for opaque in strategy.experimental_local_results(each)]
-        step(_CrossReplica(strategy), {parameter: [own[parameter] for own in local] for parameter in gradients})
+        local = [opaque.sets for opaque in strategy.experimental_local_results(each)]
+        step(_CrossReplica(strategy), *_by_parameter(local))
 
     context = tf.distribute.get_replica_context()
     try:
-        context.merge_call(across, args=(_Opaque(gradients),))
+        context.merge_call(across, args=(_Opaque(sets),))
     except RuntimeError as error:
         if merged or "merge_call" not in str(error):
             raise
-        step(_InReplica(context), alone)
+        step(_InReplica(context), *alone)
     return None

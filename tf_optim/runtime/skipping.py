@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -15,20 +14,14 @@ from ..state.parameter import Parameter
 from ..update.coefficients import column_names
 from .gradients import gradient_norms
 from .launch import read
+from .loss_scaling import DynamicLossScale
 from .replicas import Gradients, Replicas
 
 WARN_AFTER_SKIPS = 25  # more than a dynamic loss scale needs to settle
 FAIL_AFTER_SKIPS = 1000
 SQUARE_HEADROOM = 16  # rules square differences of gradients, and add up squares
 LARGEST_WEIGHTS = 1e9  # the norm that `adaptive_clip` is taken to multiply, at most
-_CAUSE = "because a gradient was NaN or infinite, or too large to square; nothing is being trained."
-
-
-class DynamicLossScale(NamedTuple):
-    """A loss scale that wants to hear whether the gradients were finite."""
-
-    read: Callable[[Replicas], Tensor]
-    adjust: Callable[[Replicas, Tensor], None]
+CAUSE = "because a gradient was NaN or infinite, or too large to square; nothing is being trained."
 
 
 def _norm_limits(state: OptimizerState, replicas: Replicas, parameters: Sequence[Parameter]) -> Tensor:
@@ -101,10 +94,10 @@ def count(state: OptimizerState, replicas: Replicas, finite: Tensor, loss_scale:
     if loss_scale:
         loss_scale.adjust(replicas, finite)
     if tf.executing_eagerly() and streak >= WARN_AFTER_SKIPS:
-        state.warn_once(f"{WARN_AFTER_SKIPS} steps in a row were skipped {_CAUSE}")
+        state.warn_once(f"{WARN_AFTER_SKIPS} steps in a row were skipped {CAUSE}")
 
     def check() -> None:
-        tf.debugging.Assert(streak < FAIL_AFTER_SKIPS, [f"{FAIL_AFTER_SKIPS} steps in a row were skipped {_CAUSE}"])
+        tf.debugging.Assert(streak < FAIL_AFTER_SKIPS, [f"{FAIL_AFTER_SKIPS} steps in a row were skipped {CAUSE}"])
 
     tf.cond(finite, lambda: None, check)  # the host knows `finite` already, but would have to wait for `streak`
 
@@ -115,9 +108,6 @@ def warn_if_stuck(state: OptimizerState, finalizing: bool = False) -> None:
     idle = finalizing and state.applied and now["iteration"] == state.iteration_when_finalized
     streak = now["skipped_in_a_row"]
     if (idle and (streak or not now["iteration"])) or streak >= WARN_AFTER_SKIPS:
-        warnings.warn(f"The last steps ({streak or 'all'}) were skipped {_CAUSE}", stacklevel=3)
-    elif idle and state.applied_in_branch:  # as under Keras's LossScaleOptimizer, which skips without our knowledge
-        fact = "No step was taken since the last `fit` or load."
-        warnings.warn(f"{fact} If there were batches, all were skipped {_CAUSE}", stacklevel=3)
+        warnings.warn(f"The last steps ({streak or 'all'}) were skipped {CAUSE}", stacklevel=3)
     if finalizing:
         state.iteration_when_finalized = now["iteration"]

@@ -35,6 +35,13 @@ Summand: TypeAlias = Tensor | tf.IndexedSlices  # the forms that replicas can su
 Gradient: TypeAlias = Summand | Rows | Masked
 
 
+def map_values(function: Callable[[Tensor], Tensor], gradient: Tensor | tf.IndexedSlices) -> Tensor | tf.IndexedSlices:
+    """Applies an elementwise function to a dense gradient, or to the rows of a sparse one."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+    return function(tf.convert_to_tensor(gradient))
+
+
 def values_of(gradient: Gradient) -> Tensor:
     return gradient.values if isinstance(gradient, Rows | Masked) else gradient
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
 from ..rule import Tensor
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
-from . import accumulation, all_rows, bad_rows, monitoring, overwrite, skipping, workers
+from . import accumulation, all_rows, bad_rows, monitoring, overwrite, skipping, weighting, workers
 from .gradients import gradient_norms, merge_repeated_rows
-from .launch import once_if, when
+from .launch import when
+from .loss_scaling import DynamicLossScale
 from .replicas import Gradients, Replicas
 from .sparse import Rows
 from .updates import UpdateStep
@@ -20,11 +21,16 @@ from .updates import UpdateStep
 def apply_step(
     state: OptimizerState,
     rates: Tensor,
-    loss_scale: skipping.DynamicLossScale | None,
+    loss_scale: DynamicLossScale | None,
+    weights: Sequence[Tensor],
     replicas: Replicas,
     gradients: Gradients,
+    *terms: Gradients,
 ) -> None:
-    """The stages of a step, in order. `update.stages.update_parameter` is what a kernel then does to one tensor."""
+    """The stages of a step, in order. `update.stages.update_parameter` is what a kernel then does to one tensor.
+
+    `weights` and `terms` are for an accumulation, and described in `weighting`.
+    """
     state.note_trace()
     settings, accumulating = state.settings, state.accumulation_steps > 1
     guarded = bool(settings["skip_nonfinite"] or loss_scale or state.num_replicas > 1)
@@ -63,8 +69,8 @@ def apply_step(
     due = None
     if accumulating:
         due = accumulation.is_last_micro_batch(state, replicas, finite)
-        once_if(finite, lambda: accumulation.add(state, replicas, gradients, unscale))
-        accumulation.update_and_clear(state, replicas, due, gradients, update)
+        mean = weighting.accumulate(state, replicas, [gradients, *terms], weights, unscale, finite, due)
+        accumulation.update_and_clear(state, replicas, due, gradients, mean, update)
     else:
         dense = [each for each, copies in gradients.items() if not isinstance(copies[0], Rows)]
         all_rows.catch_up(state, replicas, dense, True if finite is None else finite)

@@ -23,6 +23,7 @@ class CheckpointState(tf.Module):
         self._save, self._restore = save, restore
         # A restore serializes too, only to learn the keys and types. While this is set, it stands in for `save`.
         self.placeholders: Callable[[], Tensors] | None = None
+        self.was_found = False  # in the checkpoint that is being restored
 
     def _serialize_to_tensors(self) -> Tensors:
         return (self.placeholders or self._save)()

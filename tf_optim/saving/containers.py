@@ -2,44 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
-import itertools
-import traceback
-import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from ..state.optimizer_state import OptimizerState
-from . import loader, packing, saver
+from . import loader, packing, saver, wrappers
 from . import weights as weight_lists
 from .checkpoint import CheckpointState
 from .loader import warn_of_other_state
 from .snapshot import MANIFEST, SavedState
 from .variables import VariableList
-
-
-def _wrapper_s_frame() -> types.FrameType | None:
-    """That of one of Keras's wrappers, if it is asking for our `variables` in order to save or load its own.
-
-    Keras's LossScaleOptimizer saves them beside its scale, and loads nothing unless their number is the file's. It
-    must therefore see the first release's list, and only the call stack tells this use from a state tree's.
-    """
-    callers = [frame for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 2, 4)]
-    names = [frame.f_code.co_name for frame in callers]
-    return callers[1] if names in (["variables", f"{x}_own_variables"] for x in ("save", "load")) else None
-
-
-def _placeholders(loading: types.FrameType, count: int) -> list[Any]:
-    """As many as the wrapper's file has of our variables. Our own part of the file has them too.
-
-    A MultiOptimizer's file does not tell how many are each member's, so it gets the `count` that we have now.
-    """
-    wrapper = loading.f_locals["self"]
-    if isinstance(wrapper, keras.optimizers.LossScaleOptimizer):
-        count = len(loading.f_locals["store"].keys()) - len(keras.optimizers.Optimizer.variables.fget(wrapper))
-    return [types.SimpleNamespace(assign=lambda value: None)] * count
 
 
 class SavesState:
@@ -59,12 +34,7 @@ class SavesState:
     @property
     def variables(self) -> list[keras.Variable]:
         """All that a resumed run needs: the step count, a numeric learning rate, the slots, and then the rest."""
-        if (frame := _wrapper_s_frame()) is None:
-            return self._variable_list()
-        # The saved slots may have other shapes, and another number: other shards, frozen layers, another matrix view.
-        loading = frame.f_code.co_name == "load_own_variables"
-        released = self._variable_list.released()
-        return _placeholders(frame, len(released)) if loading and self._opt_state.parameters else released
+        return self._variable_list()
 
     def get_weights(self) -> list[Any]:
         """Returns the state as arrays, in the order of `variables`, and the same for any number of replicas."""
@@ -77,7 +47,7 @@ class SavesState:
             weights: The list from `get_weights`, which is matched to the variables in any order. Any other list of
                 arrays is taken by position, and needs a built optimizer.
         """
-        weight_lists.set_weights(self._opt_state, weights)
+        weight_lists.set_weights(self._opt_state, wrappers.split_list(self.variables, weights)[0])
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the state. Keras calls this when it saves a model.
@@ -94,6 +64,7 @@ class SavesState:
             store: The arrays that `save_own_variables` wrote, by name.
         """
         keys = list(store.keys())
+        vars(self).pop(wrappers.INNER, None)
         undo, self._opt_state.undo_wrapper_load = self._opt_state.undo_wrapper_load, None
         if MANIFEST in keys:
             try:
@@ -102,6 +73,9 @@ class SavesState:
                 if undo:
                     undo()
                 raise
+        elif wrappers.read_scale(store):
+            # Keras goes on to this object's attributes, and gives each the part of the file that has its name.
+            vars(self)[wrappers.INNER] = wrappers.StandIn(self)
         elif keys:
             warn_of_other_state(f"one with {len(keys)} variables", type(self).__name__)
 
@@ -109,15 +83,32 @@ class SavesState:
         self.load_own_variables(state)
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """A restore asks for each object in a checkpoint by name, and would pass over Keras's in silence."""
+        """A restore asks for each object in a checkpoint by name."""
         if "_opt_state" not in self.__dict__:  # Keras's constructor is tracking its own attributes
             return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
-        if other := {"_iterations": "one of Keras's", "loss_scale_dynamic_scale": "a LossScaleOptimizer"}.get(name):
-            warn_of_other_state(other, type(self).__name__)
-        if name != "state":
-            return None
-        self._checkpoint_state.placeholders = packing.placeholders
-        return self._checkpoint_state
+        return self._checkpoint_child(name, lambda scale: None)
+
+    def _checkpoint_child(self, name: str, assign_scale: Callable[[wrappers.Scale], None]) -> Any:
+        """Returns the object that restores the child `name` of an optimizer with any wrapper, or with none."""
+        if name == "state":
+            self._checkpoint_state.placeholders = packing.placeholders
+            self._checkpoint_state.was_found = True
+            return self._checkpoint_state
+        child: Any = wrappers.scale_in_checkpoint(name, assign_scale)
+        if name == wrappers.INNER:
+            child = wrappers.StandIn(self)
+        elif name == "_iterations":
+            # All of Keras's optimizers have this, and so does its wrapper. Values come after all names.
+            self._checkpoint_state.was_found = False
+            child = wrappers.checkpoint_scalar(name, lambda: tf.zeros([], tf.int64), self._warn_unless_found)
+        if child is not None:
+            self._opt_state.checkpoint_children.append(child)
+        return child
+
+    def _warn_unless_found(self, _: Any) -> None:
+        if not self._checkpoint_state.was_found:
+            self._checkpoint_state.was_found = True  # once is enough
+            warn_of_other_state("one of Keras's", type(self).__name__)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         """What TensorFlow saves: the matched state for a checkpoint, live variables for a SavedModel."""
@@ -129,7 +120,7 @@ class SavesState:
             v for each in state.parameters.values() for v in (*each.state.variables, *each.state.unsaved_variables)
         ]
         trained = [parameter.variable for parameter in state.parameters.values()]
-        added = [each.variable for each in state.added.live]
+        added = [each.variable for each in (*state.added.live, *state.window.live)]
         live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values(), *added]
         live += [state.table_with_bad_rows()] if state.table_numbers else []
         return {f"variable_{i}": variable for i, variable in enumerate(live)}

@@ -1,8 +1,8 @@
 """The last of `optimizer.variables`: the state that the receiving optimizer may have no variables for.
 
 Usually it is a scalar, the number of variables that have state. It becomes a vector, of that number and then packed
-bytes, to hold the state of frozen variables, a learning rate that is a variable of the user's, and the training
-weights while the model holds averaged ones.
+bytes, to hold the state of frozen variables, a learning rate that is a variable of the user's, the training
+weights while the model holds averaged ones, their checksums, and the weights of an unfinished accumulation.
 """
 
 from __future__ import annotations
@@ -57,9 +57,11 @@ def _extra(state: OptimizerState, snapshot: Snapshot) -> Snapshot | None:
         for each in snapshot.records
     ]
     added = snapshot.added if state.added.deferred or not all(x.identity.trainable for x in snapshot.added) else []
-    has_records = any(record.is_frozen or record.slots or record.backup for record in records)
-    needed = has_records or added or isinstance(state.rate, VariableRate)
-    return replace(snapshot, records=records, added=added) if needed else None
+    has_records = any(record.is_frozen or record.slots or record.backup or record.checksums() for record in records)
+    needed = has_records or added or snapshot.window or isinstance(state.rate, VariableRate)
+    # An algorithm's scalars have variables of their own, and can be checked only beside the slots.
+    shared = {scalar.name: scalar.initial for scalars in state.shared_scalars.values() for scalar in scalars.values()}
+    return replace(snapshot, scalars={**snapshot.scalars, **shared}, records=records, added=added) if needed else None
 
 
 def _length(extra: Snapshot) -> int:

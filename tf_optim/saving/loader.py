@@ -15,7 +15,7 @@ from ..scopes import detached
 from ..state.listed_rows import LISTED
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import DeferredParameter, Parameter
-from ..state.parameter_state import ParameterState, WeightBackup
+from ..state.parameter_state import Mark, ParameterState, WeightBackup
 from ..state.settings import change_settings
 from ..structure.identity import fingerprint
 from ..update.config import SlotSpec
@@ -57,7 +57,9 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
     snapshot = read_snapshot(state, saved)
     if snapshot is None:
         return
-    (matched, unmatched), added = _match(state, snapshot, strict=True), match_added(state, snapshot)
+    matched, unmatched = _match(state, snapshot, strict=True)
+    added = match_added(state.added, snapshot.added)
+    window = match_added(state.window, snapshot.window)
     saved_views = views.saved_views(state, matched)
     for parameter, record in matched.items():
         check_record(saved_views[parameter][1] if parameter in saved_views else parameter, record)
@@ -84,6 +86,8 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
         if isinstance(state.rate, VariableRate) and "learning_rate" in snapshot.scalars:
             state.rate.assign(snapshot.scalars["learning_rate"])
         state.added.restore(snapshot.added, added)
+        state.window.restore(snapshot.window, window)
+        state.needs_resume = True
         state.deferred, state.iteration_when_finalized = tuple(deferred), scalars["iteration"]
         state.write_tables()
         if write_extra:
@@ -108,7 +112,9 @@ def restore_extra(state: OptimizerState, extra: Snapshot | None) -> list[Paramet
 
 def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[ParameterState]]:
     """The function that writes `extra`, which has been found to fit."""
-    (matched, unmatched), added = _match(state, extra, strict=False), match_added(state, extra)
+    matched, unmatched = _match(state, extra, strict=False)
+    added = match_added(state.added, extra.added)
+    window = match_added(state.window, extra.window)
     whole = {parameter: record for parameter, record in matched.items() if record.is_frozen or record.slots}
     for parameter, record in matched.items():
         (check_record if parameter in whole else check_backup)(parameter, record)
@@ -120,7 +126,8 @@ def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[
             if record and parameter in whole:
                 write_record(parameter.state, record, steps)
             else:
-                parameter.state.last_step, parameter.state.backup = None, _backup(record, steps) if record else None
+                parameter.state.last_step = None
+                _write_backup_and_mark(parameter.state, record, steps)
         frozen = [_deferred(state, record, steps, unverified=False) for record in unmatched if record.is_frozen]
         others = [each for each in state.deferred if not (extra.records and deferred_record(each, steps).is_frozen)]
         state.deferred = (*others, *frozen)
@@ -128,6 +135,8 @@ def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[
             state.rate.assign(extra.scalars["learning_rate"])
         if extra.added:
             state.added.restore(extra.added, added)
+        state.window.restore(extra.window, window)
+        state.needs_resume = True
         state.write_tables()
         return [*(each.state for each in whole), *(each.state for each in frozen)]
 
@@ -166,12 +175,17 @@ def write_record(target: ParameterState, record: Record, steps: int) -> None:
             for stored in list(values):
                 target.write(stored, values.pop(stored))  # freed before the next is read
     target.first_step, target.last_step = record.first_step, None if record.last_step == steps else record.last_step
-    target.backup = _backup(record, steps)
+    _write_backup_and_mark(target, record, steps)
 
 
-def _backup(record: Record, steps: int) -> WeightBackup | None:
-    values = {name: np.array(value) for name, value in record.backup.items()}
-    return WeightBackup(values, steps, record.identity.fingerprint) if values else None
+def _write_backup_and_mark(target: ParameterState, record: Record | None, steps: int) -> None:
+    target.backup = None
+    target.mark = None
+    if record and record.backup:
+        values = {name: np.array(value) for name, value in record.backup.items()}
+        target.backup = WeightBackup(values, steps, record.identity.fingerprint, record.stash_checksum)
+    if record and record.checksum is not None:
+        target.mark = Mark(record.checksum, steps)
 
 
 def _stored_type(name: str) -> tf.DType:

@@ -29,6 +29,8 @@ class SavedVariable(SavedLayout):
     excluded: Flag
     slots: Items[Name]
     stash: Items[Name]
+    checksum: Count | None = None  # from format 3, as is `stash_checksum`
+    stash_checksum: Count | None = None
 
 
 class SavedAddedVariable(SavedIdentity):
@@ -43,6 +45,7 @@ class Manifest(Schema):
     scalars: Items[Name]
     variables: Items[SavedVariable]
     added: Items[SavedAddedVariable] = []
+    window: Items[SavedAddedVariable] = []
     layout: Items[tuple[Name, PackedType, SavedShape]] = []  # where the arrays are packed
 
 

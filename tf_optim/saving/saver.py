@@ -41,8 +41,18 @@ def take_snapshot(state: OptimizerState, read: Reader = ParameterState.read) -> 
     scalars = {name: tf.convert_to_tensor(variable) for name, variable in state.scalars.variables.items()}
     scalars["learning_rate"] = state.saved_learning_rate()
     scalars = {name: value for name, value in scalars.items() if value is not None}
-    added = state.added.records(fingerprints=tf.executing_eagerly())
-    return Snapshot(state.algorithm.name, state.accumulation_steps, scalars, records, state.groups.names[:-1], added)
+    eager = tf.executing_eagerly()
+    # The window is all zeros between accumulations, but a trace cannot know when it will run.
+    window = state.window.records(fingerprints=eager) if state.is_accumulating or not eager else []
+    return Snapshot(
+        optimizer=state.algorithm.name,
+        accumulation=state.accumulation_steps,
+        scalars=scalars,
+        records=records,
+        groups=state.groups.names[:-1],
+        added=state.added.records(fingerprints=eager),
+        window=window,
+    )
 
 
 def _record(
@@ -58,6 +68,9 @@ def _record(
     # A user may have set `iterations` back, and the file must load all the same.
     first_step, last_step = min(own.first_step, steps), own.last_step and min(own.last_step, steps)
     record = Record(identity, algorithm, slots, first_step, last_step, excluded, backup.values if backup else {})
+    record.stash_checksum = backup.checksum if backup else None
+    if tf.executing_eagerly():
+        record.checksum = own.marked_checksum(steps)
     if isinstance(parameter, DeferredParameter):
         record.kind, record.axes = parameter.kind, parameter.axes
     elif parameter.config.rule.specialize:

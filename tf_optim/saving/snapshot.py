@@ -14,7 +14,7 @@ from ..schema import validated
 from ..state.added import AddedRecord
 from ..structure.identity import Identity
 from ..versions import FORMAT_VERSION
-from .manifest import ARRAY_TYPES, Counters, Manifest, parse
+from .manifest import ARRAY_TYPES, Counters, Manifest, SavedAddedVariable, parse
 
 MANIFEST = "tf_optim"
 
@@ -40,10 +40,17 @@ class Record:
     backup: dict[str, Any] = field(default_factory=dict)  # "stash" in a file
     kind: str | None = None  # as in `ParameterInfo`, for a rule that reads it
     axes: str | None = None
+    checksum: int | None = None  # of the training weights, where they are marked
+    stash_checksum: int | None = None  # of the averaged weights, where there is a backup
 
     @property
     def is_frozen(self) -> bool:
         return not self.identity.trainable
+
+    def checksums(self) -> dict[str, int]:
+        """Returns those that it has, by their keys in the manifest."""
+        both = {"checksum": self.checksum, "stash_checksum": self.stash_checksum}
+        return {name: value for name, value in both.items() if value is not None}
 
 
 @dataclass
@@ -54,13 +61,16 @@ class Snapshot:
     records: list[Record]
     groups: list[str] = field(default_factory=list)
     added: list[AddedRecord] = field(default_factory=list)
+    window: list[AddedRecord] = field(default_factory=list)
 
     def arrays(self) -> dict[str, Any]:
         arrays = {f"scalar.{name}": value for name, value in self.scalars.items()}
         for index, record in enumerate(self.records):
             arrays.update({f"{index}.{name}": value for name, value in record.slots.items()})
             arrays.update({f"{index}.stash.{name}": value for name, value in record.backup.items()})
-        return {**arrays, **{f"added.{index}": each.value for index, each in enumerate(self.added)}}
+        for prefix, records in (("added", self.added), ("window", self.window)):
+            arrays.update({f"{prefix}.{index}": record.value for index, record in enumerate(records)})
+        return arrays
 
     def manifest(self) -> dict[str, Any]:
         return {
@@ -79,10 +89,12 @@ class Snapshot:
                     "excluded": record.excluded,
                     "slots": list(record.slots),
                     "stash": list(record.backup),
+                    **record.checksums(),
                 }
                 for record in self.records
             ],
-            "added": [{**each.identity.to_json(), "from_reference": each.from_reference} for each in self.added],
+            "added": [record.to_json() for record in self.added],
+            **({"window": [record.to_json() for record in self.window]} if self.window else {}),
         }
 
     def write(self, store: Any) -> None:
@@ -137,6 +149,9 @@ class SavedState(NamedTuple):
         def arrays(prefix: str, listed: list[str]) -> dict[str, Any]:
             return {name: array(f"{prefix}.{name}") for name in dict.fromkeys(listed)}
 
+        def added(prefix: str, lines: list[SavedAddedVariable]) -> list[AddedRecord]:
+            return [AddedRecord(x.identity, x.from_reference, array(f"{prefix}.{i}")) for i, x in enumerate(lines)]
+
         scalars = _numbers(arrays("scalar", manifest.scalars))
         records = [
             Record(
@@ -149,11 +164,20 @@ class SavedState(NamedTuple):
                 arrays(f"{index}.stash", line.stash),
                 line.kind,
                 line.axes,
+                line.checksum,
+                line.stash_checksum,
             )
             for index, line in enumerate(manifest.variables)
         ]
-        added = [AddedRecord(x.identity, x.from_reference, array(f"added.{i}")) for i, x in enumerate(manifest.added)]
-        return Snapshot(manifest.optimizer, manifest.accumulation, scalars, records, manifest.groups, added)
+        return Snapshot(
+            optimizer=manifest.optimizer,
+            accumulation=manifest.accumulation,
+            scalars=scalars,
+            records=records,
+            groups=manifest.groups,
+            added=added("added", manifest.added),
+            window=added("window", manifest.window),
+        )
 
 
 def _numbers(scalars: Mapping[str, StoredArray]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..rule import REFRESH_IN, Shape
+from ..state.added import AddedRecord, AddedVariables
 from ..state.listed_rows import LISTED
 from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
@@ -65,6 +66,16 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
         raise _mismatch(f"It lacks the scalars {missing}.")
     slots = (value for record in snapshot.records for value in record.slots.values())
     check_shared_scalars(state, snapshot.scalars, slots)
+    _check_tallies(snapshot)
+
+
+def _check_tallies(snapshot: Snapshot) -> None:
+    for record in snapshot.window:
+        if record.from_reference:
+            continue
+        tally = np.asarray(record.value)
+        if tally.shape != (2,) or not np.isfinite(tally).all() or (tally < (0, -snapshot.accumulation)).any():
+            raise ValueError(f"The saved optimizer state is damaged: the weights of its micro-batches are {tally}.")
 
 
 def check_shared_scalars(state: OptimizerState, values: Mapping[str, Any], slots: Iterable[Any]) -> None:
@@ -130,9 +141,9 @@ def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict:
     return pairs
 
 
-def match_added(state: OptimizerState, snapshot: Snapshot) -> dict[int, int]:
+def match_added(variables: AddedVariables, saved: Sequence[AddedRecord]) -> dict[int, int]:
     try:
-        return state.added.match(snapshot.added)
+        return variables.match(saved)
     except ValueError as error:
         raise _mismatch(error) from None
 

@@ -90,17 +90,13 @@ class VariableList:
             for parameter in new:
                 int8_format_2.recode_when_restored(parameter.state)
         return [
-            *self.released(),
+            *(state.scalars[name] for name in state.scalar_names[0]),
+            *(variable for each in parameters for variable in each.state.variables),
             *(state.scalars[name] for name in state.scalar_names[1]),
             *(self._first_steps[each.state] for each in parameters),
             *(each.variable for each in state.added.live),
             self._extra_state,
         ]
-
-    def released(self) -> list[keras.Variable]:
-        """The part that the first release listed."""
-        scalars = [self.state.scalars[name] for name in self.state.scalar_names[0]]
-        return scalars + [variable for each in self.state.all_parameters for variable in each.state.variables]
 
     def _created(self, create: Callable[[], Any]) -> Any:
         def in_scope() -> Any:

@@ -110,11 +110,11 @@ def _in_layout_of(state: OptimizerState, present: Snapshot, values: list[Any]) -
             raise ValueError(f"Array {index} has shape {value.shape}, but {what} has shape {arrays[name].shape}.")
     arrays.update(zip(names, values, strict=True))
     records = [
-        replace(record, first_step=_step(name, arrays[name]), last_step=None, backup={})
+        replace(record, first_step=_step(name, arrays[name]), last_step=None, backup={}, checksum=None)
         for record, name in zip(present.records, first_steps, strict=True)
     ]
     extra = extra_state.decode(state, arrays[_EXTRA])[1] if _EXTRA in arrays else None
-    return SavedState(parse(replace(present, records=records).manifest()), arrays), extra
+    return SavedState(parse(replace(present, records=records, window=[]).manifest()), arrays), extra
 
 
 def _step(name: str, value: Any) -> int:

@@ -34,6 +34,9 @@ class AddedRecord(NamedTuple):
     from_reference: bool
     value: Any
 
+    def to_json(self) -> dict[str, Any]:
+        return {**self.identity.to_json(), "from_reference": self.from_reference}
+
 
 class AddedVariables:
     def __init__(self) -> None:

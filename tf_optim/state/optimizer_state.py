@@ -28,6 +28,7 @@ from .parameter_state import ParameterState
 from .parameters import Parameters
 from .reductions import shared_scalars
 from .variables import Scalars, new_variable
+from .window import Window
 
 
 def by_algorithm(parameters: Iterable[Parameter]) -> dict[Algorithm, list[Parameter]]:
@@ -76,17 +77,21 @@ class OptimizerState:
         self, name: str, algorithm: Algorithm, settings: Mapping[str, Any], rate: rates.Rate, groups: ParameterGroups
     ) -> None:
         self.name, self.algorithm, self.settings, self.groups = name, algorithm, settings, groups
-        self.rate = rate  # a number here is the one that the user last gave
+        self.rate = rate  # a number here is the one that the user last gave, outside `fit`
         self.rate_is_number = not callable(rate)
         self.group_rates = groups.rates()
         self.parameters = Parameters()
         self.deferred: tuple[DeferredParameter, ...] = ()
         self.tables: dict[Algorithm, tf.Variable] = {}  # of hyperparameters, with a row for each parameter
         self.added = AddedVariables()
+        self.window = Window()
+        self.in_fit = False
+        self.needs_resume = False  # since the last step, the model may have got other than its training weights
         self.monitor: Monitor | None = None  # while monitoring is on
         self.table_numbers: dict[str, int] = {}  # from 1, by path, for `table_with_bad_rows`
         self.partly_restored = False  # a load has failed after it began to write
         self.undo_wrapper_load: Callable[[], None] | None = None  # Keras loads a wrapper before its inner optimizer
+        self.checkpoint_children: list[Any] = []  # made for a restore, which holds them only weakly
 
         self.shared_scalars = shared_scalars(algorithm, settings, groups)
         initial = {"iteration": 0, "learning_rate": 0.0 if callable(rate) else rate}
@@ -96,7 +101,7 @@ class OptimizerState:
         self.scalars["iteration"].after_assign = _unless_freed(self._limit_first_steps)
 
         # For the warning that nothing is being trained.
-        self.applied = self.applied_in_branch = False
+        self.applied = False
         self.iteration_when_finalized = 0
 
         self._monitor: Monitor | None = None
@@ -128,10 +133,20 @@ class OptimizerState:
         return int(self.settings["gradient_accumulation_steps"] or 1)
 
     @property
+    def calls(self) -> int:
+        """The calls of `apply` so far that were not skipped."""
+        with tf.init_scope():
+            return int(self.scalars["iteration"])
+
+    @property
     def steps(self) -> int:
         """The update steps taken so far."""
-        with tf.init_scope():
-            return int(self.scalars["iteration"]) // self.accumulation_steps
+        return self.calls // self.accumulation_steps
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether some micro-batches are waiting for their update step."""
+        return self.accumulation_steps > 1 and self.calls % self.accumulation_steps > 0
 
     @property
     def all_parameters(self) -> list[Parameter | DeferredParameter]:
@@ -268,6 +283,7 @@ class OptimizerState:
             parameter.state.reset(0)
         self.scalars.assign({**self.scalars.initial, "learning_rate": 0.0 if callable(self.rate) else self.rate})
         self.added.restore([], {})
+        self.window.restore([], {})
         self.write_tables()
         self.deferred, self.iteration_when_finalized, self.partly_restored = (), 0, False
 

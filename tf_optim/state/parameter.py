@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..groups import ParameterOptions
 from ..rule import ParameterInfo, Shape
 from ..scopes import strategy_of
-from ..structure.identity import Identity, fingerprint
+from ..structure.identity import Identity, checksum, fingerprint
 from ..structure.variables import is_overwritten, storage
 from ..update.config import SlotSpec, StaticConfig, make_config
 from ..update.precision import COMPENSATION
@@ -110,7 +110,10 @@ class Parameter:
         backup = self.state.backup
         if backup is None or backup.step != steps:
             return None
-        unchanged = backup.fingerprint is None or backup.fingerprint == fingerprint(self.value)
+        if backup.checksum is not None:
+            unchanged = backup.checksum == checksum(self.value)
+        else:
+            unchanged = backup.fingerprint is None or backup.fingerprint == fingerprint(self.value)
         return backup if unchanged else None
 
 

@@ -36,7 +36,16 @@ class WeightBackup(NamedTuple):
 
     values: dict[str, Any]
     step: int  # the update steps taken when it was made
-    fingerprint: int | None  # of the averaged weights that took their place
+    # Of the averaged weights that took their place. Formats 1 and 2 have only the fingerprint.
+    fingerprint: int | None = None
+    checksum: int | None = None
+
+
+class Mark(NamedTuple):
+    """Identifies the training weights that the state belongs to, while the user can replace them."""
+
+    checksum: int
+    step: int  # the update steps taken when it was made
 
 
 def _summed_on_read(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
@@ -62,6 +71,7 @@ class ParameterState:
         self.first_step = 0  # the update steps that the optimizer had taken before it met this variable
         self.last_step: int | None = None  # the last update step that reached this state; None: every step does
         self.backup: WeightBackup | None = None
+        self.mark: Mark | None = None
 
         def create(specs: Sequence[SlotSpec], shard: Shard) -> dict[str, keras.Variable]:
             variables = {}
@@ -139,8 +149,17 @@ class ParameterState:
         for shard, slots in self.shards.items():
             slots[name].value.assign(whole[slice(*shard.span)] if shard.span and slot.per_row else whole)
 
+    def marked_checksum(self, steps: int) -> int | None:
+        """Returns the mark's checksum, unless an update step has come since."""
+        if self.mark is None or self.mark.step != steps:
+            return None
+        return self.mark.checksum
+
     def reset(self, first_step: int) -> None:
         """Becomes the state of a variable that the optimizer meets after `first_step` update steps."""
-        self.first_step, self.last_step, self.backup = first_step, None, None
+        self.first_step = first_step
+        self.last_step = None
+        self.backup = None
+        self.mark = None
         for name, slot in self.specs.items():
             self.write(name, slot.initial)

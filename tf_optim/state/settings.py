@@ -35,7 +35,8 @@ def set_learning_rate(state: OptimizerState, value: Any) -> None:
         )
     if not callable(rate):
         state.scalars["learning_rate"].assign(rates.as_float64(value if symbolic else rate))
-        state.rate = rate
+        if not state.in_fit:  # a callback's change is a part of the run, which `reset_state` forgets
+            state.rate = rate
     elif rate is not state.rate:
         state.refuse_if_traced("learning_rate")
         state.rate, state.rate_is_number = rate, False

@@ -27,6 +27,13 @@ def fingerprint(value: tf.Variable) -> int | None:
     return None if untrained else zlib.crc32(sample.tobytes())
 
 
+def checksum(value: tf.Variable) -> int:
+    """Returns a hash of all the weights, short enough for JSON. It reads them once and makes no copy."""
+    with tf.init_scope():
+        digest = tf.fingerprint(tf.reshape(value, [1, -1])).numpy().tobytes()
+    return int.from_bytes(digest[:6], "little")
+
+
 class Identity(NamedTuple):
     path: str
     shape: Shape

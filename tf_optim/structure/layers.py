@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,18 +15,26 @@ from ..scopes import detached
 from .variables import is_layer, key, storage, weights_of
 
 
+def held_by(layer: Any) -> list[Any]:
+    """Returns a layer's attributes and whatever its lists, tuples and dicts hold, each object once."""
+    seen: dict[int, Any] = {}
+    values = list(vars(layer).values())
+    for value in values:
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, Mapping):
+            values.extend(value.values())
+        elif isinstance(value, list | tuple):
+            values.extend(value)  # `+=` would let TensorFlow's wrapper make another list
+    return list(seen.values())
+
+
 def sublayers(layer: Any) -> list[Any]:
     """The layers that `layer` holds directly."""
     if isinstance(layer, keras.Model):
         return list(layer.layers)
-    found: dict[int, Any] = {}
-    values = list(vars(layer).values())
-    for value in values:
-        if isinstance(value, list | tuple | dict):
-            values += value.values() if isinstance(value, dict) else value
-        elif is_layer(value) and value is not layer and not isinstance(value, keras.Metric):
-            found[id(value)] = value
-    return list(found.values())
+    return [x for x in held_by(layer) if is_layer(x) and x is not layer and not isinstance(x, keras.Metric)]
 
 
 def all_layers(layer: Any) -> list[Any]:

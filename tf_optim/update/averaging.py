@@ -12,6 +12,7 @@ from .precision import add_unbiased
 
 AVERAGE = "average"
 # 0 until the average has been set from the weights. The step count cannot tell: a variable may join mid-trace.
+# Then it is 1, or, if SWA has restarted, the number of the first sample that the average holds.
 STARTED = "average_started"
 SLOTS = (Slot(AVERAGE, exact=True), scalar_slot(STARTED))
 HYPERPARAMETERS = (
@@ -70,6 +71,16 @@ def update(w: Tensor, slots: State, weight: Tensor, overwrite: Tensor | None, t:
     average = tf.where((weight < 1) & (slots[STARTED] > 0), average, w)
     w = w if overwrite is None else tf.where(overwrite > 0, average, w)
     return w, {AVERAGE: average, STARTED: tf.ones_like(weight)}
+
+
+def update_swa(w: Tensor, slots: State, weight: Tensor, t: Tensor) -> Result:
+    """`update` for SWA, whose `weight` is 1/n at the n-th sample and 0 between samples."""
+    sample = tf.round(tf.math.reciprocal_no_nan(weight))
+    goes_on = (slots[STARTED] > 0) & ((slots[STARTED] <= sample) | (weight <= 0))
+    first = tf.where(goes_on, slots[STARTED], sample)
+    weight = tf.where(goes_on, weight / (1.0 - (first - 1.0) * weight), weight)  # 1/(n - first + 1)
+    w, state = update(w, slots, weight, None, t)
+    return w, {**state, STARTED: first}
 
 
 def evaluate(w: Tensor, slots: State) -> Result:

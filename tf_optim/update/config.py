@@ -71,6 +71,7 @@ class StaticConfig:
     cautious: bool = False
     lookahead: bool = False
     average: bool = False
+    swa: bool = False  # the average, where it is on, is SWA's
     ema_overwrite: bool = False
     catch_up: bool = False
     independent_decay: bool = False  # the learning rate does not scale it
@@ -241,6 +242,7 @@ def make_config(
         cautious=h.cautious,
         lookahead=bool(h.lookahead_steps),
         average=average,
+        swa=h.swa_start is not None,
         ema_overwrite=bool(h.use_ema and h.ema_overwrite_frequency),
         independent_decay=h.weight_decay_mode == "independent",
         unlisted_rows="update" if only_listed_rows else h.unlisted_rows,

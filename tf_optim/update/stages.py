@@ -45,7 +45,10 @@ def update_parameter(
     if config.lookahead:
         w, new = lookahead.update(before, w, slots, c.lookahead_sync, c.lookahead_alpha, c.t)
         changed.update(new)
-    if config.average:
+    if config.average and config.swa:
+        w, new = averaging.update_swa(w, slots, c.average_weight, c.t)
+        changed.update(new)
+    elif config.average:
         if config.average_from_initial:
             slots = {**slots, **averaging.start(before, slots)}
         w, new = averaging.update(w, slots, c.average_weight, c.ema_overwrite if config.ema_overwrite else None, c.t)

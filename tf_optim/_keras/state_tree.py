@@ -8,26 +8,16 @@ on its way in.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 
-from .multi_optimizer import is_multi_optimizer
-from .optimizer import Optimizer
-from .registry import REGISTRY
-from .saving.loader import warn_of_other_state
-from .saving.variables import EXTRA_STATE
-
-
-def parts_of(optimizer: Any) -> Iterator[Any]:
-    """Yields an optimizer and those inside it."""
-    yield optimizer
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        yield from parts_of(optimizer.inner_optimizer)
-    elif is_multi_optimizer(optimizer):
-        for member in optimizer.optimizers:
-            yield from parts_of(member)
+from ..optimizer import Optimizer
+from ..registry import REGISTRY
+from ..saving.loader import warn_of_other_state
+from ..saving.variables import EXTRA_STATE
+from .optimizers import parts_of
 
 
 def _split(name: str) -> tuple[str, int]:

@@ -1,0 +1,67 @@
+"""Gradients of a loss's terms, beside the gradient that the training step takes with its own tape."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ..rule import Tensor
+
+
+def current_graph() -> tf.Graph | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def with_gradients(
+    value: Tensor, pairs: Sequence[tuple[Tensor, Any]], report: Callable[[Tensor], None] = lambda upstream: None
+) -> Tensor:
+    """Returns `value`, whose gradient is Σ factor·∇x for the pairs of x and factor.
+
+    A backward pass that reaches it calls `report` with the gradient so far.
+    """
+
+    @tf.custom_gradient
+    def combine(value: Tensor, *tensors: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+        def gradient(upstream: Tensor) -> list[Tensor | None]:
+            report(upstream)
+            return [None, *(tf.cast(upstream, x.dtype) * tf.cast(factor, x.dtype) for x, factor in pairs)]
+
+        return tf.identity(value), gradient
+
+    return combine(tf.stop_gradient(value), *(x for x, _ in pairs))
+
+
+class Recorder:
+    """Takes gradients from the traced graph. Eager operations leave none, so it records those on a tape."""
+
+    def __init__(self) -> None:
+        self.is_eager = tf.executing_eagerly()
+        self._tape = tf.GradientTape(persistent=True)
+        self._recording = contextlib.ExitStack()
+
+    def start(self) -> None:
+        self.stop()
+        if self.is_eager:
+            self._recording.enter_context(self._tape)
+
+    def stop(self) -> None:
+        self._recording.close()
+
+    def watch(self, tensor: Tensor) -> None:
+        if self.is_eager:
+            self._tape.watch(tensor)
+
+    def gradients(self, ys: Sequence[Tensor], xs: Sequence[Any], upstream: Any = None) -> list[Any]:
+        """Returns the gradient of Σ upstream·y for each x, or `None` where there is none."""
+        if self.is_eager:
+            return list(self._tape.gradient(list(ys), list(xs), upstream))
+        return list(tf.gradients(list(ys), list(xs), upstream))
+
+    def partial_derivatives(self, y: Tensor, xs: Sequence[Tensor]) -> list[Tensor | None]:
+        """As `gradients`, for tensors, of which each is taken to be independent of the others."""
+        if self.is_eager:
+            return self.gradients([y], xs)
+        return list(tf.gradients(y, list(xs), stop_gradients=list(xs)))

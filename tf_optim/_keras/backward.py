@@ -1,0 +1,102 @@
+"""Follows a step's backward passes, to tell an accumulation how the gradients that it gets are weighed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from ..rule import Tensor
+from ..runtime.weighting import LossTerms
+from ..structure.variables import is_variable, key, storage
+from .autodiff import Recorder, current_graph
+from .patching import Method
+from .terms import Term
+
+
+class WeighedTerm(NamedTuple):
+    term: Term
+    factor: Tensor  # with which its gradient enters that of the loss
+    count: Tensor  # of all replicas
+
+
+class _Pass(NamedTuple):
+    gradients: list[Any]
+    terms: LossTerms
+    graph: tf.Graph | None
+
+
+def _can_see(graph: tf.Graph | None) -> bool:
+    """Whether the caller can use tensors of `graph`, which it can inside a branch of that graph."""
+    own = current_graph()
+    while own is not graph and own is not None:
+        own = getattr(own, "outer_graph", None)
+    return own is graph
+
+
+class BackwardPasses:
+    """One replica's calls of `GradientTape.gradient` in one step. A GAN makes several, for several losses."""
+
+    def __init__(self, recorder: Recorder, accumulates: bool) -> None:
+        self._recorder = recorder
+        self._accumulates = accumulates
+        self._passes: list[_Pass] = []
+        self._reached: list[WeighedTerm] = []  # by the pass that is under way
+        self._graph: tf.Graph | None = None  # of that pass
+
+    def reporter(self, terms: Sequence[WeighedTerm]) -> Callable[[Tensor], None]:
+        """Returns the function for a backward pass to call when it reaches the loss that has these terms."""
+        graph = current_graph()
+
+        def report(upstream: Tensor) -> None:
+            if graph is self._graph:
+                scale = tf.reduce_mean(upstream)  # the loss scale, and whatever else the step multiplies by
+                # A backward pass meets the losses last to first, and the first must lead.
+                self._reached[:0] = [x._replace(factor=x.factor * tf.cast(scale, x.factor.dtype)) for x in terms]
+
+        return report
+
+    def gradient(
+        self, method: Method, tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Wraps `GradientTape.gradient`."""
+        self._reached = []
+        self._graph = current_graph()
+        gradients = method(tape, target, sources, *args, **kwargs)
+        if self._reached:
+            self._recorder.stop()
+            variables = [source for source in tf.nest.flatten(sources) if is_variable(source)]
+            self._passes.append(_Pass(tf.nest.flatten(gradients), self._by_family(variables), current_graph()))
+        return gradients
+
+    def _by_family(self, variables: Sequence[Any]) -> LossTerms:
+        """Terms of one family share an accumulator. Each further family takes a backward pass of its own."""
+        families: dict[Hashable, list[WeighedTerm]] = {}
+        for weighed in self._reached:
+            families.setdefault(weighed.term.family, []).append(weighed)
+        first, *others = families.values()
+        if not self._accumulates or not variables:
+            others = []
+        further = []
+        for terms in others:
+            values = [weighed.term.value for weighed in terms]
+            factors = [tf.cast(weighed.factor, weighed.term.value.dtype) for weighed in terms]
+            gradients = self._recorder.gradients(values, list(map(storage, variables)), factors)
+            further.append({key(v): g for v, g in zip(variables, gradients, strict=True) if g is not None})
+        return LossTerms([terms[0].count for terms in (first, *others)], further)
+
+    def accept(self, gradient: Any, instead_of: Any) -> None:
+        """Lets a gradient stand for one that a backward pass has given."""
+        for backward_pass in self._passes:
+            if any(g is instead_of for g in backward_pass.gradients):
+                backward_pass.gradients.append(gradient)
+
+    def terms_for(self, gradients: Sequence[Any]) -> LossTerms | None:
+        """Returns how the gradients that an optimizer has been given are weighed, if that is known."""
+        passes = [backward_pass for backward_pass in self._passes if _can_see(backward_pass.graph)]
+        for backward_pass in passes[::-1]:
+            if {id(g) for g in gradients if g is not None} <= set(map(id, backward_pass.gradients)):
+                return backward_pass.terms
+        # The step has changed them, as by clipping, so no part can be taken out of them again.
+        return LossTerms(passes[-1].terms.weights[:1], []) if passes else None

@@ -1,0 +1,136 @@
+"""Wraps Keras's methods, once, on import: `model.compile(Adam())` looks the method up before `Adam` is created."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from ..loss_scale import LossScaleOptimizer
+from ..multi_optimizer import MULTI_OPTIMIZER
+from ..optimizer import Optimizer
+from . import serving, steps, wrappers
+from .fitting import Fit
+from .optimizers import all_optimizers, compiled_optimizers
+from .patching import Method, defining_class, patched, wrap
+from .state_tree import renamed
+
+
+def _introduce(model: keras.Model) -> None:
+    for optimizer in compiled_optimizers(model):
+        optimizer._opt_state.groups.meet(model)
+
+
+def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    previous = getattr(model, "optimizer", None)
+    method(model, *args, **kwargs)
+    given = args[0] if args else kwargs.get("optimizer")
+    added = model.optimizer
+    if type(added) is keras.optimizers.LossScaleOptimizer and added is not given:
+        inner = added.inner_optimizer
+        if isinstance(previous, LossScaleOptimizer) and previous.inner_optimizer is inner:
+            model.optimizer = previous  # the run goes on, so its scale does too
+        elif isinstance(inner, Optimizer):
+            model.optimizer = LossScaleOptimizer(inner, name=added.name)
+    _introduce(model)
+
+
+def _fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    optimizers = all_optimizers(model)
+    if not optimizers:
+        return method(model, *args, **kwargs)
+    call = inspect.signature(method).bind(model, *args, **kwargs)
+    callbacks = call.arguments.get("callbacks")
+    fit = Fit(model, optimizers)
+    with fit.running():
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            fit.set_params(callbacks.params)
+            callbacks.callbacks.insert(0, fit)
+            fit.cleanup.callback(callbacks.callbacks.remove, fit)
+        else:
+            call.arguments["callbacks"] = [fit, *keras.tree.flatten(callbacks or [])]
+        return method(*call.args, **call.kwargs)
+
+
+def _train_on_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    serving.resume_outside_fit(model)
+    return _on_batch(method, model, *args, **kwargs)
+
+
+def _on_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    with steps.repeating_the_batch(model):
+        return method(model, *args, **kwargs)
+
+
+def _make_function(step_name: str) -> Method:
+    """Returns the wrapper for the method that turns `train_step` or `test_step` into a function."""
+
+    def make(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        if not steps.needs_corrections(model):
+            return method(model, *args, **kwargs)
+        _introduce(model)
+        step = steps.corrected(model, step_name)
+        with patched(model, step_name, lambda _, batch: step(batch)):
+            return method(model, *args, **kwargs)
+
+    return make
+
+
+def _build_from_a_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    """Keras takes the replicas' mean of a batch only to learn its shapes. Strings have none, nor uneven shares."""
+    strategy = model.distribute_strategy
+
+    def first_share(_: Method, reduce_op: Any, batch: Any, axis: Any) -> Any:
+        return keras.tree.map_structure(lambda x: strategy.experimental_local_results(x)[0], batch)
+
+    with contextlib.ExitStack() as stack:
+        if strategy.num_replicas_in_sync > 1 and steps.needs_corrections(model):
+            stack.enter_context(patched(strategy, "reduce", first_share))
+        method(model, *args, **kwargs)
+
+
+def _save(method: Method, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    # Keras empties the old file before it asks for the config, which fails for some schedules and functions.
+    if compiled_optimizers(model) and str(filepath).endswith(".keras") and kwargs.get("include_optimizer", True):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they come again in the real save
+            json.dumps(keras.saving.serialize_keras_object(model.optimizer))
+    return method(model, filepath, *args, **kwargs)
+
+
+def _set_state_tree(method: Method, model: keras.Model, state_tree: Mapping[str, Any]) -> None:
+    if compiled_optimizers(model) and "optimizer_variables" in state_tree:
+        state_tree = {**state_tree, "optimizer_variables": renamed(state_tree["optimizer_variables"], model.optimizer)}
+    method(model, state_tree)
+
+
+def _install() -> None:
+    def on_models(name: str, hook: Method) -> None:
+        wrap(defining_class(keras.Model, name), name, hook)
+
+    on_models("compile", _compile)
+    on_models("fit", _fit)
+    on_models("make_train_function", _make_function("train_step"))
+    on_models("make_test_function", _make_function("test_step"))
+    on_models("train_on_batch", _train_on_batch)
+    on_models("test_on_batch", _on_batch)
+    on_models("_maybe_symbolic_build", _build_from_a_batch)
+    on_models("save", _save)
+    on_models("set_state_tree", _set_state_tree)
+
+    loss_scale = keras.optimizers.LossScaleOptimizer
+    wrap(loss_scale, "build", wrappers.build)
+    wrap(loss_scale, "scale_loss", wrappers.scale_loss)
+    wrap(loss_scale, "set_weights", wrappers.set_weights)
+    wrap(loss_scale, "_lookup_dependency", wrappers.lookup_dependency)
+    for cls in filter(None, (loss_scale, MULTI_OPTIMIZER)):
+        wrap(cls, "save_own_variables", wrappers.save_own_variables)
+        wrap(cls, "load_own_variables", wrappers.load_own_variables)
+
+
+_install()
