@@ -51,7 +51,9 @@ def race(steps: Mapping[str, Step], rounds: int = 9, burst: int = 3) -> dict[str
     return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
-class _Clock(keras.callbacks.Callback):
+class Clock(keras.callbacks.Callback):
+    """Records when each batch of a `fit` ends."""
+
     def __init__(self) -> None:
         super().__init__()
         self.ends: list[float] = []
@@ -70,7 +72,7 @@ def race_fits(
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(rounds):
         for name, model in models.items():
-            clock = _Clock()
+            clock = Clock()
             model.fit(data(name), verbose=0, shuffle=False, callbacks=[clock])
             times[name] += (np.diff(clock.ends[1::period]) / period).tolist()
     return {name: 1000 * statistics.median(each) for name, each in times.items()}
