@@ -30,6 +30,11 @@ def small_shapes(count: int) -> Shapes:
     return [(64, 64), (64,)] * (count // 2)
 
 
+def different_shapes(count: int) -> Shapes:
+    """Kernels and biases, no two of one shape. 300 have 0.4 M weights."""
+    return [shape for i in range(count // 2) for shape in ((20 + i // 2, 16 + i % 60), (16 + i,))]
+
+
 WORKLOADS: dict[str, Callable[[], Shapes]] = {
     "transformer": lambda: transformer_shapes(512, 6, 8192),  # 23 M weights in 97 tensors
     "width 600": lambda: transformer_shapes(600, 5, 7001),  # 26 M in 81, none of them a power of two

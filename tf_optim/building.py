@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from .groups import Assignments
 from .runtime.checks import check_distinct, check_trainable
+from .runtime.packing import create_packs
 from .runtime.sharding import assign_shards
 from .saving import loader, saver, views
 from .saving.snapshot import Record
@@ -149,8 +150,10 @@ def _allocate(
     state: OptimizerState, parameters: Sequence[Parameter], records: Mapping[Parameter, Record], steps: int
 ) -> None:
     """Each is filled at once, and so takes over the memory of its restored state."""
+    places = create_packs(parameters)
+    first_step = steps if state.all_parameters else 0
     with keras.name_scope(state.name):
         for parameter in parameters:
-            parameter.allocate(first_step=steps if state.all_parameters else 0)
+            parameter.allocate(first_step, places.get(parameter))
             if parameter in records:
                 loader.write_record(parameter.state, records[parameter], steps)

@@ -17,8 +17,7 @@ from .state.optimizer_state import OptimizerState
 from .state.parameter import Parameter
 from .structure.layers import all_layers
 from .structure.variables import distinct, is_variable, key, path_of
-from .update import history, storage
-from .update.catch_up import CatchUp
+from .update import catch_up, history, storage
 
 _BOOKKEEPING = (LISTED, history.VISITS, history.CLOCK, history.PRODUCTS, history.SUMS)
 
@@ -28,7 +27,10 @@ def _full_precision_slots(parameter: Parameter) -> State:
     with tf.device(devices.HOST):  # the temporaries may not fit on an accelerator
         w, slots = storage.widened(parameter.config, tf.convert_to_tensor(parameter.value), stored)
         if parameter.config.catch_up:
-            slots = {**slots, **CatchUp(parameter.config, slots, all_rows=True).missed_steps(w)[1]}
+            past = history.History(parameter.info.shape[0], slots)
+            by_place = catch_up.missed_numbers(parameter.config, past.since_each_place())
+            missed = tf.gather(by_place, history.places(slots[history.VISITS]))
+            slots = {**slots, **catch_up.missed_steps(parameter.config, w, slots, missed)[1]}
     return {name: value for name, value in slots.items() if name not in _BOOKKEEPING}
 
 

@@ -13,6 +13,20 @@ class Mode(NamedTuple):
     cpu: bool = True  # a branch or an assert is cheap. Elsewhere it makes the host wait for the device
     float64: bool = True
     tf32: bool = False  # the device rounds the factors of a float32 matrix product
+    in_callers_xla: bool = False  # XLA compiles the whole step, with the kernel in it
+
+    @property
+    def dynamic(self) -> bool:
+        """Whether plain operations can run between programs, with sizes that depend on the data.
+
+        On a GPU, such a size would make the host wait.
+        """
+        return self.cpu and not self.in_callers_xla
+
+    @property
+    def inline(self) -> Mode:
+        """Plain operations in the caller's own graph, or eager ones. Nothing is traced or kept for a shape."""
+        return self._replace(runs_as="python")
 
     @property
     def uncompiled(self) -> Mode:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import tensorflow as tf
 
-from . import mode
+from . import mode, segments
 from .arguments import Number
 from .parameter_info import MatrixView, ParameterInfo, Shape
 
@@ -38,6 +38,7 @@ __all__ = [
     "keeps",
     "norm",
     "norm64",
+    "packable",
     "rms",
     "scalar_slot",
 ]
@@ -193,7 +194,9 @@ class Drift:
 
 _Class = TypeVar("_Class")
 _Update = TypeVar("_Update", bound=Callable[..., Result])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _elementwise: weakref.WeakSet[Callable[..., Result]] = weakref.WeakSet()
+_packable: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def elementwise(update: _Update) -> _Update:
@@ -210,6 +213,23 @@ def elementwise(update: _Update) -> _Update:
     """
     _elementwise.add(update)
     return update
+
+
+def packable(function: _Function) -> _Function:
+    """Declares that a rule's function treats each weight alone, apart from `norm`, `norm64` and `rms`.
+
+    Small variables are then updated together, as they are with `elementwise`. The function gets one
+    matrix with all their weights. Each setting, scalar slot and norm is a column that broadcasts
+    against it.
+
+    Args:
+        function: An `update`. If the rule has an `evaluate`, a `resume` or a `measure`, mark it too.
+
+    Returns:
+        The same function.
+    """
+    _packable.add(function)
+    return function
 
 
 def _with_aliases(**aliases: str) -> Callable[[_Class], _Class]:
@@ -269,7 +289,8 @@ class Rule:
         derive: `h -> dict`. Further scalars for `h`, computed in float64 for all variables at once.
         specialize: `(h, ParameterInfo) -> dict`. Further Python values for `h`; each distinct result is
             compiled on its own. `plan()` and `summary()` show one named `rule` as the variable's
-            algorithm, and a `MatrixView` named `matrix`.
+            algorithm, and a `MatrixView` named `matrix`. `elementwise=True` says that `update` is
+            `elementwise` for this variable.
         rowwise: Whether rows are independent, so that a sparse gradient can stay sparse and state can be
             split by rows. `None` assumes so only where the user sets `lazy`; `False` refuses `lazy`.
         zero_gradient_is_noop: `names of slots -> bool`. Whether a zero gradient changes nothing.
@@ -313,6 +334,17 @@ class Rule:
         """Whether `update` is marked with `elementwise`."""
         return any(self.update is each for each in _elementwise)
 
+    @property
+    def is_packable(self) -> bool:
+        """Whether `update` is marked with `packable`."""
+        return any(self.update is marked for marked in _packable)
+
+    @property
+    def others_are_packable(self) -> bool:
+        """Whether `evaluate`, `resume` and `measure` are each missing or marked with `packable`."""
+        others = [self.evaluate, self.resume, self.reduction and self.reduction.measure]
+        return all(any(function is marked for marked in _packable) for function in others if function)
+
 
 def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:
     """Returns the `slots` of a rule whose state is shaped like the variable and starts at zero.
@@ -343,16 +375,15 @@ def norm64(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
         x: A tensor of any floating type.
         axes: The axes to sum over, which stay in the result with size 1. `None` gives a scalar.
     """
-    keep = axes is not None
     if x.dtype != tf.float64 and mode.current().float64:
-        return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), axes, keep))
+        return tf.sqrt(segments.reduce_sum(tf.square(tf.cast(x, tf.float64)), axes))
     if x.dtype != tf.float64:  # only the two factors of the norm go to the host
         x = tf.cast(x, tf.float32)
-        unit = tf.clip_by_value(tf.reduce_max(tf.abs(x), axes, keep), 1e-30, 1e30)
-        return tf.cast(unit, tf.float64) * tf.cast(tf.sqrt(tf.reduce_sum(tf.square(x / unit), axes, keep)), tf.float64)
-    largest = tf.maximum(tf.reduce_max(tf.abs(x), axes, keep), 1.0)
+        unit = tf.clip_by_value(segments.reduce_max(tf.abs(x), axes), 1e-30, 1e30)
+        return tf.cast(unit, tf.float64) * tf.cast(tf.sqrt(segments.reduce_sum(tf.square(x / unit), axes)), tf.float64)
+    largest = tf.maximum(segments.reduce_max(tf.abs(x), axes), 1.0)
     unit = tf.minimum(largest, 1e300)  # its reciprocal stays a normal number
-    return unit * tf.sqrt(tf.reduce_sum(tf.square(x / unit), axes, keep))
+    return unit * tf.sqrt(segments.reduce_sum(tf.square(x / unit), axes))
 
 
 def fits_float32(norms: Tensor) -> Tensor:
@@ -384,4 +415,6 @@ def rms(x: Tensor) -> Tensor:
     Args:
         x: A tensor of any floating type, with a known shape.
     """
+    if segments.in_pack():
+        return tf.cast(norm64(x) / norm64(tf.ones_like(x)), x.dtype)
     return tf.cast(norm64(x) / max(x.shape.num_elements(), 1) ** 0.5, x.dtype)

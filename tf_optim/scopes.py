@@ -50,6 +50,11 @@ def uninterrupted(function: Callable[..., T], *arguments: Any) -> T:
     return detached(function, *arguments) if tf.executing_eagerly() else function(*arguments)
 
 
+def in_xla() -> bool:
+    """Whether the caller is being traced for a function that XLA compiles whole."""
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def _mirroring(strategy: Strategy) -> Strategy:
     if strategy is not None and not isinstance(strategy, _SUPPORTED):
         raise ValueError(

@@ -10,11 +10,12 @@ from ..arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE
 from ..optimizer import Optimizer
 from ..rates import Rate
 from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps, norm
+from ..rule import Result, Rule, Settings, State, Tensor, keeps, norm, packable
 from .adam import MOMENT_RANGES, direction, moments
 from .sgd import momentum
 
 
+@packable
 def lamb(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m, v = moments(g, s, h)
     u = direction(m, v, h) + h.weight_decay * w
@@ -25,6 +26,7 @@ def lamb(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return w - (h.lr * trust) * u, {"momentum": m, "velocity": v}
 
 
+@packable
 def lars(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     size, length = norm(w), norm(g)
     ratio = h.trust_coefficient * size / (length + h.weight_decay * size + h.epsilon)

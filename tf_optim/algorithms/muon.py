@@ -42,7 +42,7 @@ def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
     hidden = not (info.is_embedding or info.head) if h.use_muon is None else h.use_muon
     if hidden and not info.is_bias_or_norm and all(info.shape):
         return {"matrix": info.matrix(h.input_axes), "rule": "Muon"}
-    return {"matrix": None, "rule": "AdamW"}
+    return {"matrix": None, "rule": "AdamW", "elementwise": True}
 
 
 @register("newer")

@@ -11,7 +11,8 @@ from ..arguments import FLAG, NON_NEGATIVE, POSITIVE, Number, constant
 from ..optimizer import Optimizer
 from ..rates import Rate
 from ..registry import register
-from ..rule import GlobalReduction, Result, Rule, Settings, Slot, State, Tensor, elementwise, scalar_slot
+from ..rule import GlobalReduction, Result, Rule, Settings, Slot, State, Tensor, elementwise, packable, scalar_slot
+from ..segments import reduce_sum
 from .adam import MOMENT_RANGES, moments
 
 
@@ -49,11 +50,12 @@ def _origin(w: Tensor, s: State) -> Tensor:
     return tf.where(s["started"] > 0, s["origin"], w)
 
 
+@packable
 def _measure(w: Tensor, g: Tensor, s: State, h: Settings) -> list[Tensor]:
     return [
-        _rate(h) * tf.reduce_sum(g * (_origin(w, s) - w)),
-        _missed_decay(s, h) * tf.reduce_sum(tf.abs(s["gradient_sum"])),
-        tf.reduce_sum(tf.abs(_gradient_sum(g, s, h))),
+        _rate(h) * reduce_sum(g * (_origin(w, s) - w)),
+        _missed_decay(s, h) * reduce_sum(tf.abs(s["gradient_sum"])),
+        reduce_sum(tf.abs(_gradient_sum(g, s, h))),
     ]
 
 
@@ -68,6 +70,7 @@ def _combine(totals: Any, h: Settings) -> State:
     return {"d": tf.maximum(h.d, tf.math.divide_no_nan(h.d_coef * r, s_norm)), "r": r, "s_norm": s_norm}
 
 
+@packable
 @elementwise
 def prodigy(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m, v = moments(h.d * g, s, h)

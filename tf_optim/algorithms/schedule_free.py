@@ -15,7 +15,7 @@ from ..arguments import STEPS, Number
 from ..optimizer import Optimizer
 from ..rates import Rate
 from ..registry import register
-from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
+from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, packable, scalar_slot
 from ..update.precision import add_unbiased
 from .adam import MOMENT_RANGES
 
@@ -25,14 +25,17 @@ def _gap(s: State, h: Settings) -> Tensor:
     return h.beta_1.rest / h.beta_1.rate * s["lead"]
 
 
+@packable
 def serve(w: Tensor, s: State, h: Settings) -> Result:
     return w - (1 - s["serving"]) * _gap(s, h), {"serving": tf.ones_like(s["serving"])}
 
 
+@packable
 def train(w: Tensor, s: State, h: Settings) -> Result:
     return w + s["serving"] * _gap(s, h), {"serving": tf.zeros_like(s["serving"])}
 
 
+@packable
 def schedule_free_adamw(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     y, state = train(w, s, h)
     rate = h.lr * tf.minimum(h.t / tf.maximum(h.warmup_steps, 1.0), 1.0)

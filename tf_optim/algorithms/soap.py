@@ -97,7 +97,7 @@ def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
         matrix = info.matrix(h.input_axes)
         if min(matrix.sides) <= h.max_precondition_dim:
             return {"matrix": matrix, "refreshes": True, "rule": "Soap"}
-    return {"matrix": None, "refreshes": False, "rule": "AdamW"}
+    return {"matrix": None, "refreshes": False, "rule": "AdamW", "elementwise": True}
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:

@@ -15,7 +15,7 @@ from ..state.optimizer_state import OptimizerState
 from ..state.parameter import Parameter
 from ..state.parameter_state import ACCUMULATOR
 from ..update.stages import by_row
-from . import all_rows, sparse
+from . import all_rows, budget, sparse
 from .dataflow import never
 from .gradients import merge_repeated_rows
 from .launch import Job, launch, launch_all, once_if, read, write
@@ -45,7 +45,8 @@ def add(
     """Adds the gradients times `scale` to the accumulators, or, without listing any row, `into` other variables."""
     dense, rows = [], []
     for parameter, per_replica in gradients.items():
-        jobs = _jobs(state, replicas, parameter, None if into is None else [into[parameter]])
+        variables = None if into is None else [into[parameter]]
+        jobs = _jobs(state, replicas, parameter, variables, by_rows=isinstance(per_replica[0], Rows))
         for job, g in zip(jobs, per_replica, strict=True):
             if isinstance(g, Rows):
                 rows.append(replace(job, tensors=[scale, *g, *job.tensors]))
@@ -68,7 +69,7 @@ def update_and_clear(
     It cannot return them instead, since a lazy table's come in one of two forms, which only the running step picks.
     """
     capacities = {
-        parameter: [_capacity(parameter, g, state.accumulation_steps) for g in per_replica]
+        parameter: _capacities(state, replicas, parameter, per_replica)
         for parameter, per_replica in last.items()
         if isinstance(per_replica[0], Rows) and parameter.needs_listed_rows
     }
@@ -95,7 +96,7 @@ def update_and_clear(
         update(_totals(replicas, [*last, *possibly_unused], lazy), mean, None, possibly_unused)
 
     all_rows.catch_up(state, replicas, [x for x in (*last, *possibly_unused) if x not in capacities], due)
-    if capacities:
+    if not all(state.mode(parameter.value.device).dynamic for parameter in capacities):
         fit = replicas.everywhere([_rows_fit(replicas, i, capacities, last) for i in range(len(replicas.local))])
         overflows = due & ~fit
         all_rows.catch_up_if(overflows, state, replicas, capacities)
@@ -115,6 +116,15 @@ def _totals(replicas: Replicas, parameters: Collection[Parameter], lazy: Collect
         else sums[each, ACCUMULATOR]
         for each in parameters
     }
+
+
+def _capacities(
+    state: OptimizerState, replicas: Replicas, parameter: Parameter, last: Sequence[sparse.Gradient]
+) -> list[int | Tensor]:
+    """Returns how many of its listed rows each replica can hand to the update step. Without XLA, that is all."""
+    if state.mode(parameter.value.device).dynamic:
+        return copies(replicas, parameter.state.accumulators[LISTED].count)
+    return [_capacity(parameter, g, state.accumulation_steps) for g in last]
 
 
 def _capacity(parameter: Parameter, last: sparse.Gradient, micro_batches: int) -> int | Tensor:
@@ -142,7 +152,8 @@ def _drain_rows(
     state: OptimizerState, replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor]
 ) -> list[tf.IndexedSlices]:
     """Each replica's listed rows, which are then cleared."""
-    drained, jobs = [], _jobs(state, replicas, parameter)
+    drained = []
+    jobs = _jobs(state, replicas, parameter, by_rows=True)
     for job, capacity in zip(jobs, capacities, strict=True):
         with tf.device(job.device):
             places = tf.cast(tf.range(capacity), tf.int64)
@@ -166,7 +177,11 @@ def copies(replicas: Replicas, variable: tf.Variable) -> list[Tensor]:
 
 
 def _jobs(
-    state: OptimizerState, replicas: Replicas, parameter: Parameter, variables: Sequence[tf.Variable] | None = None
+    state: OptimizerState,
+    replicas: Replicas,
+    parameter: Parameter,
+    variables: Sequence[tf.Variable] | None = None,
+    by_rows: bool = False,
 ) -> list[Job]:
     """For each replica, a job on the handles of `variables`: by default its sum, and `_Listed` if it has one."""
     config, jobs = parameter.config, []
@@ -176,7 +191,12 @@ def _jobs(
             *parameter.state.unsaved_variables,
         ]
     for own in zip(*map(replicas.copies, variables), strict=True):
-        mode, handles = state.mode(own[0].device), [each.handle for each in own]
+        mode = state.mode(own[0].device)
+        if mode.dynamic and (by_rows or config.size < budget.SMALL):
+            mode = mode.inline
+        elif not by_rows:
+            mode = budget.within_budget(mode, (_add, config.compute_dtype), config.shape)
+        handles = [variable.handle for variable in own]
         jobs.append(Job((config.shape, config.compute_dtype, mode), handles, own[0].device, config.size, mode))
     return jobs
 
@@ -204,18 +224,19 @@ def _add(static: Static, scale: Tensor, g: Tensor, total: Tensor, *handles: Tens
 
 def _add_rows(static: Static, scale: Tensor, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor) -> None:
     shape, dtype, mode = static
-    table = read(total, dtype, shape)
-    write(total, sparse.put(table, ids, sparse.take(table, ids) + values * tf.cast(scale, dtype), mode))
+    sums = sparse.read_rows(total, dtype, shape, ids, mode) + values * tf.cast(scale, dtype)
+    sparse.write_rows(total, shape, ids, sums, mode)
     if not handles:
         return
     listed, ids = _Listed(*handles), tf.cast(ids, tf.int64)
-    mask, length = read(listed.mask, tf.float32, shape[:1]), read(listed.length, tf.int64, ())
-    new = (ids >= 0) & (sparse.take(mask, ids) <= 0)
+    length = read(listed.length, tf.int64, ())
+    new = (ids >= 0) & (sparse.read_rows(listed.mask, tf.float32, shape[:1], ids, mode) <= 0)
     ends = length + tf.cumsum(tf.cast(new, tf.int64))
     places = tf.where(new, ends - 1, tf.cast(sparse.NO_ROW, tf.int64))
-    write(listed.ids, sparse.put(read(listed.ids, tf.int64, shape[:1]), places, ids, mode))
-    write(listed.length, ends[-1])
-    write(listed.mask, sparse.put(mask, ids, tf.cast(ends + places >= -1, tf.float32), mode))  # 1, after the reads
+    sparse.write_rows(listed.ids, shape[:1], places, ids, mode)
+    write(listed.length, tf.concat([[length], ends], 0)[-1])
+    ones = tf.cast(ends + places >= -1, tf.float32)  # which depend on the reads
+    sparse.write_rows(listed.mask, shape[:1], ids, ones, mode)
 
 
 def _clear(static: Static, total: Tensor, *handles: Tensor) -> None:
@@ -227,18 +248,19 @@ def _clear(static: Static, total: Tensor, *handles: Tensor) -> None:
 
 
 def _take_rows(static: Static, places: Tensor, total: Tensor, *handles: Tensor) -> Rows:
-    (shape, dtype, _), listed = static, _Listed(*handles)
-    ids = tf.gather(read(listed.ids, tf.int64, shape[:1]), places)
+    shape, dtype, mode = static
+    listed = _Listed(*handles)
+    ids = sparse.read_rows(listed.ids, tf.int64, shape[:1], places, mode)
     ids = tf.where(places < read(listed.length, tf.int64, ()), ids, tf.cast(sparse.NO_ROW, tf.int64))
-    values = sparse.take(read(total, dtype, shape), ids)
+    values = sparse.read_rows(total, dtype, shape, ids, mode)
     return Rows(ids, tf.where(by_row(ids >= 0, values), values, 0.0))
 
 
 def _clear_rows(static: Static, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor) -> None:
-    (shape, dtype, mode), listed = static, _Listed(*handles)
+    shape, _, mode = static
+    listed = _Listed(*handles)
     # `minimum(abs(x), 0)` is zero but depends on the rows, which tells XLA to read them before it clears them.
     zeros = tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.minimum(tf.abs(values), 0.0))
-    write(total, sparse.put(read(total, dtype, shape), ids, zeros, mode))
-    mask = read(listed.mask, tf.float32, shape[:1])
-    write(listed.mask, sparse.put(mask, ids, tf.zeros_like(ids, tf.float32), mode))
+    sparse.write_rows(total, shape, ids, zeros, mode)
+    sparse.write_rows(listed.mask, shape[:1], ids, tf.zeros_like(ids, tf.float32), mode)
     write(listed.length, tf.zeros((), tf.int64))

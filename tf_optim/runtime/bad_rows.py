@@ -17,6 +17,7 @@ from .replicas import Replicas, all_replicas
 def record(state: OptimizerState, replicas: Replicas, gradients: Mapping[Parameter, Sequence[sparse.Summand]]) -> None:
     """Each replica notes, in its own copy of the variable, the number of a table that had such a row."""
     tables = [each for each, copies in gradients.items() if isinstance(copies[0], tf.IndexedSlices)]
+    tables = [table for table in tables if not state.mode(table.value.device).dynamic]  # the others have an assert
     if not tables or tf.executing_eagerly():
         return
     numbers = [state.table_numbers.setdefault(each.info.path, len(state.table_numbers) + 1) for each in tables]

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from .. import devices
 from ..rule import Shape, Tensor
+from ..scopes import in_xla
 from ..state.optimizer_state import OptimizerState
 from ..structure.variables import path_of, shape_of, storage
 from ..update.precision import FLOATS, compute_dtype
 from . import sparse
-from .launch import in_xla
 
 
 def check_trainable(value: tf.Variable, name: str) -> None:

@@ -1,199 +1,293 @@
-"""Gives each variable's kernel its inputs, and launches it on every replica or shard."""
+"""Decides how each variable's kernel runs: in a pack, with other tables, or alone, on every replica or shard."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from ..rule import Settings, Tensor
-from ..state.optimizer_state import OptimizerState, by_algorithm
+from ..rule import Tensor
+from ..scopes import detached
+from ..state.optimizer_state import OptimizerState
+from ..state.packs import Pack
 from ..state.parameter import Parameter
-from ..update import clipping, coefficients
-from ..update.algorithm import Algorithm
-from ..update.coefficients import Coefficients, Features
 from ..update.config import ANY_SHAPE, IN_CHUNKS_FROM, StaticConfig
-from . import kernels, tiles
-from .kernels import KernelInputs, KernelOutputs, KernelSpec
-from .launch import Body, Job, in_xla, launch, write
+from . import budget, kernels, sparse, tiles
+from .launch import Body, Job, launch, read, write
+from .packing import can_be_packed
+from .packs import Members
 from .replicas import Replicas
 from .sparse import Gradient, Masked, Rows
+from .spec import KernelInputs, KernelOutputs, KernelSpec
+from .step_numbers import StepNumbers
+from .tables import RowUpdate, Table
+from .views import WEIGHTS
 from .workers import launch_everywhere
 
 CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
 
+# These run between steps, too seldom to repay a program.
+_RARE = (kernels.evaluate, kernels.resume, kernels.catch_up_all_rows)
+
+Sums: TypeAlias = dict[Parameter, list[Tensor | None]]  # `KernelOutputs.sums` of each shard
+
+
+class Task(NamedTuple):
+    """One variable's part in a run of a kernel."""
+
+    parameter: Parameter
+    spec: KernelSpec
+    gradients: Sequence[Gradient] | None  # on each local replica
+
+
+def _dense(task: Task) -> Task:
+    """Scatters a sparse gradient into a dense one, with the mask of its rows if that matters."""
+    parameter, spec, gradients = task
+    if gradients is None or spec.gradient == "dense":
+        return task
+    scattered = []
+    for g in gradients:
+        with tf.device(g.values.device):
+            whole = sparse.masked(g, parameter.info.shape, spec.mode) if isinstance(g, Rows) else g
+        scattered.append(whole if spec.masks_rows else whole.values)
+    if spec.masks_rows:
+        return Task(parameter, spec._replace(gradient="masked"), scattered)
+    return Task(parameter, spec._replace(gradient="dense", lazy=False), scattered)
+
 
 def _tuned(spec: KernelSpec, may_tile: bool) -> KernelSpec:
-    """The fastest form of an update under XLA."""
+    """The fastest form of an update."""
     config = spec.config
-    if spec.mode.runs_as != "xla" or spec.sharded:
+    if spec.mode.runs_as == "python" or spec.sharded:
         return spec
-    loops = spec.mode.cpu and not spec.monitored  # the monitor needs all the old weights beside the new ones
-    if spec.gradient == "dense" and config.for_any_shape:
-        return spec._replace(
-            config=config.for_any_shape, tile=tiles.tile_size(config.size) if loops and may_tile else None
-        )
-    # Inside the caller's XLA function the number of rows may have only a bound, and a chunk needs a size.
-    listed = spec.by_rows and spec.lazy and not in_xla()
+    loops = spec.orders_writes and not spec.monitored  # the monitor needs all the old weights beside the new ones
+    treats_rows_alike = spec.gradient == "dense" or (spec.gradient == "empty" and not spec.masks_rows)
+    if treats_rows_alike and config.for_any_shape:
+        tile = tiles.tile_size(config.size) if loops and may_tile else None
+        return spec._replace(config=config.for_any_shape, tile=tile)
     large = config.quantized and config.size >= IN_CHUNKS_FROM
-    large = large and (spec.by_rows if spec.gradient == "rows" else config.rowwise)
-    if not (loops and (listed or large) and spec.may_use_chunks):  # the last may compile a probe
+    large = large and (spec.by_rows and not spec.lazy if spec.gradient == "rows" else config.rowwise)
+    if not (loops and large and spec.may_use_chunks):  # the last may compile a probe
         return spec
-    if listed:
-        return spec._replace(listed_in_chunks=all(slot.per_row for slot in config.slots))
     return spec._replace(chunk_rows=max(1, CHUNK_WEIGHTS * config.shape[0] // config.size))
 
 
+def _affordable(body: Body, spec: KernelSpec) -> KernelSpec:
+    """Takes XLA from a kernel for one variable that is not worth a program."""
+    mode = spec.mode
+    if body is kernels.refresh:
+        mode = mode.uncompiled if mode.dynamic else mode
+    elif spec.gradient == "rows":
+        # On a CPU, the number of rows differs from step to step. Elsewhere, only XLA writes rows in place.
+        mode = mode.inline if mode.dynamic else mode
+    elif body in _RARE and mode.dynamic:
+        # A table's pass has many operations and few weights to spare, so one call is not worth a trace either.
+        mode = mode.inline if spec.config.catch_up and tf.executing_eagerly() else mode.uncompiled
+    elif spec.config.quantized:  # its hundreds of operations are too slow one by one, at any size
+        mode = budget.within_budget(mode, (body, spec.config.family), spec)
+    else:
+        mode = budget.for_tensor(mode, spec.config.size, (body, spec.config.family), spec)
+    return spec._replace(mode=mode)
+
+
 class Dispatcher:
-    """Runs kernels on `parameters`, with the coefficients of one update step."""
+    """Runs kernels with the coefficients of one update step."""
 
-    def __init__(self, state: OptimizerState, replicas: Replicas, parameters: Sequence[Parameter]) -> None:
-        self.state, self.replicas, self.parameters = state, replicas, parameters
-        self.members = by_algorithm(parameters)
-        self._matrices: dict[Algorithm, Tensor] = {}  # a row of coefficients for each of the algorithm's members
-        self._shared: dict[Algorithm, tuple[str, ...]] = dict.fromkeys(self.members, ())
-        self._rows: dict[tuple[Algorithm, str, tf.DType], dict[Parameter, Tensor]] = {}  # on each device
+    def __init__(self, state: OptimizerState, replicas: Replicas, numbers: StepNumbers) -> None:
+        self.state = state
+        self.replicas = replicas
+        self.numbers = numbers
 
-    def compute_coefficients(
-        self,
-        rates: Tensor | None = None,
-        unscale: Tensor | None = None,
-        norms: Tensor | None = None,
-        steps: Tensor | None = None,
-    ) -> None:
-        """Kernels that take no gradient need none of the arguments.
-
-        Args:
-            rates: the learning rates that a parameter's `rate_index` picks from.
-            unscale: a factor for all gradients.
-            norms: of each parameter's gradient.
-            steps: the update steps taken before this one, if not the optimizer's present count.
-        """
-        state, features = self.state, Features.of(self.state.settings)
-        if steps is None:
-            steps = self.replicas.read(state.scalars["iteration"].value)
-            steps = steps // state.accumulation_steps if state.accumulation_steps > 1 else steps
-        rates = tf.zeros([1 + len(state.group_rates)], tf.float64) if rates is None else rates
-        unscale = tf.ones([], tf.float64) if unscale is None else unscale
-        # The global norm is over the variables of all algorithms, so it is taken before they part.
-        if norms is None or not (features.clipnorm or features.global_clipnorm):
-            norms = tf.zeros([], tf.float64)
-        elif features.global_clipnorm:
-            norms = clipping.global_norm(norms)
-        for algorithm, members in self.members.items():
-            table = self.replicas.copies(state.tables[algorithm])[0]
-            hyperparameters = tf.raw_ops.ReadVariableOp(resource=table.handle, dtype=tf.float64)
-            hyperparameters = tf.gather(hyperparameters, [parameter.row for parameter in members])
-            hyperparameters.set_shape((len(members), table.shape[1]))
-            if state.scheduled_settings:
-                hyperparameters = self._with_scheduled_values(algorithm, hyperparameters)
-            own_norms = norms
-            if norms.shape.rank and len(self.members) > 1:
-                places = [i for i, each in enumerate(self.parameters) if each.config.algorithm == algorithm]
-                own_norms = tf.gather(norms, places)
-            with tf.device(table.device):  # these few operations cost less than a launch of XLA
-                tensors = [hyperparameters, rates, steps, unscale, own_norms]
-                mode = state.mode(table.device).uncompiled
-                self._matrices[algorithm] = launch(coefficients.compute, (algorithm, features), tensors, mode)
-
-    def _with_scheduled_values(self, algorithm: Algorithm, hyperparameters: Tensor) -> Tensor:
-        """Fills the cells of the settings that follow a schedule. Each schedule is evaluated once."""
-        scheduled, names = self.state.scheduled_settings, coefficients.column_names(algorithm)
-        places = {id(each): place for place, each in enumerate(scheduled)}
-        cells = [[places.get(id(p.options.settings.get(name)), -1) for name in names] for p in self.members[algorithm]]
-        calls = self.replicas.read(self.state.scalars["iteration"].value)
-        values, index = tf.stack([each(calls) for each in scheduled]), tf.constant(cells)
-        return tf.where(index >= 0, tf.gather(values, tf.maximum(index, 0)), hyperparameters)
-
-    def _row(self, parameter: Parameter, device: str, dtype: tf.DType = tf.float64) -> Tensor:
-        """The parameter's coefficients. They reach each device as one matrix.
-
-        Each job takes its row as an argument of its own. The loops for like tensors are then equal, and XLA compiles
-        them once for each launch; rows sliced inside a kernel would make them all differ.
-        """
-        algorithm = parameter.config.algorithm
-        if (key := (algorithm, device, dtype)) not in self._rows:
-            matrix = tf.cast(self._matrices[algorithm], dtype)
-            with tf.device(device):
-                self._rows[key] = dict(zip(self.members[algorithm], tf.unstack(matrix), strict=True))
-        return self._rows[key][parameter]
-
-    def share(self, algorithm: Algorithm, scalars: Mapping[str, Tensor]) -> None:
-        """Lets all of the algorithm's kernels read `scalars` from here on."""
-        columns = tf.tile(tf.stack(list(scalars.values()))[None], [len(self.members[algorithm]), 1])
-        self._shared[algorithm] += tuple(scalars)
-        self._matrices[algorithm] = tf.concat([self._matrices[algorithm], columns], 1)
-        self._rows.clear()
-
-    def settings(self, parameter: Parameter) -> Settings:
-        """The numbers that the parameter's rule sees, in float64."""
-        algorithm = parameter.config.algorithm
-        row = self._matrices[algorithm][self.members[algorithm].index(parameter)]
-        return coefficients.split(algorithm, row, self._shared[algorithm])[1]
-
-    def coefficients(self, parameters: Sequence[Parameter]) -> Coefficients:
-        """Each as a vector over `parameters`."""
-        places = {each: i for i, each in enumerate(each for members in self.members.values() for each in members)}
-        common = tf.concat([self._matrices[each][:, : len(Coefficients._fields)] for each in self.members], 0)
-        return Coefficients(*tf.unstack(tf.gather(common, [places[each] for each in parameters]), axis=1))
-
-    def spec(self, parameter: Parameter, gradient: Gradient | None, monitored: bool = False) -> KernelSpec:
-        config, shared = parameter.config, self._shared[parameter.config.algorithm]
-        mode = self.state.mode(self.replicas.copies(parameter.value)[0].device)
-        spec = KernelSpec(config, mode, shared=shared, sharded=parameter.sharded, monitored=monitored)
-        if isinstance(gradient, Masked):
-            return spec._replace(gradient="masked", lazy=parameter.lazy)
-        if isinstance(gradient, Rows):
-            return spec._replace(gradient="rows", lazy=parameter.lazy)
-        return spec if gradient is None else spec._replace(gradient="dense")
-
-    def jobs(
+    def task(
         self,
         parameter: Parameter,
         gradients: Sequence[Gradient] | None = None,
         config: StaticConfig | None = None,
         monitored: bool = False,
-        largest_tiled: int | None = None,
-    ) -> list[Job]:
-        """One job for each replica, or for each shard.
+    ) -> Task:
+        """`config` is the parameter's own, with some stages left out."""
+        spec = KernelSpec(
+            config or parameter.config,
+            self.state.mode(self.replicas.copies(parameter.value)[0].device),
+            shared=self.numbers.shared[parameter.config.algorithm],
+            sharded=parameter.sharded,
+            monitored=monitored,
+        )
+        if gradients is None:
+            return Task(parameter, spec, None)
+        if isinstance(gradients[0], Masked):
+            spec = spec._replace(gradient="masked", lazy=parameter.lazy)
+        elif isinstance(gradients[0], Rows):
+            spec = spec._replace(gradient="rows", lazy=parameter.lazy)
+        else:
+            spec = spec._replace(gradient="dense")
+        return Task(parameter, spec, gradients)
+
+    def run(self, body: Body, tasks: Iterable[Task], copies: int | None = None) -> Sums:
+        """Runs a kernel for each task. Every rule is traced before anything is written.
 
         Args:
-            config: the parameter's own, with some stages left out.
-            largest_tiled: see `tiles.largest_tiled`. Only for `kernels.update`; it allows shared traces and chunks too.
+            copies: how many of the local replicas run it, where each has all the state. None: all.
         """
-        spec = self.spec(parameter, gradients[0] if gradients else None, monitored)
-        spec = spec if config is None else spec._replace(config=config)
+        packs, tables, alone = self._sorted(body, tasks)
+        sums: Sums = {}
+
+        # The listed rows are computed from the old values, before a pass over all rows replaces those.
+        row_updates = []
+        for (spec, _), members in tables.items():
+            updates = self._row_updates(spec, members)
+            sums.update({task.parameter: [x] for task, x in zip(members, updates[0][1].sums, strict=True)})
+            row_updates += updates
+
+        packed_weights = sum(task.parameter.config.size for members in packs.values() for task in members)
+        groups = [self._pack_jobs(body, spec, members, packed_weights, copies) for (spec, _), members in packs.items()]
+        passes = [task.parameter.config.size for task in alone if task.spec.gradient in ("dense", "empty")]
+        largest_tiled = tiles.largest_tiled(packed_weights + sum(passes))
+        own_jobs = [self.jobs(body, task, largest_tiled)[:copies] for task in alone]
+        jobs = [job for group in (*(jobs for _, jobs in groups), *own_jobs) for job in group]
+        results = iter(launch_everywhere(body, jobs, self.replicas))
+
+        for packed, pack_jobs in groups:
+            sums.update(self._finish_pack(packed, [next(results) for _ in pack_jobs]))
+        for task, shard_jobs in zip(alone, own_jobs, strict=True):
+            shards = [next(results) for _ in shard_jobs][: len(task.parameter.shards)]
+            sums[task.parameter] = [shard.sums for shard in shards]
+            if shards[0].weights:
+                self._broadcast(task.parameter, [shard.weights for shard in shards])
+        for device, update in row_updates:
+            with tf.device(device):
+                update.write()
+        return sums
+
+    def _sorted(
+        self, body: Body, tasks: Iterable[Task]
+    ) -> tuple[dict[tuple[KernelSpec, Pack], list[Task]], dict[tuple[KernelSpec, str], list[Task]], list[Task]]:
+        """Returns the tasks that share a pack's launch, those that share an update of rows, and the others."""
+        packs: dict[tuple[KernelSpec, Pack], list[Task]] = defaultdict(list)
+        tables: dict[tuple[KernelSpec, str], list[Task]] = defaultdict(list)
+        alone = []
+        for task in tasks:
+            parameter, spec, _ = task
+            if parameter.state.place and not can_be_packed(parameter.config):  # a setting has changed
+                detached(parameter.state.leave_pack)
+            if parameter.state.place:
+                task = _dense(task)
+                assert spec.config.packed
+                packs[task.spec._replace(config=spec.config.packed), parameter.state.place.pack].append(task)
+            elif body is kernels.update and spec.is_batched:
+                tables[spec._replace(config=spec.config.for_any_rows), parameter.value.device].append(task)
+                if not spec.lazy:
+                    alone.append(Task(parameter, spec._replace(gradient="empty"), None))
+            else:
+                alone.append(task)
+        return packs, tables, alone
+
+    def _row_updates(self, spec: KernelSpec, tasks: Sequence[Task]) -> list[tuple[str, RowUpdate]]:
+        """Returns each replica's device and update."""
+        parameters = [task.parameter for task in tasks]
+        updates = []
+        for replica, copy in enumerate(self.replicas.copies(parameters[0].value)):
+            tables = []
+            for parameter, own, gradients in tasks:
+                assert gradients
+                gradient = gradients[replica]
+                assert isinstance(gradient, Rows)
+                slots = parameter.state.shards[parameter.shards[0]]
+                variables = {WEIGHTS: parameter.value, **{name: slot.value for name, slot in slots.items()}}
+                handles = {name: self.replicas.copies(x)[replica].handle for name, x in variables.items()}
+                tables.append(Table(own.config, handles, gradient))
+            with tf.device(copy.device):
+                matrix = self.numbers.rows(spec, [self.numbers.index(parameter) for parameter in parameters])
+                updates.append((copy.device, RowUpdate(spec, tables, matrix)))
+        return updates
+
+    def _pack_jobs(
+        self, body: Body, spec: KernelSpec, tasks: Sequence[Task], packed_weights: int, copies: int | None
+    ) -> tuple[Members, list[Job]]:
+        gradients = {task.parameter: task.gradients for task in tasks}
+        members = Members(gradients)
+        if body in _RARE and spec.mode.dynamic:
+            mode = spec.mode.uncompiled
+        else:
+            mode = members.mode(spec.mode, packed_weights, (body, spec))
+        # Leaving blocks out costs XLA nothing, and then one program serves every step.
+        spec = spec._replace(mode=mode, packed="all" if members.fill_the_pack and mode.runs_as != "xla" else "some")
+        indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])
+
+        jobs = []
+        weights = [self.replicas.copies(parameter.value) for parameter in members.parameters]
+        for replica, first in enumerate(weights[0][:copies]):
+            with tf.device(first.device):
+                values = [read(x[replica].handle, x[replica].dtype, x[replica].shape) for x in weights]
+                given = [gradients[parameter] for parameter in members.parameters]
+                inputs = KernelInputs(
+                    coefficients=self.numbers.rows(spec, indices[:, None]),
+                    weights=members.joined(values),
+                    slots={name: self.replicas.copies(x)[replica].handle for name, x in members.pack.buffers.items()},
+                    gradient=members.joined_gradient([g[replica] for g in given if g]) if spec.gradient else None,
+                    segments=members.segments(),
+                ).flatten()
+            size = sum(place.size for place in members.places)
+            jobs.append(Job(spec, inputs, first.device, size, mode, any_length=range(len(inputs))))
+        return members, jobs
+
+    def _finish_pack(self, members: Members, outputs: Sequence[KernelOutputs]) -> Sums:
+        """Writes each replica's new weights."""
+        for replica, output in enumerate(outputs):
+            if not output.weights:
+                continue
+            weights = [self.replicas.copies(parameter.value)[replica] for parameter in members.parameters]
+            with tf.device(weights[0].device):
+                for variable, value in zip(weights, members.split(output.weights[0]), strict=True):
+                    write(variable.handle, value)
+        if outputs[0].sums is None:
+            return {}
+        sums = tf.unstack(members.picked(outputs[0].sums), len(members.places))
+        return {parameter: [x] for parameter, x in zip(members.parameters, sums, strict=True)}
+
+    def jobs(self, body: Body, task: Task, largest_tiled: int = 0) -> list[Job]:
+        """Returns a job for each replica, or for each shard, of a variable with its own slots.
+
+        Args:
+            largest_tiled: see `tiles.largest_tiled`.
+        """
+        if task.spec.mode.dynamic and not (body is kernels.update and task.spec.by_rows):
+            task = _dense(task) if task.gradients else task  # the kernel is then the same for any number of ids
+        parameter, spec, gradients = task
         size = parameter.config.size
-        spec = spec if largest_tiled is None else _tuned(spec, size <= largest_tiled)
-        weights, local, jobs = self.replicas.copies(parameter.value), self.replicas.local, []
+        spec = _affordable(body, spec)
+        if body is kernels.update:
+            spec = _tuned(spec, size <= largest_tiled)
+
+        weights = self.replicas.copies(parameter.value)
+        local = self.replicas.local
         if spec.sharded and len(local) == 1 and not self.replicas.spans_workers:
             raise RuntimeError("shard_state=True cannot run inside a step that XLA compiles per replica.")
-        dtype = tf.float64 if spec.mode.float64 or spec.config.catch_up else tf.float32
+        jobs = []
         for shard in parameter.shards:
             static = spec._replace(span=shard.span) if shard.span else spec
             if shard in parameter.state.shards:
                 copies = {name: self.replicas.copies(x.value) for name, x in parameter.state.shards[shard].items()}
                 owners = range(len(weights)) if shard.owner is None else [local.index(shard.owner)]
             else:  # another worker's job is only traced, for which any handles will do
-                copies, owners = {slot.name: weights for slot in parameter.config.slots}, [0]
+                copies = {slot.name: weights for slot in parameter.config.slots}
+                owners = [0]
             for replica in owners:
-                handles = {name: each[0 if spec.sharded else replica].handle for name, each in copies.items()}
-                gradient, device = gradients[replica] if gradients else None, weights[replica].device
-                inputs = KernelInputs(self._row(parameter, device, dtype), weights[replica].handle, handles, gradient)
-                any_shape = spec.config.shape is ANY_SHAPE
+                device = weights[replica].device
+                inputs = KernelInputs(
+                    coefficients=self.numbers.row(spec, parameter, device),
+                    weights=weights[replica].handle,
+                    slots={name: x[0 if spec.sharded else replica].handle for name, x in copies.items()},
+                    gradient=gradients[replica] if gradients else None,
+                )
+                any_shape = spec.config.shape is ANY_SHAPE and spec.gradient == "dense"
                 jobs.append(Job(static, inputs.flatten(), device, size, spec.mode, shard.owner, any_shape))
         return jobs
 
-    def run(self, body: Body, jobs: Mapping[Parameter, Sequence[Job]]) -> dict[Parameter, list[KernelOutputs]]:
-        """Runs the jobs, and sends the shards' new weights to all replicas. Returns the outputs of each shard."""
-        results = iter(launch_everywhere(body, [job for each in jobs.values() for job in each], self.replicas))
-        outputs = {p: [next(results) for _ in each][: len(p.shards)] for p, each in jobs.items()}
-        for parameter, shards in outputs.items():
-            if shards[0].weights:
-                self._broadcast(parameter, [shard.weights for shard in shards])
-        return outputs
-
     def _broadcast(self, parameter: Parameter, shards: Sequence[Sequence[Tensor]]) -> None:
+        """Sends the shards' new weights to all replicas."""
         for copy in self.replicas.copies(parameter.value):
             with tf.device(copy.device):
                 whole = [tf.concat(parts, 0) if len(parts) > 1 else parts[0] for parts in zip(*shards, strict=True)]
@@ -201,6 +295,7 @@ class Dispatcher:
                     write(copy.handle, whole[0])
                 else:
                     mode = self.state.mode(copy.device)
+                    mode = mode.inline if mode.dynamic else mode
                     launch(kernels.receive_rows, (parameter.info.shape, mode), [copy.handle, *whole], mode)
 
 
@@ -212,8 +307,7 @@ def run_without_gradients(
     config: Callable[[Parameter], StaticConfig | None] = lambda _: None,
     steps: Tensor | None = None,
 ) -> None:
-    """`config` is as for `Dispatcher.jobs`, and `steps` as for `Dispatcher.compute_coefficients`."""
+    """`config` is as for `Dispatcher.task`, and `steps` as for `StepNumbers`."""
     if parameters := list(parameters):
-        dispatcher = Dispatcher(state, replicas, parameters)
-        dispatcher.compute_coefficients(steps=steps)
-        dispatcher.run(kernel, {each: dispatcher.jobs(each, None, config(each)) for each in parameters})
+        dispatcher = Dispatcher(state, replicas, StepNumbers(state, replicas, parameters, steps=steps))
+        dispatcher.run(kernel, [dispatcher.task(parameter, None, config(parameter)) for parameter in parameters])

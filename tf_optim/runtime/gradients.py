@@ -2,63 +2,125 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
+from .. import segments
+from ..mode import Mode
 from ..rule import FLOAT32_NORM_FROM, Tensor, fits_float32, norm64
 from ..state.optimizer_state import OptimizerState
+from ..state.packs import Pack
 from ..state.parameter import Parameter
-from . import sparse
-from .launch import Job, launch_all
+from . import budget, sparse
+from .launch import Job, launch, launch_all
+from .packs import Members
 from .replicas import Gradients, Replicas
 
 
 def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gradients) -> Gradients:
-    """Turns each `tf.IndexedSlices` into `Rows`. The order of the sums is fixed, so equal copies stay equal."""
+    """Turns each `tf.IndexedSlices` into `Rows`, or into a dense gradient where that is cheaper.
 
-    def merge(parameter: Parameter, replica: int) -> sparse.Rows:
-        config, device = parameter.config, replicas.copies(parameter.value)[replica].device
+    The order of the sums is fixed, so equal copies stay equal.
+    """
+
+    def merge(parameter: Parameter, replica: int) -> sparse.Gradient:
+        config = parameter.config
+        gradient: tf.IndexedSlices = gradients[parameter][replica]
+        device = replicas.copies(parameter.value)[replica].device
+        mode = state.mode(device)
         with tf.device(device):
-            return sparse.merge(gradients[parameter][replica], config.shape, config.compute_dtype, state.mode(device))
+            if mode.cpu and _is_cheaper_dense(parameter):
+                values = tf.cast(gradient.values, config.compute_dtype)
+                return tf.math.unsorted_segment_sum(values, gradient.indices, config.shape[0])
+            return sparse.merge(gradient, config.shape, config.compute_dtype, mode)
 
     merged = dict(gradients)
     for parameter, copies in gradients.items():
         if isinstance(copies[0], tf.IndexedSlices):
             parameter.had_sparse_gradient = True
+            parameter.most_ids = max(parameter.most_ids, copies[0].indices.shape[0] or 0)
             merged[parameter] = [merge(parameter, replica) for replica in range(len(copies))]
     return merged
+
+
+def _is_cheaper_dense(parameter: Parameter) -> bool:
+    """A shorter batch keeps the route of the longest, which is compiled already."""
+    settings = parameter.options.settings
+    config = parameter.config
+    if settings["lazy"] or settings["catch_up"] or config.unlisted_rows != "update":
+        return False
+    if parameter.lazy and config.quantized:  # encoding a row again could change it
+        return False
+    return parameter.state.place is not None or parameter.most_ids >= config.shape[0]
 
 
 def _gradient_norm(in_float32: bool, values: Tensor) -> Tensor:
     if not in_float32:
         return norm64(values)
-    return tf.sqrt(tf.cast(tf.reduce_sum(tf.square(tf.cast(values, tf.float32))), tf.float64))
+    # TensorFlow's own operation takes one pass too, and needs no program for the shape.
+    return tf.sqrt(2.0 * tf.cast(tf.nn.l2_loss(values), tf.float64))
 
 
-def _norm_job(state: OptimizerState, values: Tensor, device: str, weights: int) -> Job:
-    mode = state.mode(device)
-    in_float32 = mode.cpu and values.dtype != tf.float64 and (values.shape.num_elements() or 0) >= FLOAT32_NORM_FROM
-    return Job(in_float32, [values], device, weights, mode)
+def _pack_norms(_: None, values: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:
+    with segments.using(segments.Segments(firsts, counts)):
+        return norm64(values)
 
 
 def gradient_norms(state: OptimizerState, replicas: Replicas, gradients: Gradients, replica: int = 0) -> Tensor:
     """The float64 norm of each gradient on one replica. It is finite exactly when the gradient is."""
-    jobs = [
-        _norm_job(
-            state, sparse.values_of(copies[replica]), replicas.copies(each.value)[replica].device, each.config.size
-        )
-        for each, copies in gradients.items()
-    ]
-    if not jobs:
+    if not gradients:
         return tf.zeros([0], tf.float64)
-    with tf.device(jobs[0].device):  # they leave the replica as one tensor
-        return _norms(jobs)
+    devices = {parameter: replicas.copies(parameter.value)[replica].device for parameter in gradients}
+    packs: dict[Pack, dict[Parameter, Tensor]] = defaultdict(dict)
+    jobs = {}
+    for parameter, copies in gradients.items():
+        if parameter.state.place and tf.is_tensor(copies[replica]):
+            packs[parameter.state.place.pack][parameter] = copies[replica]
+        else:
+            jobs[parameter] = _norm_job(state.mode(devices[parameter]), copies[replica], devices[parameter])
+
+    order = list(jobs)
+    packed_weights = sum(parameter.config.size for values in packs.values() for parameter in values)
+    with tf.device(next(iter(devices.values()))):  # they leave the replica as one tensor
+        parts = [_norms(list(jobs.values()))] if jobs else []
+        for values in packs.values():
+            members = Members(values)
+            order += members.parameters
+            device = devices[members.parameters[0]]
+            with tf.device(device):
+                parts.append(_norms_in_pack(members, values, state.mode(device), packed_weights))
+        norms = tf.concat(parts, 0)
+        if order == list(gradients):
+            return norms
+        places = {parameter: place for place, parameter in enumerate(order)}
+        return tf.gather(norms, np.array([places[parameter] for parameter in gradients]))
+
+
+def _norms_in_pack(members: Members, values: Mapping[Parameter, Tensor], mode: Mode, packed_weights: int) -> Tensor:
+    joined = members.joined_gradient([values[parameter] for parameter in members.parameters])
+    mode = members.mode(mode, packed_weights, (_pack_norms, members.parameters[0].config.compute_dtype))
+    tensors = [joined, *members.segments()]
+    return members.picked(launch(_pack_norms, None, tensors, mode, any_length=range(len(tensors))))
+
+
+def _norm_job(mode: Mode, gradient: sparse.Gradient, device: str) -> Job:
+    values = sparse.values_of(gradient)
+    size = values.shape.num_elements() or 0
+    if mode.dynamic and (isinstance(gradient, sparse.Rows) or size < FLOAT32_NORM_FROM):
+        return Job(False, [values], device, size, mode.inline)
+    in_float32 = mode.cpu and values.dtype == tf.float32 and size >= FLOAT32_NORM_FROM
+    mode = budget.for_tensor(mode, size, (_gradient_norm, values.dtype), tuple(values.shape))
+    return Job(in_float32, [values], device, size, mode, any_shape=True)
 
 
 def _norms(jobs: Sequence[Job]) -> Tensor:
-    norms = tf.stack(launch_all(_gradient_norm, jobs))
+    """Takes large ones in float32 first. The programs for float64 are compiled only if that fails."""
+    first_try = [replace(job, mode=job.mode.uncompiled) if job.static else job for job in jobs]
+    norms = tf.stack(launch_all(_gradient_norm, first_try))
     places = [place for place, job in enumerate(jobs) if job.static]
     if not places:
         return norms

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -13,9 +14,10 @@ from .. import devices
 from ..arguments import JIT_COMPILE
 from ..mode import Mode
 from ..rule import Settings, Shape, State, Tensor
+from ..scopes import in_xla
 from ..structure.variables import shape_of, storage
 from ..update.precision import compute_dtype
-from . import sparse
+from . import budget, sparse
 from .checks import check_trainable, checked_gradient
 from .launch import launch, read, write
 
@@ -40,15 +42,21 @@ def _kernel(call: _Call, scalars: Tensor, *tensors: Tensor) -> Tensor | None:
     dtype = compute_dtype(call.dtype)
     handles = dict(zip(call.variables, tensors, strict=False))
     h = Settings(**dict(zip(call.numbers, tf.unstack(scalars), strict=True)), **dict(call.flags), dtype=dtype)
-    stored = {name: read(handle, call.dtype, call.shape) for name, handle in handles.items()}
     g, ids = tensors[-1], tensors[-2] if call.is_sparse and call.lazy else None
     if call.is_sparse and not call.lazy:
         g = sparse.masked(sparse.Rows(*tensors[-2:]), call.shape, call.mode).values
-    values = {name: tf.cast(x if ids is None else sparse.take(x, ids), dtype) for name, x in stored.items()}
+    if ids is None:
+        stored = {name: read(handle, call.dtype, call.shape) for name, handle in handles.items()}
+    else:
+        stored = {name: sparse.read_rows(x, call.dtype, call.shape, ids, call.mode) for name, x in handles.items()}
+    values = {name: tf.cast(x, dtype) for name, x in stored.items()}
     new = {name: tf.cast(x, call.dtype) for name, x in call.update(values, tf.cast(g, dtype), h).items()}
     result = new.pop(RESULT, None)
     for name, value in new.items():
-        write(handles[name], value if ids is None else sparse.put(stored[name], ids, value, call.mode))
+        if ids is None:
+            write(handles[name], value)
+        else:
+            sparse.write_rows(handles[name], call.shape, ids, value, call.mode)
     return result
 
 
@@ -95,6 +103,7 @@ def run(
         if not isinstance(flag, bool | np.bool_):
             raise TypeError(f"`{name}` must be True or False; got {flag!r}.")
     mode = devices.mode_of(JIT_COMPILE.check("jit_compile", jit_compile), model.device)
+    mode = mode._replace(in_callers_xla=in_xla())
     with devices.float64_on_host(not mode.float64):
         scalars = tf.stack([_scalar(name, value) for name, value in settings.items()])
 
@@ -108,11 +117,16 @@ def run(
         checks.append(sparse.assert_in_range(gradient.indices, shape, f"`{first}`"))
     if is_sparse and not shape[0]:
         return gradient
+    if mode.dynamic and is_sparse:
+        mode = mode.inline
+    elif not is_sparse:
+        mode = budget.for_tensor(mode, math.prod(shape), (update, model.dtype, tuple(flags.items())), shape)
     call = _Call(update, tuple(held), tuple(settings), tuple(flags.items()), shape, model.dtype, is_sparse, lazy, mode)
     with tf.control_dependencies([check for check in checks if check is not None]), tf.device(model.device):
         parts = sparse.merge(gradient, shape, compute_dtype(model.dtype), mode) if is_sparse else [gradient]
         result = launch(_kernel, call, [scalars, *(value.handle for value in held.values()), *parts], mode)
     if result is None or not is_sparse:
         return result
-    listed = tf.reverse(tf.where(parts[0] >= 0)[:, 0], [0])  # `merge` sorts ids in descending order
+    listed = tf.where(parts[0] >= 0)[:, 0]
+    listed = tf.gather(listed, tf.argsort(tf.gather(parts[0], listed)))
     return tf.IndexedSlices(tf.gather(result, listed), tf.gather(parts[0], listed), tf.constant(shape))

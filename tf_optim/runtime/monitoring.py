@@ -15,15 +15,15 @@ def record(monitor: Monitor, step: UpdateStep) -> None:
     parameters, groups = list(step.gradients), len(monitor.groups)
     if not parameters:
         return
-    c, members = step.dispatcher.coefficients(parameters), [parameter.options.group for parameter in parameters]
+    c, members = step.numbers.coefficients(parameters), [parameter.options.group for parameter in parameters]
 
     def norm_by_group(squares: Tensor) -> Tensor:
         return tf.sqrt(tf.math.unsorted_segment_sum(squares, members, groups))
 
     clipped, squares = tf.reduce_any(c.clip_factor < 1.0), []
     for place, parameter in enumerate(parameters):
-        shards = step.outputs.get(parameter)
-        squares.append(tf.add_n([each.squared_norms for each in shards]) if shards else tf.zeros([2], tf.float64))
+        shards = step.sums.get(parameter)
+        squares.append(tf.add_n(shards) if shards else tf.zeros([2], tf.float64))
         if parameter.config.clip_value:
             largest = tf.cast(tf.reduce_max(tf.abs(values_of(step.gradients[parameter][0]))), tf.float64)
             clipped |= largest * c.unscale[place] > c.clipvalue[place]

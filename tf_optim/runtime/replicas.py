@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from ..rule import Tensor
 from ..scopes import Strategy, current_strategy, local_replicas, spans_workers, strategy_of
+from ..state.packs import PackedSlot
 from ..state.parameter import Parameter
 from ..structure.variables import shape_of
 from ..update.precision import HALF
@@ -42,9 +43,14 @@ class Replicas:
 
     def read(self, variable: tf.Variable) -> Tensor:
         """The value of a variable whose copies are equal."""
+        if isinstance(variable, PackedSlot):
+            return variable.taken_from(self.read(variable.buffer))
         return read(self.copies(variable)[0].handle, variable.dtype, shape_of(variable))
 
     def assign(self, variable: tf.Variable, value: Tensor) -> None:
+        if isinstance(variable, PackedSlot):
+            self.assign(variable.buffer, variable.put_into(self.read(variable.buffer), value))
+            return
         for copy in self.copies(variable):
             with tf.device(copy.device):
                 write(copy.handle, value)
@@ -68,7 +74,7 @@ class _InReplica(Replicas):
         self.context = context
 
     def assign(self, variable: tf.Variable, value: Tensor) -> None:
-        if not isinstance(variable, tf.distribute.DistributedValues):
+        if not isinstance(variable, tf.distribute.DistributedValues | PackedSlot):
             raise RuntimeError("XLA compiles this step per replica, so create the optimizer in the strategy's scope.")
         super().assign(variable, value)
 

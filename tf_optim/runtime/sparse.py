@@ -10,10 +10,9 @@ import tensorflow as tf
 from ..mode import Mode
 from ..rule import Shape, Tensor
 from ..update.stages import by_row
-from .launch import launch
+from .launch import launch, read, write
 
 FEWEST_ROWS = 16
-CHUNKS, FEWEST_CHUNK_ROWS = 16, 256
 NO_ROW = -1
 
 
@@ -112,8 +111,11 @@ def _sum_by_scan(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
 
 
 def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode) -> Rows:
-    """Sums repeated rows in `dtype`, and drops rows that are out of range."""
+    """Sums repeated rows in `dtype`. Under XLA, which drops the check for them, it drops rows out of range."""
     ids, values = gradient.indices, gradient.values
+    if mode.dynamic:
+        unique, places = tf.raw_ops.Unique(x=ids)
+        return Rows(unique, tf.math.unsorted_segment_sum(tf.cast(values, dtype), places, tf.size(unique)))
     count = length(ids)
     size = padded_size(count)
     if not isinstance(size, int) or size != count:
@@ -121,24 +123,6 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
         ids = tf.gather(tf.concat([ids, [NO_ROW]], 0), places)
         values = tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(shape) - 1)), places)
     return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
-
-
-def for_each_chunk(gradient: Rows, shape: Shape, action: Callable[[Rows], object]) -> None:
-    """Calls `action` on the rows in a few parts, up to the padding, which is much of a batch that repeats its ids."""
-    (ids, values), count = gradient, length(gradient.ids)  # a power of two
-    least, most = (min, max) if isinstance(count, int) else (tf.minimum, tf.maximum)
-    size = least(count, most(count // CHUNKS, FEWEST_CHUNK_ROWS))
-    stop = tf.reduce_max(tf.where(ids >= 0, tf.range(count) + 1, 0))
-
-    def part(x: Tensor, start: Tensor, *rest: int) -> Tensor:
-        chunk = tf.slice(x, [start, *[0] * len(rest)], [size, *rest])
-        return tf.ensure_shape(chunk, [size if isinstance(size, int) else None, *rest])
-
-    def turn(start: Tensor) -> list[Tensor]:
-        action(Rows(part(ids, start), part(values, start, *shape[1:])))
-        return [start + size]
-
-    tf.while_loop(lambda start: start < stop, turn, [0])
 
 
 def within(ids: Tensor, start: int, stop: int) -> Tensor:
@@ -163,17 +147,39 @@ def take(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def put(table: Tensor, ids: Tensor, values: Tensor, mode: Mode) -> Tensor:
-    """`table` with the rows `ids` replaced. XLA does it in place and skips the padding by itself.
-
-    TensorFlow's resource scatter ops are no substitute: they switch a variable to copy-on-read, after which
-    every `keras.layers.Embedding` lookup copies the table.
-    """
+    """`table` with the rows `ids` replaced. XLA does it in place and skips the padding by itself."""
     if mode.runs_as != "xla":
         ids, values = tf.boolean_mask(ids, ids >= 0), tf.boolean_mask(values, ids >= 0)
     elif not mode.cpu:
         # Under `enable_op_determinism`, XLA makes a loop over rows of any scatter but those whose order cannot matter.
         return tf.tensor_scatter_nd_max(tf.tensor_scatter_nd_min(table, ids[:, None], values), ids[:, None], values)
     return tf.tensor_scatter_nd_update(table, ids[:, None], values)
+
+
+def read_rows(handle: Tensor, dtype: tf.DType, shape: Shape, ids: Tensor, mode: Mode) -> Tensor:
+    """`take` from a variable."""
+    if mode.runs_as == "xla" or not mode.dynamic:
+        return take(read(handle, dtype, shape), ids)
+    rows = tf.raw_ops.ResourceGather(resource=handle, indices=tf.maximum(ids, 0), dtype=dtype)
+    tf.raw_ops.DisableCopyOnRead(resource=handle)
+    rows.set_shape((*ids.shape, *shape[1:]))
+    return rows
+
+
+def write_rows(handle: Tensor, shape: Shape, ids: Tensor, values: Tensor, mode: Mode) -> None:
+    """`put` into a variable."""
+    if mode.runs_as == "xla" or not mode.dynamic:
+        write(handle, put(read(handle, values.dtype, shape), ids, values, mode))
+        return
+    kept = tf.where(ids >= 0)[:, 0]
+    scatter_rows(handle, tf.gather(ids, kept), tf.gather(values, kept))
+
+
+def scatter_rows(handle: Tensor, ids: Tensor, values: Tensor) -> None:
+    """Writes rows in place without XLA. There must be no padding."""
+    tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
+    # A gather or a scatter switches the variable to copy-on-read, in which every `Embedding` lookup copies the table.
+    tf.raw_ops.DisableCopyOnRead(resource=handle)
 
 
 def _scatter(static: tuple[Shape, Mode], ids: Tensor, values: Tensor) -> Masked:
@@ -183,4 +189,7 @@ def _scatter(static: tuple[Shape, Mode], ids: Tensor, values: Tensor) -> Masked:
 
 
 def masked(gradient: Rows, shape: Shape, mode: Mode) -> Masked:
+    if mode.dynamic:
+        listed = tf.math.unsorted_segment_sum(tf.ones_like(gradient.ids, tf.float32), gradient.ids, shape[0])
+        return Masked(listed, tf.math.unsorted_segment_sum(gradient.values, gradient.ids, shape[0]))
     return Masked(*launch(_scatter, (shape, mode), gradient, mode))

@@ -15,6 +15,7 @@ from .launch import when
 from .loss_scaling import DynamicLossScale
 from .replicas import Gradients, Replicas
 from .sparse import Rows
+from .step_numbers import StepNumbers
 from .updates import UpdateStep
 
 
@@ -56,8 +57,9 @@ def apply_step(
     ) -> None:
         if norms is None and (needs_norms or possibly_unused):
             norms = gradient_norms(state, replicas, gradients)
-        step = UpdateStep(state, replicas, gradients, possibly_unused)
-        step.compute_coefficients(rates, unscale, norms)  # learning rates, clipping factors, bias corrections
+        # Learning rates, clipping factors and bias corrections.
+        numbers = StepNumbers(state, replicas, list(gradients), rates, unscale, norms)
+        step = UpdateStep(state, replicas, gradients, numbers, norms, possibly_unused)
         step.reduce_globally()  # Prodigy's estimate
         step.refresh_preconditioners()  # Soap's bases
         step.update_weights()  # clip, decay, the rule, Lookahead, and the weight average where it can be fused

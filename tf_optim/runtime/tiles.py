@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from .. import devices
 from ..rule import State, Tensor
+from ..scopes import in_xla
 from .dataflow import ancestors, readers
-from .launch import in_xla
 
 TILE = 8192  # weights; anything from half to twice as many is about as fast
 TILED_FROM = 1 << 17  # smaller tensors stay in the cache between the passes anyway

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -13,14 +12,14 @@ from ..state.optimizer_state import OptimizerState, by_algorithm
 from ..state.parameter import Parameter
 from ..update import results
 from ..update.config import StaticConfig
-from . import kernels, tiles
-from .dispatch import Dispatcher, run_without_gradients
+from . import kernels
+from .dispatch import Dispatcher, Sums, Task, run_without_gradients
 from .frozen import frozen_config
-from .kernels import KernelInputs, KernelOutputs
 from .launch import Job, launch_all, read, when
 from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
-from .workers import launch_everywhere
+from .spec import KernelInputs
+from .step_numbers import StepNumbers
 
 
 class UpdateStep:
@@ -31,20 +30,25 @@ class UpdateStep:
     """
 
     def __init__(
-        self, state: OptimizerState, replicas: Replicas, gradients: Gradients, possibly_unused: Collection[Parameter]
+        self,
+        state: OptimizerState,
+        replicas: Replicas,
+        gradients: Gradients,
+        numbers: StepNumbers,
+        norms: Tensor | None,
+        possibly_unused: Collection[Parameter],
     ) -> None:
-        self.state, self.replicas, self.gradients, self.possibly_unused = state, replicas, gradients, possibly_unused
-        self.dispatcher = Dispatcher(state, replicas, list(gradients))
-        self.norms: Tensor | None = None
-        self._used: dict[Parameter, Tensor] = {}  # for each that is possibly unused
-        self.outputs: dict[Parameter, list[KernelOutputs]] = {}
-        self._remaining: dict[Parameter, StaticConfig] = {}  # what `update_other_averages` has left to do
-
-    def compute_coefficients(self, rates: Tensor, unscale: Tensor, norms: Tensor | None) -> None:
+        self.state = state
+        self.replicas = replicas
+        self.gradients = gradients
+        self.numbers = numbers
         self.norms = norms
+        self.dispatcher = Dispatcher(state, replicas, numbers)
+        self.sums: Sums = {}  # for the monitor
+        self._remaining: dict[Parameter, StaticConfig] = {}  # what `update_other_averages` has left to do
+        self._used: dict[Parameter, Tensor] = {}  # for each that is possibly unused
         if norms is not None:
-            self._used = {each: norms[i] > 0 for i, each in enumerate(self.gradients) if each in self.possibly_unused}
-        self.dispatcher.compute_coefficients(rates, unscale, norms)
+            self._used = {each: norms[i] > 0 for i, each in enumerate(gradients) if each in possibly_unused}
 
     def reduce_globally(self) -> None:
         """Moves each algorithm's shared scalars, by sums over the variables that this algorithm trains."""
@@ -54,13 +58,14 @@ class UpdateStep:
                 continue
             scalars = {key: self.state.scalars[x.name].value for key, x in self.state.shared_scalars[algorithm].items()}
             old = {key: replicas.read(scalar) for key, scalar in scalars.items()}
-            dispatcher.share(algorithm, old)
-            jobs = [dispatcher.jobs(parameter, self.gradients[parameter])[0] for parameter in members]
-            sums = tf.unstack(tf.reduce_sum(tf.stack(launch_everywhere(kernels.measure, jobs, replicas)), 0))
-            new = algorithm.rule.reduction.combine(sums, dispatcher.settings(members[0]))
+            self.numbers.share(algorithm, old)
+            tasks = [dispatcher.task(parameter, self.gradients[parameter]) for parameter in members]
+            terms = dispatcher.run(kernels.measure, tasks, copies=1)
+            sums = tf.unstack(tf.reduce_sum(tf.stack([terms[parameter][0] for parameter in members]), 0))
+            new = algorithm.rule.reduction.combine(sums, self.numbers.settings(members[0]))
             for key, value in results.checked_state(algorithm, "combine", new, old).items():
                 replicas.assign(scalars[key], value)
-            dispatcher.share(algorithm, {f"next_{key}": value for key, value in new.items()})
+            self.numbers.share(algorithm, {f"next_{key}": value for key, value in new.items()})
 
     def refresh_preconditioners(self) -> None:
         """One branch on each device tells whether any is due there, so that an ordinary step waits for it once."""
@@ -69,10 +74,10 @@ class UpdateStep:
             slots = parameter.state.shards.get(parameter.shards[0], {})
             if not parameter.config.rule.refresh or REFRESH_IN not in slots:
                 continue
-            spec = self.dispatcher.spec(parameter, gradients[0])
-            for job in self.dispatcher.jobs(parameter, gradients):
+            task = self.dispatcher.task(parameter, gradients)
+            for job in self.dispatcher.jobs(kernels.refresh, task):
                 if job.owner is None or job.owner in self.replicas.local:
-                    countdown = KernelInputs.unflatten(spec, job.tensors).slots[REFRESH_IN]
+                    countdown = KernelInputs.unflatten(task.spec._replace(gradient=None), job.tensors).slots[REFRESH_IN]
                     with tf.device(job.device):
                         due = read(countdown, slots[REFRESH_IN].value.dtype, ()) <= 0
                         due = due & self._used[parameter] if parameter in self._used else due
@@ -82,32 +87,36 @@ class UpdateStep:
                 when(tf.reduce_any([due for due, _ in refreshes]), _refresh)(refreshes)
 
     def update_weights(self) -> None:
-        dispatcher, monitored, jobs = self.dispatcher, self.state.monitor is not None, {}
-        largest_tiled = tiles.largest_tiled(sum(x.config.size for x, g in self.gradients.items() if tf.is_tensor(g[0])))
+        dispatcher = self.dispatcher
+        tasks = []
+        starting = []
+        unused = {}
         for parameter, gradients in self.gradients.items():
-            config, unused = parameter.config, parameter in self.possibly_unused
+            config = parameter.config
             # The average needs all rows, after the constraint. If this kernel cannot give that, it comes later.
             if config.average:
-                spec = dispatcher.spec(parameter, gradients[0])
-                if unused or parameter.constraint or (spec.lazy and spec.by_rows):
+                spec = dispatcher.task(parameter, gradients).spec
+                if parameter in self._used or parameter.constraint or (spec.lazy and spec.by_rows):
                     self._remaining[parameter] = replace(config, lookahead=False)
                     config = replace(config, average=False)
                     if config.average_from_initial:  # by then, the initial weights would be gone
-                        start = {parameter: dispatcher.jobs(parameter)}
-                        dispatcher.run(kernels.start_average, start)
-            if unused:
-                self._update_if(self._used[parameter], parameter, config)
+                        starting.append(dispatcher.task(parameter))
+            if parameter in self._used:
+                unused[parameter] = config
                 continue
             if parameter.options.settings["lazy"] or parameter.options.settings["catch_up"]:
                 self._warn_if_all_rows_are_touched(parameter)
-            jobs[parameter] = dispatcher.jobs(parameter, gradients, config, monitored, largest_tiled)
-        self.outputs = dispatcher.run(kernels.update, jobs)
+            tasks.append(dispatcher.task(parameter, gradients, config, self.state.monitor is not None))
+        dispatcher.run(kernels.start_average, starting)
+        self.sums = dispatcher.run(kernels.update, tasks)
+        for parameter, config in unused.items():
+            self._update_if(self._used[parameter], dispatcher.task(parameter, self.gradients[parameter], config))
+            if config.lookahead:
+                self._update_if(~self._used[parameter], dispatcher.task(parameter, None, config))
 
-    def _update_if(self, used: Tensor, parameter: Parameter, config: StaticConfig) -> None:
-        run = functools.partial(self.dispatcher.run, kernels.update)
-        when(used, run)({parameter: self.dispatcher.jobs(parameter, self.gradients[parameter], config)})
-        if config.lookahead:
-            when(~used, run)({parameter: self.dispatcher.jobs(parameter, None, config)})
+    def _update_if(self, condition: Tensor, task: Task) -> None:
+        when(condition, self.dispatcher.run)(kernels.update, [task])
+        self.numbers.forget_rows()
 
     def apply_constraints(self) -> None:
         for parameter in self.gradients:
@@ -116,8 +125,8 @@ class UpdateStep:
 
     def update_other_averages(self) -> None:
         """Those that `update_weights` has left, and those of variables without a gradient."""
-        jobs = {each: self.dispatcher.jobs(each, None, config) for each, config in self._remaining.items()}
-        self.dispatcher.run(kernels.update, jobs)
+        tasks = [self.dispatcher.task(parameter, None, config) for parameter, config in self._remaining.items()]
+        self.dispatcher.run(kernels.update, tasks)
         others = (each for each in self.state.parameters.values() if each not in self.gradients)
         idle = (each for each in others if each.config.average or each.config.lookahead)
         configs = {each: each.config if each.variable.trainable else frozen_config(each) for each in idle}

@@ -8,10 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from ..update.precision import compute_dtype
-from .kernels import KernelOutputs
 from .launch import Body, Job, launch_all, zero_outputs
 from .replicas import Replicas
 from .sparse import Summand
+from .spec import KernelOutputs
 
 OUT_OF_STEP = (
     "The workers' optimizers have taken different numbers of steps, so they did not load the same state. If a worker "

@@ -116,9 +116,7 @@ class SavesState:
             self._checkpoint_state.placeholders = None  # every save comes through here first
             return {"state": self._checkpoint_state}
         state = self._opt_state
-        slots = [
-            v for each in state.parameters.values() for v in (*each.state.variables, *each.state.unsaved_variables)
-        ]
+        slots = {id(v): v for parameter in state.parameters.values() for v in parameter.state.storage}.values()
         trained = [parameter.variable for parameter in state.parameters.values()]
         added = [each.variable for each in (*state.added.live, *state.window.live)]
         live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values(), *added]

@@ -18,7 +18,7 @@ from ..mode import Mode
 from ..rate_variable import RateVariable
 from ..rule import Tensor
 from ..scheduled import ScheduledSetting, scheduled_in
-from ..scopes import Strategy, detached, scope, spans_workers
+from ..scopes import Strategy, detached, in_xla, scope, spans_workers
 from ..update.algorithm import Algorithm
 from ..update.coefficients import table_row
 from .added import AddedVariables
@@ -163,7 +163,7 @@ class OptimizerState:
         if (key := (self.settings["jit_compile"], device)) not in self._modes:
             has_matrices = any(algorithm.rule.refresh for algorithm in self.algorithms)
             self._modes[key] = devices.mode_of(*key)._replace(tf32=has_matrices and devices.has_tf32(device))
-        return self._modes[key]
+        return self._modes[key]._replace(in_callers_xla=in_xla())
 
     def move(self, strategy: Strategy, device: str) -> None:
         """Brings the variables that exist before a build to the model's devices."""

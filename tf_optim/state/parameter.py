@@ -14,6 +14,7 @@ from ..structure.variables import is_overwritten, storage
 from ..update.config import SlotSpec, StaticConfig, make_config
 from ..update.precision import COMPENSATION
 from .listed_rows import LISTED
+from .packs import Place
 from .parameter_state import ACCUMULATOR, WEIGHTS, ParameterState, Shard, WeightBackup
 from .variables import separate_copies
 
@@ -43,6 +44,7 @@ class Parameter:
         self.shards = [Shard()]
         self.row = -1  # in its algorithm's table of hyperparameters
         self.had_sparse_gradient = False
+        self.most_ids = 0  # in one sparse gradient so far, repeats included
 
     @property
     def constraint(self) -> Any:
@@ -91,7 +93,7 @@ class Parameter:
         written = (COMPENSATION, *self.config.rule.evaluate_writes)
         return {WEIGHTS: self.info.shape, **{x.name: x.shape for x in self.config.slots if x.name in written}}
 
-    def allocate(self, first_step: int) -> None:
+    def allocate(self, first_step: int, place: Place | None = None) -> None:
         self.state = ParameterState(
             self.info.path,
             self.config.slots,
@@ -100,9 +102,11 @@ class Parameter:
             self.strategy,
             self.value.device,
             per_replica_accumulators=not self.overwritten,
+            place=place,
         )
         self.state.first_step = first_step
-        for variable in (self.value, *(each.value for each in self.state.variables)):
+        unpacked = self.state.accumulators.values() if place else self.state.variables
+        for variable in (self.value, *(slot.value for slot in unpacked)):
             separate_copies(variable, self.strategy)
 
     def valid_backup(self, steps: int) -> WeightBackup | None:

@@ -15,6 +15,7 @@ from ..rule import Shape, Tensor
 from ..scopes import Strategy, local_replicas, scope, spans_workers
 from ..update.config import SlotSpec
 from .listed_rows import LISTED, ListedRows
+from .packs import PackedSlot, PackedVariable, Place
 from .variables import new_variable, without_broadcast
 
 ACCUMULATOR = "gradient_accumulator"
@@ -65,9 +66,11 @@ class ParameterState:
         strategy: Strategy = None,
         device: str = "CPU:0",
         per_replica_accumulators: bool = True,
+        place: Place | None = None,
     ) -> None:
         self.specs = {slot.name: slot for slot in (*slots, *accumulators)}
         self.strategy = strategy
+        self.place = place  # of the slots, if they are in a pack
         self.first_step = 0  # the update steps that the optimizer had taken before it met this variable
         self.last_step: int | None = None  # the last update step that reached this state; None: every step does
         self.backup: WeightBackup | None = None
@@ -82,6 +85,9 @@ class ParameterState:
                 if slot.name == LISTED and slot in accumulators:
                     variables[slot.name] = ListedRows(name, shape[0], strategy)
                     continue
+                if place and slot in slots:
+                    variables[slot.name] = PackedVariable(name, PackedSlot(place, slot))
+                    continue
                 on_host = slot.dtype == tf.float64 and strategy is None and not devices.has_float64(device)
                 with tf.device(devices.HOST) if on_host else contextlib.nullcontext():
                     variables[slot.name] = new_variable(name, shape, slot.dtype, slot.initial)
@@ -91,12 +97,12 @@ class ParameterState:
         self.shards: dict[Shard, dict[str, keras.Variable]] = {}  # those on this worker
         for shard in shards:
             if strategy is None or shard.owner is None:
-                place = scope(strategy, device)
+                placing = scope(strategy, device)
             elif shard.owner in local:
-                place = scope(None, strategy.extended.worker_devices[local.index(shard.owner)])
+                placing = scope(None, strategy.extended.worker_devices[local.index(shard.owner)])
             else:
                 continue
-            with without_broadcast(), place:
+            with without_broadcast(), placing:
                 self.shards[shard] = create(slots, shard)
         with scope(strategy, device):
             if strategy is not None and per_replica_accumulators:
@@ -113,6 +119,22 @@ class ParameterState:
     def unsaved_variables(self) -> list[tf.Variable]:
         listed = self.accumulators.get(LISTED)
         return [] if listed is None else [listed.ids, listed.count]
+
+    @property
+    def storage(self) -> list[Any]:
+        """The variables whose handles a step uses. A pack's belong to other states too."""
+        if self.place is None:
+            return [*self.variables, *self.unsaved_variables]
+        return [*self.place.pack.buffers.values(), *self.accumulators.values(), *self.unsaved_variables]
+
+    def leave_pack(self) -> None:
+        """Gives each slot a variable of its own. Call it detached."""
+        for name, variable in self.shards[Shard()].items():
+            slot = self.specs[name]
+            with without_broadcast(), scope(self.strategy, variable.value.device):
+                storage = new_variable(name, slot.shape, slot.dtype, slot.initial).value
+            variable.move_to(storage)
+        self.place = None
 
     def read(self, name: str) -> Tensor:
         """A slot's value as one device would hold it. Accumulators and shards take all workers to read."""

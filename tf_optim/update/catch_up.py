@@ -6,73 +6,88 @@ row in advance, for as many steps as it has just missed, and the next one takes 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from ..rule import Drift, Result, Settings, State, Tensor
+from . import history
+from .coefficients import Coefficients
 from .config import StaticConfig
-from .history import VISITS, History, Span, series_of
-from .stages import by_row, decay_fraction, rule_state
+from .history import VISITS, Entries, Ring, Span, Step
+from .stages import by_row, decay_fraction, rule_state, update_parameter
 
 
-class CatchUp:
-    """For the rows of `slots`, which are some of the variable's or, with `all_rows`, a whole shard's."""
+def _drift(config: StaticConfig) -> Drift:
+    assert config.rule.drift
+    return config.rule.drift
 
-    def __init__(self, config: StaticConfig, slots: State, all_rows: bool = False) -> None:
-        assert config.rule.drift
-        self.config, self.slots, self.all_rows = config, slots, all_rows
-        self.drift: Drift = config.rule.drift
-        self.history = History(config.shape[0], slots)
-        self.places, self.advance = tf.cast(slots[VISITS][:, 0], tf.int32), slots[VISITS][:, 1]
 
-    def _prepared(self, sums: Tensor) -> Tensor:
-        return tf.stack(list(self.drift.prepare(tf.unstack(sums, axis=-1))), -1)
+def _prepared(config: StaticConfig, sums: Tensor) -> Tensor:
+    return tf.stack(list(_drift(config).prepare(tf.unstack(sums, axis=-1))), -1)
 
-    def _distance(self, state: State, numbers: Sequence[Tensor], w: Tensor) -> Tensor:
-        return self.drift.distance(rule_state(self.config, state), [by_row(x, w) for x in numbers])
 
-    @functools.cached_property
-    def _missed(self) -> Tensor:
-        """The numbers for `missed_steps`, by row. For all rows they go by place, of which there are far fewer."""
-        span, one_step = self.history.since(tf.range(self.history.size.length) if self.all_rows else self.places)
-        decays = span.products[:, 1 + one_step.shape[-1] :]
-        numbers = tf.concat([1.0 - span.products[:, :1], self._prepared(span.sums), one_step, decays], 1)
-        return tf.cast(numbers, self.config.compute_dtype)
+def _distance(config: StaticConfig, slots: State, numbers: Sequence[Tensor], w: Tensor) -> Tensor:
+    return _drift(config).distance(rule_state(config, slots), [by_row(x, w) for x in numbers])
 
-    def missed_steps(self, w: Tensor) -> Result:
-        """The weights and the rule's state, as if every step so far had updated these rows."""
-        shrinkage, *rest = tf.unstack(tf.gather(self._missed, self.places) if self.all_rows else self._missed, axis=1)
-        count = len(series_of(self.drift))
-        moved, paid, decays = rest[:count], rest[count : 2 * count], rest[2 * count :]
 
-        w = w - by_row(self.advance, w) * self._distance(self.slots, paid, w)
-        w = w + (self._distance(self.slots, moved, w) - by_row(shrinkage, w) * w)
-        decayed = zip(self.drift.decays, decays, strict=True)
-        return w, {name: self.slots[name] * by_row(x, self.slots[name]) for name, x in decayed if name in self.slots}
+def missed_numbers(config: StaticConfig, entries: Entries) -> Tensor:
+    """Returns a row of numbers for `missed_steps` for each place whose entries are given. See `Ring.since`."""
+    span, one_step = history.span_to_now(entries)
+    shrinkage = 1.0 - span.products[:, :1]
+    decays = span.products[:, 1 + one_step.shape[-1] :]
+    numbers = tf.concat([shrinkage, _prepared(config, span.sums), one_step, decays], 1)
+    return tf.cast(numbers, config.compute_dtype)
 
-    def _visits(self, place: Tensor, advance: Tensor) -> State:
-        return {VISITS: tf.stack([tf.zeros_like(advance) + tf.cast(place, advance.dtype), advance], 1)}
 
-    def up_to_date(self) -> State:
-        """The record of rows that have missed nothing, and are not ahead."""
-        return self._visits(self.history.now, tf.zeros_like(self.advance))
+def missed_steps(config: StaticConfig, w: Tensor, slots: State, missed: Tensor) -> Result:
+    """Returns the weights and the rule's state, as if every step so far had updated these rows."""
+    drift = _drift(config)
+    shrinkage, *rest = tf.unstack(missed, axis=1)
+    count = len(history.series_of(drift))
+    moved = rest[:count]
+    paid = rest[count : 2 * count]
+    decays = dict(zip(drift.decays, rest[2 * count :], strict=True))
 
-    def after_update(self, w: Tensor, state: State, h: Settings, swept: Tensor) -> Result:
-        """Moves the rows in advance and records the step. `h` is in float64; `swept` marks rows not in the batch."""
-        shrinkage = decay_fraction(self.config, h)
-        if self.config.unlisted_rows == "skip_decay":
-            shrinkage = tf.zeros_like(shrinkage)
-        step = Span.of_step(self.drift, h, shrinkage)
-        length = self.history.size.length
-        advance = tf.zeros_like(self.advance)
-        one_step = self._prepared(step.sums)
-        if self.drift.series:
-            missed, ratio = (tf.cast(x, w.dtype) for x in ((self.history.now - self.places) % length, step.ratios[0]))
-            advance = tf.where(ratio < 1, (1.0 - ratio**missed) / (1.0 - ratio), missed)  # 1 + ratio + ratio² + …
-            advance = tf.cast(tf.cast(tf.where(swept, self.advance, advance), tf.float32), w.dtype)  # as it is stored
-            numbers = tf.unstack(tf.cast(one_step, w.dtype))
-            w = w + by_row(advance, w) * self._distance({**self.slots, **state}, numbers, w)
-        visits = self._visits((self.history.now + 1) % length, advance)
-        return w, {**state, **visits, **self.history.after(self._missed).with_step(step, one_step)}
+    w = w - by_row(slots[VISITS][:, 1], w) * _distance(config, slots, paid, w)
+    w = w + (_distance(config, slots, moved, w) - by_row(shrinkage, w) * w)
+    return w, {name: slots[name] * by_row(x, slots[name]) for name, x in decays.items() if name in slots}
+
+
+def this_step(config: StaticConfig, h: Settings) -> Step:
+    """Returns what the present step does to a row without a gradient. `h` is in float64."""
+    shrinkage = decay_fraction(config, h)
+    if config.unlisted_rows == "skip_decay":
+        shrinkage = tf.zeros_like(shrinkage)
+    span = Span.of_step(_drift(config), h, shrinkage)
+    return Step(span, _prepared(config, span.sums))
+
+
+def update(
+    config: StaticConfig,
+    w: Tensor,
+    g: Tensor,
+    slots: State,
+    c: Coefficients,
+    h: Settings,
+    missed: Tensor,
+    step: Step,
+    ring: Ring,
+    swept: Tensor,
+) -> Result:
+    """`update_parameter` for rows that may be behind. `swept` marks those that are not in the batch."""
+    w, state = missed_steps(config, w, slots, missed)
+    listed = None if config.unlisted_rows == "update" else ~swept
+    w, changed = update_parameter(config, w, g, {**slots, **state}, c, h, listed)
+    changed = {**state, **changed}
+
+    advance = tf.zeros_like(slots[VISITS][:, 1])
+    if _drift(config).series:
+        gap = tf.cast((ring.now - history.places(slots[VISITS])) % ring.length, w.dtype)
+        ratio = tf.cast(step.span.ratios[0], w.dtype)
+        advance = tf.where(ratio < 1, (1.0 - ratio**gap) / (1.0 - ratio), gap)  # 1 + ratio + ratio² + …
+        advance = tf.where(swept, slots[VISITS][:, 1], advance)
+        advance = tf.cast(tf.cast(advance, tf.float32), w.dtype)  # as it is stored
+        numbers = tf.unstack(tf.cast(step.one_step, w.dtype))
+        w = w + by_row(advance, w) * _distance(config, {**slots, **changed}, numbers, w)
+    return w, {**changed, VISITS: history.visits(ring.next, advance)}

@@ -155,6 +155,11 @@ def _rule_names(algorithm: Algorithm) -> tuple[str, ...]:
         return tuple(_rule_columns(algorithm, one, one, one, [one] * len(algorithm.numbers + algorithm.decays)))
 
 
+def row_length(algorithm: Algorithm) -> int:
+    """Returns the number of coefficients in a row from `compute`."""
+    return len(Coefficients._fields) + len(_rule_names(algorithm))
+
+
 def _as_settings(algorithm: Algorithm, columns: Mapping[str, Tensor]) -> Settings:
     values: dict[str, Any] = dict(columns, first=columns["t"] <= 1.0)
     for name in algorithm.decays:
@@ -164,7 +169,7 @@ def _as_settings(algorithm: Algorithm, columns: Mapping[str, Tensor]) -> Setting
 
 def split(algorithm: Algorithm, row: Tensor, shared: tuple[str, ...]) -> tuple[Coefficients, Settings]:
     """Names the numbers in a row from `compute` that has the algorithm's `shared` scalars appended."""
-    values, count = tf.unstack(row), len(Coefficients._fields)
+    values, count = tf.unstack(row, axis=-1), len(Coefficients._fields)
     own = dict(zip(_rule_names(algorithm) + shared, values[count:], strict=True))
     return Coefficients(*values[:count]), _as_settings(algorithm, own)
 
@@ -177,4 +182,4 @@ def in_float64(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> Se
 def unpack(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> tuple[Coefficients, Settings]:
     """`split` in the type of the arithmetic, and with the static settings. `Coefficients.t` stays exact."""
     common, h = split(config.algorithm, tf.cast(row, config.compute_dtype), shared)
-    return common._replace(t=tf.cast(row[0], tf.int64)), Settings.replace(h, **dict(config.static_settings))
+    return common._replace(t=tf.cast(row[..., 0], tf.int64)), Settings.replace(h, **dict(config.static_settings))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ..rule import ParameterInfo, Rule, Settings, Shape, Slot
+from ..segments import BLOCK
 from . import averaging, history, lookahead, quantization
 from .algorithm import Algorithm
 from .precision import COMPENSATION, HALF, compute_dtype
 
 ANY_SHAPE: Any = None
+ANY_SIZE: Any = None  # of an axis
 NARROW_ROW = 4  # values; a scale for each row of so few costs as much as int8 saves over bfloat16
 IN_CHUNKS_FROM = 1 << 18  # weights; a larger tensor is worth updating a few rows at a time
 _COMPENSATION_SLOT = Slot(COMPENSATION, exact=True)
@@ -118,22 +120,53 @@ class StaticConfig:
         return not mixes_rows and self.rule.zero_gradient_is_noop({slot.name for slot in self.rule_slots})
 
     @cached_property
+    def is_elementwise(self) -> bool:
+        """Whether the rule treats each weight of this variable alone."""
+        return self.rule.is_elementwise or dict(self.static_settings).get("elementwise") is True
+
+    def _reshaped(self, shape: Shape, slot_shape: Callable[[SlotSpec], Shape]) -> StaticConfig:
+        rule_slots = tuple(slot._replace(shape=slot_shape(slot)) for slot in self.rule_slots)
+        other_slots = tuple(slot._replace(shape=slot_shape(slot)) for slot in self.other_slots)
+        return replace(self, shape=shape, rule_slots=rule_slots, other_slots=other_slots)
+
+    @cached_property
+    def shapeless(self) -> StaticConfig:
+        """The same without its shapes, apart from those of scalars."""
+        return self._reshaped(ANY_SHAPE, lambda slot: ANY_SHAPE if slot.shape else ())
+
+    @cached_property
+    def family(self) -> StaticConfig:
+        """What is left without anything that may follow from a shape. It tells which programs are alike."""
+        return replace(self.shapeless, static_settings=(), unit_axes=())
+
+    @cached_property
     def for_any_shape(self) -> StaticConfig | None:
-        """The same without its shapes, if a dense step treats each weight alone. One trace then serves them all."""
+        """`shapeless`, if a dense step treats each weight alone. One trace then serves all shapes."""
         simple = all(slot.shape in (self.shape, ()) and slot.dtype.size >= 4 for slot in self.slots)
-        if (
-            not (self.shape and simple and self.rule.is_elementwise)
-            or self.adaptive_clip
-            or self.centralize
-            or self.cautious
-        ):
+        mixes_weights = self.adaptive_clip or self.centralize or self.cautious
+        if self.shape and simple and self.is_elementwise and not mixes_weights:
+            return self.shapeless
+        return None
+
+    @cached_property
+    def packed(self) -> StaticConfig | None:
+        """The same for a pack with any number of blocks. None if a step needs the variable's shape."""
+        if not self.shape or self.quantized or self.catch_up or self.adaptive_clip or self.centralize:
             return None
+        if not ((self.is_elementwise or self.rule.is_packable) and self.rule.others_are_packable):
+            return None
+        for slot in self.slots:
+            # Such a slot is stored several times over, and stochastic rounding would make the copies differ.
+            if slot.shape != self.shape and (slot.dtype.size < 4 or not _broadcasts(slot.shape, self.shape)):
+                return None
+        return self._reshaped((ANY_SIZE, BLOCK), lambda slot: (ANY_SIZE, BLOCK if slot.shape else 1))
 
-        def shapeless(slots: tuple[SlotSpec, ...]) -> tuple[SlotSpec, ...]:
-            return tuple(slot._replace(shape=ANY_SHAPE) if slot.shape else slot for slot in slots)
-
-        return replace(
-            self, shape=ANY_SHAPE, rule_slots=shapeless(self.rule_slots), other_slots=shapeless(self.other_slots)
+    @cached_property
+    def for_any_rows(self) -> StaticConfig:
+        """The same for some rows of any table of this width. A history, whose size is the table's, is left out."""
+        rest = replace(self, other_slots=tuple(x for x in self.other_slots if x.per_row or x.name not in history.SLOTS))
+        return rest._reshaped(
+            (ANY_SIZE, *self.shape[1:]), lambda slot: (ANY_SIZE, *slot.shape[1:]) if slot.per_row else slot.shape
         )
 
     @property
@@ -147,6 +180,11 @@ class StaticConfig:
             "cautious": self.cautious,
         }
         return [name for name, used in options.items() if used]
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    """Whether `shape` is a scalar's, or differs from `to` only by axes of size 1."""
+    return not shape or (len(shape) == len(to) and all(size in (1, full) for size, full in zip(shape, to, strict=True)))
 
 
 def check_stages(name: str, rule: Rule, h: Settings) -> None:

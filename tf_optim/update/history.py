@@ -49,6 +49,14 @@ class Size(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return self.blocks + 1, self.blocks
 
+    @property
+    def changed(self) -> int:
+        """The entries that a step changes; see `Ring.changed`."""
+        return 2 * self.blocks + 1
+
+    def first_swept(self, clock: Tensor) -> Tensor:
+        return clock % self.period * self.sweep
+
 
 def series_of(drift: Drift) -> Sequence[Callable[[Settings], tuple[Tensor, Tensor]]]:
     """At least one, so that no tensor is empty."""
@@ -77,54 +85,134 @@ class Span(NamedTuple):
         return Span(self.products * later.products, self.sums * later.products[..., :1] + self.ratios * later.sums)
 
 
+class Step(NamedTuple):
+    """What the history records of a step."""
+
+    span: Span
+    one_step: Tensor  # the numbers by which it moves rows in advance
+
+
+class Entries(NamedTuple):
+    """What PRODUCTS and SUMS hold at some indices."""
+
+    products: Tensor
+    sums: Tensor
+
+    @property
+    def span(self) -> Span:
+        return Span(self.products, self.sums[..., 0, :])
+
+
+def places(visits: Tensor) -> Tensor:
+    """Returns the place in the ring of each row's last update."""
+    return tf.cast(visits[:, 0], tf.int32)
+
+
+def visits(place: Tensor, advance: Tensor) -> Tensor:
+    return tf.stack([tf.zeros_like(advance) + tf.cast(place, advance.dtype), advance], 1)
+
+
+def span_to_now(entries: Entries) -> tuple[Span, Tensor]:
+    """Returns the span from each place to now, and the place's `one_step`, from the entries at `Ring.since`."""
+    own = Entries(entries.products[:, 0], entries.sums[:, 0])
+    block = Entries(entries.products[:, 1], entries.sums[:, 1])
+    return own.span.then(block.span), own.sums[:, 1]
+
+
+class Ring(NamedTuple):
+    """Where a history stands, in int32. To treat several tables at once, give a value for each row or entry."""
+
+    blocks: Tensor
+    now: Tensor
+
+    @classmethod
+    def at(cls, blocks: Tensor, clock: Tensor) -> Ring:
+        length = tf.cast(blocks * blocks, tf.int64)
+        return cls(blocks, tf.cast(clock % length, tf.int32))
+
+    @property
+    def length(self) -> Tensor:
+        return self.blocks * self.blocks
+
+    @property
+    def next(self) -> Tensor:
+        return (self.now + 1) % self.length
+
+    def since(self, places: Tensor) -> Tensor:
+        """Returns two indices for each place: of its own entry, and of its block's."""
+        block = places // self.blocks
+        own = tf.stack([block, places % self.blocks], -1)
+        return tf.stack([own, tf.stack([tf.zeros_like(block) + self.blocks, block], -1)], 1)
+
+    def changed(self, numbers: Tensor) -> Tensor:
+        """Returns the indices of the entries that a step changes, which are numbered from 0 to 2 * `blocks`.
+
+        They are the steps of the present block, the blocks, and the next place.
+        """
+        is_step = numbers < self.blocks
+        is_next = numbers >= 2 * self.blocks
+        block = tf.where(is_step, self.now // self.blocks, self.blocks)
+        block = tf.where(is_next, self.next // self.blocks, block)
+        return tf.stack([block, tf.where(is_next, self.next, numbers) % self.blocks], -1)
+
+    def after_step(self, indices: Tensor, old: Entries, step: Step) -> Entries:
+        """Returns the new entries at the indices from `changed`. An index that is there twice gets one value."""
+        block, position = tf.unstack(indices, axis=1)
+        is_block = tf.equal(block, self.blocks)
+        # The present block's steps and the earlier blocks grow by the step.
+        grows = ~(is_block & tf.equal(position, self.now // self.blocks))[:, None]
+        grown = old.span.then(step.span)
+        products = tf.where(grows, grown.products, old.products)
+        sums = tf.where(grows, grown.sums, old.span.sums)
+        # The next place and its block start empty.
+        is_next_block = is_block & tf.equal(position, self.next // self.blocks)
+        is_empty = (is_next_block | tf.equal(block * self.blocks + position, self.next))[:, None]
+        products = tf.where(is_empty, tf.ones_like(products), products)
+        sums = tf.where(is_empty, tf.zeros_like(sums), sums)
+        return Entries(products, tf.stack([sums, tf.where(is_empty, step.one_step, old.sums[:, 1])], 1))
+
+
 class History:
+    """The history of one table, from the values of its slots."""
+
     def __init__(self, rows: int, slots: State) -> None:
-        self.size, self.slots = Size.of(rows), slots
+        self.size = Size.of(rows)
+        self.slots = slots
         self.clock = tf.cast(slots[CLOCK], tf.int64)
-        self.now = tf.cast(self.clock % self.size.length, tf.int32)
+        self.ring = Ring.at(tf.constant(self.size.blocks), self.clock)
 
     def after(self, result: Tensor) -> History:
         """The same, but XLA must compute `result` before it can write. Otherwise it copies what that reads."""
         waits = tf.reduce_any(tf.math.is_nan(result))
         later = copy.copy(self)
-        later.now = tf.where(waits & (self.clock < 0), 0, self.now)
+        later.ring = self.ring._replace(now=tf.where(waits & (self.clock < 0), 0, self.ring.now))
         return later
 
     def has_rows_behind(self) -> Tensor:
         """Or ahead."""
         visits = self.slots[VISITS]
-        return tf.reduce_any(tf.not_equal(visits, tf.cast([self.now, 0], visits.dtype)))
+        return tf.reduce_any(tf.not_equal(visits, tf.cast([self.ring.now, 0], visits.dtype)))
 
     def swept_rows(self) -> Tensor:
         """Those whose turn it is. The last may be beyond the table."""
-        return self.clock % self.size.period * self.size.sweep + tf.range(self.size.sweep, dtype=tf.int64)
+        return self.size.first_swept(self.clock) + tf.range(self.size.sweep, dtype=tf.int64)
 
-    def since(self, places: Tensor) -> tuple[Span, Tensor]:
-        """The span from each of these places to now, and the place's `one_step`."""
-        products, sums = (tf.reshape(x, [-1, *x.shape[2:]]) for x in (self.slots[PRODUCTS], self.slots[SUMS]))
-        blocks, own = self.size.length + places // self.size.blocks, tf.gather(sums, places)
-        rest = Span(tf.gather(products, blocks), tf.gather(sums, blocks)[:, 0])
-        return Span(tf.gather(products, places), own[:, 0]).then(rest), own[:, 1]
+    def _entries(self, indices: Tensor) -> Entries:
+        return Entries(tf.gather_nd(self.slots[PRODUCTS], indices), tf.gather_nd(self.slots[SUMS], indices))
 
-    def with_step(self, step: Span, one_step: Tensor) -> State:
-        """The slots after one more step. `one_step` is kept with it, for the rows that it moves in advance."""
-        count, new = self.size.blocks, (self.now + 1) % self.size.length
-        # The present block's steps and the earlier blocks grow by the step. The new place and its block start empty.
-        lists = tf.stack([self.now // count, count])
-        products, sums = (tf.gather(self.slots[name], lists) for name in (PRODUCTS, SUMS))
-        grown = Span(products, sums[:, :, 0]).then(step)
-        grows = tf.stack([tf.ones([count], tf.bool), tf.not_equal(tf.range(count), self.now // count)])[:, :, None]
-        products = tf.where(grows, grown.products, products)
-        sums = tf.stack([tf.where(grows, grown.sums, sums[:, :, 0]), sums[:, :, 1]], 2)
-        empty = [[new // count, new % count], [count, new // count]]
-        zeros = tf.zeros_like(one_step)
+    def since(self, places: Tensor) -> Entries:
+        return self._entries(self.ring.since(places))
 
-        def written(name: str, values: Tensor, start: Tensor) -> Tensor:
-            table = tf.tensor_scatter_nd_update(self.slots[name], lists[:, None], values)
-            return tf.tensor_scatter_nd_update(table, empty, tf.stack([start, start]))
+    def since_each_place(self) -> Entries:
+        """For a pass over all rows, of which there are far more than places."""
+        return self.since(tf.range(self.size.length))
 
+    def with_step(self, step: Step) -> State:
+        """Returns the slots after one more step."""
+        indices = self.ring.changed(tf.range(self.size.changed))
+        new = self.ring.after_step(indices, self._entries(indices), step)
         return {
             CLOCK: self.slots[CLOCK] + 1.0,
-            PRODUCTS: written(PRODUCTS, products, tf.ones_like(step.products)),
-            SUMS: written(SUMS, sums, tf.stack([zeros, one_step])),
+            PRODUCTS: tf.tensor_scatter_nd_update(self.slots[PRODUCTS], indices, new.products),
+            SUMS: tf.tensor_scatter_nd_update(self.slots[SUMS], indices, new.sums),
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from .. import segments
 from ..rule import Result, Settings, State, Tensor
 from . import averaging, clipping, lookahead, results
 from .coefficients import Coefficients
@@ -99,7 +100,7 @@ def prepare_gradient(
 def _cautious(w: Tensor, moved: Tensor, g: Tensor) -> Tensor:
     """Cautious updates (Liang et al., 2024): keeps the part of the step that goes against the gradient."""
     agrees = tf.cast(tf.sign(w - moved) * tf.sign(g) > 0, w.dtype)
-    return w + (moved - w) * agrees / tf.maximum(tf.reduce_mean(agrees), CAUTIOUS_FLOOR)
+    return w + (moved - w) * agrees / tf.maximum(segments.reduce_mean(agrees), CAUTIOUS_FLOOR)
 
 
 def refresh(config: StaticConfig, w: Tensor, g: Tensor, slots: State, c: Coefficients, h: Settings) -> State:
@@ -114,7 +115,7 @@ def measure(config: StaticConfig, w: Tensor, g: Tensor, slots: State, c: Coeffic
     """This variable's terms of the sums in the rule's global reduction."""
     assert config.rule.reduction
     g, h = prepare_gradient(config, w, g, c, h)
-    return tf.cast(tf.stack(config.rule.reduction.measure(w, g, rule_state(config, slots), h)), tf.float64)
+    return tf.cast(tf.stack(config.rule.reduction.measure(w, g, rule_state(config, slots), h), -1), tf.float64)
 
 
 def evaluate(config: StaticConfig, w: Tensor, slots: State, h: Settings) -> Result:
@@ -137,5 +138,7 @@ def rule_state(config: StaticConfig, slots: State) -> State:
 
 
 def by_row(flags: Tensor, like: Tensor) -> Tensor:
-    """One value for each row, shaped to broadcast against `like`."""
+    """One value for each row, shaped to broadcast against `like`. In a pack, there is one for each weight."""
+    if flags.shape.rank == like.shape.rank:
+        return flags
     return tf.reshape(flags, (-1, *[1] * (like.shape.rank - 1)))

@@ -1,0 +1,51 @@
+"""Decides which kernels XLA compiles.
+
+Compiling takes a tenth of a second or more for each shape, and TensorFlow never frees a program.
+Each holds memory and some twenty memory maps, of which Linux allows 65,530.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from ..mode import Mode
+
+SMALL = 1 << 17  # weights; a smaller tensor stays in the cache between plain operations
+COMPILED_PACKS_FROM = 1 << 15  # weights in all packs of a step; fewer do not repay a launch of XLA
+
+# Once a kernel has been compiled for so many shapes, further ones run as plain operations, at about
+# Keras's speed. No one model comes close, but a search over widths would never stop.
+MOST_SHAPES = 64
+MOST_PROGRAMS = 2000
+
+_shapes: dict[Hashable, set[Hashable]] = defaultdict(set)
+
+
+def programs() -> int:
+    """Returns how many programs the process has been allowed so far."""
+    return sum(map(len, list(_shapes.values())))
+
+
+def within_budget(mode: Mode, kernel: Hashable, shape: Hashable) -> Mode:
+    """Returns `mode`, without XLA if that would take one program too many.
+
+    Args:
+        kernel: says what is computed, and is the same for all shapes.
+        shape: all else that needs another program.
+    """
+    if mode.runs_as != "xla" or mode.in_callers_xla:
+        return mode
+    shapes = _shapes[kernel]
+    if shape not in shapes:
+        if len(shapes) >= MOST_SHAPES or programs() >= MOST_PROGRAMS:
+            return mode.uncompiled
+        shapes.add(shape)
+    return mode
+
+
+def for_tensor(mode: Mode, size: int, kernel: Hashable, shape: Hashable) -> Mode:
+    """As `within_budget`, for a kernel on one tensor. On a CPU, a small one is not worth a program."""
+    if size < SMALL and mode.dynamic:
+        return mode.uncompiled
+    return within_budget(mode, kernel, shape)

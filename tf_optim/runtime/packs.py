@@ -1,0 +1,98 @@
+"""Moves weights and gradients between their own tensors and the matrix that a pack's kernel works on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ..mode import Mode
+from ..rule import Shape, Tensor
+from ..segments import BLOCK, Segments
+from ..state.packs import Place
+from ..state.parameter import Parameter
+from ..update.stages import by_row
+from . import budget
+from .sparse import Masked, values_of
+
+
+class Members:
+    """The variables of one pack that take part in a launch. The other blocks are filled with zeros."""
+
+    def __init__(self, parameters: Iterable[Parameter]) -> None:
+        places = {parameter: parameter.state.place for parameter in parameters if parameter.state.place}
+        self.parameters = sorted(places, key=lambda parameter: places[parameter].first)
+        self.places: list[Place] = [places[parameter] for parameter in self.parameters]
+        self.pack = self.places[0].pack
+
+        # The flat matrix is a gap, then each variable followed by another gap.
+        edges = [0]
+        for place in self.places:
+            edges += [place.first * BLOCK, place.first * BLOCK + place.size]
+        self._lengths: list[int] = np.diff([*edges, self.pack.blocks * BLOCK]).tolist()
+
+    @property
+    def fill_the_pack(self) -> bool:
+        return sum(place.stop - place.first for place in self.places) == self.pack.blocks
+
+    def mode(self, mode: Mode, weights: int, kernel: Hashable) -> Mode:
+        """Returns how to run a kernel on the pack, in a step with so many `weights` in all packs.
+
+        The pack's own size does not decide, because a resumed run may divide the variables otherwise.
+        """
+        if weights < budget.COMPILED_PACKS_FROM and mode.dynamic:
+            return mode.uncompiled
+        return budget.within_budget(mode, kernel, self.pack.blocks)
+
+    def by_block(self, numbers: Sequence[int]) -> np.ndarray:
+        """Repeats each member's number for all its blocks. Other blocks get 0."""
+        result = np.zeros(self.pack.blocks, np.int32)
+        for place, number in zip(self.places, numbers, strict=True):
+            result[place.first : place.stop] = number
+        return result
+
+    def segments(self) -> Segments:
+        firsts = self.by_block([place.first for place in self.places])
+        sizes = self.by_block([place.size for place in self.places])
+        counts = np.clip(sizes - (np.arange(self.pack.blocks) - firsts) * BLOCK, 0, BLOCK)
+        return Segments(tf.constant(firsts), tf.constant(counts, tf.int32))
+
+    def joined(self, values: Sequence[Tensor]) -> Tensor:
+        """Returns the matrix for one value of each member's shape."""
+        flat = tf.constant([-1])
+        zeros = functools.cache(lambda length: tf.zeros([length], values[0].dtype))
+        parts = []
+        for index, length in enumerate(self._lengths):
+            if index % 2:
+                parts.append(_reshaped(values[index // 2], (length,), flat))
+            elif length:
+                parts.append(zeros(length))
+        return tf.reshape(tf.concat(parts, 0), [-1, BLOCK])
+
+    def joined_gradient(self, gradients: Sequence[Tensor | Masked]) -> Tensor | Masked:
+        """As `joined`, in the type of the arithmetic. A mask gets an entry for each weight."""
+        dtype = self.parameters[0].config.compute_dtype
+        values = [values_of(g) for g in gradients]
+        joined = self.joined([x if x.dtype == dtype else tf.cast(x, dtype) for x in values])
+        if not isinstance(gradients[0], Masked):
+            return joined
+        masks = [tf.broadcast_to(by_row(g.listed, g.values), g.values.shape) for g in gradients]
+        return Masked(self.joined(masks), joined)
+
+    def split(self, matrix: Tensor) -> list[Tensor]:
+        """The inverse of `joined`."""
+        parts = tf.split(tf.reshape(matrix, [-1]), self._lengths)[1::2]
+        return [_reshaped(part, place.shape, place.shape) for part, place in zip(parts, self.places, strict=True)]
+
+    def picked(self, column: Tensor) -> Tensor:
+        """Returns each member's entry of a column that has it for all the member's blocks."""
+        return tf.gather_nd(column, [[place.first, 0] for place in self.places])
+
+
+def _reshaped(x: Tensor, shape: Shape, argument: Tensor | Shape) -> Tensor:
+    """A step on small tensors costs as much as it has operations, so this adds none that is needless."""
+    if x.shape.rank == len(shape) == 1:
+        return x
+    return tf.raw_ops.Reshape(tensor=x, shape=argument)
