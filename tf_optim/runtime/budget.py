@@ -12,6 +12,7 @@ from collections.abc import Hashable
 from ..mode import Mode
 
 SMALL = 1 << 17  # weights; a smaller tensor stays in the cache between plain operations
+HUGE = 1 << 23  # weights; from here on, one plain pass that catches up takes longer than compiling it
 COMPILED_PACKS_FROM = 1 << 15  # weights in all packs of a step; fewer do not repay a launch of XLA
 
 # Once a kernel has been compiled for so many shapes, further ones run as plain operations, at about

@@ -91,7 +91,9 @@ def checked_gradients(grads: Sequence[Any], variables: Sequence[Any]) -> tuple[d
     if len(grads) != len(variables):
         raise ValueError(f"`apply` got {len(grads)} gradients for {len(variables)} variables.")
     check_distinct(variables)
-    gradients, checks = {}, list[Any]()
+    gradients = {}
+    checks: list[Any] = []
+    tables = []
     for gradient, variable in zip(grads, variables, strict=True):
         if gradient is None:
             continue
@@ -100,8 +102,11 @@ def checked_gradients(grads: Sequence[Any], variables: Sequence[Any]) -> tuple[d
         shape = shape_of(value)
         gradient = checked_gradient(gradient, shape, value.dtype, path, checks)
         gradients[id(value)] = gradient
-        if isinstance(gradient, tf.IndexedSlices) and (tf.executing_eagerly() or devices.is_cpu(value.device)):
-            checks.append(sparse.assert_in_range(gradient.indices, shape, path))
+        can_fail = tf.executing_eagerly() or (devices.is_cpu(value.device) and not in_xla())
+        if isinstance(gradient, tf.IndexedSlices) and can_fail:
+            tables.append((gradient.indices, shape[0], path))
+    if tables:
+        checks.append(sparse.assert_in_range(*zip(*tables, strict=True)))
     if variables and not gradients:
         raise ValueError(f"No gradients provided for any variable: {list(map(path_of, variables))}.")
     return gradients, [check for check in checks if check is not None]

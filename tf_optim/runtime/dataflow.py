@@ -19,7 +19,7 @@ def ancestors(x: Tensor, stops: Collection[Tensor] = ()) -> dict[str, Tensor]:
     while pending:
         if (each := pending.pop()).name not in found:
             found[each.name] = each
-            pending += () if each.name in ends else each.op.inputs
+            pending += () if each.name in ends or each.op.type == "ZerosLike" else each.op.inputs
     return found
 
 
@@ -39,7 +39,14 @@ def never(step: Tensor, firsts: Iterable[Tensor] = ()) -> Tensor:
 
 def _is_stored(x: Tensor) -> bool:
     """Whether XLA lets other loops read this result. It repeats in them an operation with only one large operand."""
-    return len({operand.name for operand in x.op.inputs if operand.shape == x.shape}) > 1
+    return len({operand.name for operand in x.op.inputs if operand.shape == x.shape and not _is_uniform(operand)}) > 1
+
+
+def _is_uniform(x: Tensor) -> bool:
+    """Whether `x` is one number to XLA, as all that follows from a gradient of zeros is."""
+    if x.shape.rank == 0 or x.op.type in ("ZerosLike", "Fill", "Const"):
+        return True
+    return x.op.type != "ReadVariableOp" and bool(x.op.inputs) and all(map(_is_uniform, x.op.inputs))
 
 
 def _go_between(x: Tensor, first: Tensor, old: Tensor, stops: Collection[Tensor]) -> Tensor | None:

@@ -29,7 +29,7 @@ from .workers import launch_everywhere
 CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
 
 # These run between steps, too seldom to repay a program.
-_RARE = (kernels.evaluate, kernels.resume, kernels.catch_up_all_rows)
+_RARE = (kernels.evaluate, kernels.resume)
 
 Sums: TypeAlias = dict[Parameter, list[Tensor | None]]  # `KernelOutputs.sums` of each shard
 
@@ -65,7 +65,8 @@ def _tuned(spec: KernelSpec, may_tile: bool) -> KernelSpec:
     loops = spec.orders_writes and not spec.monitored  # the monitor needs all the old weights beside the new ones
     treats_rows_alike = spec.gradient == "dense" or (spec.gradient == "empty" and not spec.masks_rows)
     if treats_rows_alike and config.for_any_shape:
-        tile = tiles.tile_size(config.size) if loops and may_tile else None
+        # A loop over tiles takes three times as long to compile, and a model may have many tables.
+        tile = tiles.tile_size(config.size) if loops and may_tile and spec.gradient == "dense" else None
         return spec._replace(config=config.for_any_shape, tile=tile)
     large = config.quantized and config.size >= IN_CHUNKS_FROM
     large = large and (spec.by_rows and not spec.lazy if spec.gradient == "rows" else config.rowwise)
@@ -82,9 +83,13 @@ def _affordable(body: Body, spec: KernelSpec) -> KernelSpec:
     elif spec.gradient == "rows":
         # On a CPU, the number of rows differs from step to step. Elsewhere, only XLA writes rows in place.
         mode = mode.inline if mode.dynamic else mode
+    elif body is kernels.catch_up_all_rows and mode.dynamic:
+        if spec.config.size >= budget.HUGE:
+            mode = budget.within_budget(mode, (body, spec.config.family), spec)
+        else:  # tracing it for each table would take longer than running it
+            mode = mode.inline if tf.executing_eagerly() else mode.uncompiled
     elif body in _RARE and mode.dynamic:
-        # A table's pass has many operations and few weights to spare, so one call is not worth a trace either.
-        mode = mode.inline if spec.config.catch_up and tf.executing_eagerly() else mode.uncompiled
+        mode = mode.uncompiled
     elif spec.config.quantized:  # its hundreds of operations are too slow one by one, at any size
         mode = budget.within_budget(mode, (body, spec.config.family), spec)
     else:

@@ -113,8 +113,8 @@ def run(
     given = grad.values if is_sparse else grad
     if tf.is_tensor(given) and tf.as_dtype(given.dtype) != model.dtype:
         raise TypeError(f"`grad` has type {tf.as_dtype(given.dtype).name}, but `{first}` has type {model.dtype.name}.")
-    if is_sparse:
-        checks.append(sparse.assert_in_range(gradient.indices, shape, f"`{first}`"))
+    if is_sparse and not mode.in_callers_xla:
+        checks.append(sparse.assert_in_range([gradient.indices], shape[:1], [f"`{first}`"]))
     if is_sparse and not shape[0]:
         return gradient
     if mode.dynamic and is_sparse:

@@ -19,7 +19,7 @@ from .views import View, viewing
 # How much of a table catches up at a time when all rows must. A step that XLA compiles whole allocates that pass's
 # temporary memory whether it runs or not, and on a CPU a large allocation doubles the step's time.
 CATCH_UP_ROWS = 1000
-CATCH_UP_WEIGHTS = 1 << 19  # without XLA
+CATCH_UP_WEIGHTS = 1 << 20  # without XLA
 
 
 def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
@@ -115,7 +115,7 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
         w, state = catch_up.missed_steps(config, view.w, view.slots, missed)
         return view.store(*view.rounded(w, state)), tf.reshape(w, [-1])[0]
 
-    if spec.mode.dynamic:
+    if spec.mode.dynamic and spec.mode.runs_as != "xla":
         size = max(1, CATCH_UP_WEIGHTS * rows // config.size)
         in_chunks = not spec.sharded
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -51,14 +51,21 @@ def outside(ids: Tensor, shape: Shape) -> Tensor:
     return (ids < 0) | (ids >= shape[0])
 
 
-def assert_in_range(ids: Tensor, shape: Shape, name: str) -> tf.Operation | None:
-    """Fails on a row that the variable lacks. XLA drops asserts, so this runs outside the kernels."""
-    bad = outside(ids, shape)
-    message = f"The gradient of {name} lists a row out of range [0, {shape[0]}):"
-    culprit = tf.reduce_max(tf.where(bad, ids, ids.dtype.min))
+def assert_in_range(ids: Sequence[Tensor], rows: Sequence[int], names: Sequence[str]) -> tf.Operation | None:
+    """Fails on a row that one of the variables lacks. XLA drops asserts, so this runs outside the kernels."""
+    if any(x.dtype != ids[0].dtype for x in ids):
+        ids = [tf.cast(x, tf.int64) for x in ids]
+    axis = tf.constant(0)
+    lowest = tf.cast(tf.stack([tf.raw_ops.Min(input=x, axis=axis) for x in ids]), tf.int64)
+    highest = tf.cast(tf.stack([tf.raw_ops.Max(input=x, axis=axis) for x in ids]), tf.int64)
+    is_bad = (lowest < 0) | (highest >= tf.constant(rows, tf.int64))
+
+    first = tf.argmax(tf.cast(is_bad, tf.int32))
+    messages = [f"The gradient of {name} lists a row out of range [0, {n}):" for name, n in zip(names, rows, strict=True)]
+    data = [tf.gather(messages, first), tf.gather(tf.where(lowest < 0, lowest, highest), first)]
     if tf.executing_eagerly():
-        return tf.debugging.Assert(~tf.reduce_any(bad), [message, culprit])
-    return tf.raw_ops.Assert(condition=~tf.reduce_any(bad), data=[message, culprit])  # spares a branch
+        return tf.debugging.Assert(~tf.reduce_any(is_bad), data)
+    return tf.raw_ops.Assert(condition=~tf.reduce_any(is_bad), data=data)  # spares a branch
 
 
 def padded_size(count: int | Tensor) -> int | Tensor:
@@ -160,8 +167,7 @@ def read_rows(handle: Tensor, dtype: tf.DType, shape: Shape, ids: Tensor, mode: 
     """`take` from a variable."""
     if mode.runs_as == "xla" or not mode.dynamic:
         return take(read(handle, dtype, shape), ids)
-    rows = tf.raw_ops.ResourceGather(resource=handle, indices=tf.maximum(ids, 0), dtype=dtype)
-    tf.raw_ops.DisableCopyOnRead(resource=handle)
+    rows = gather_rows(handle, dtype, tf.maximum(ids, 0))
     rows.set_shape((*ids.shape, *shape[1:]))
     return rows
 
@@ -175,10 +181,19 @@ def write_rows(handle: Tensor, shape: Shape, ids: Tensor, values: Tensor, mode: 
     scatter_rows(handle, tf.gather(ids, kept), tf.gather(values, kept))
 
 
+def gather_rows(handle: Tensor, dtype: tf.DType, ids: Tensor) -> Tensor:
+    """Reads rows without XLA. There must be no padding.
+
+    TensorFlow's own gather from a variable would copy the table if the model's lookup were still reading it.
+    """
+    tf.raw_ops.DisableCopyOnRead(resource=handle)
+    return tf.raw_ops.GatherV2(params=read(handle, dtype, None), indices=ids, axis=0)
+
+
 def scatter_rows(handle: Tensor, ids: Tensor, values: Tensor) -> None:
     """Writes rows in place without XLA. There must be no padding."""
     tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
-    # A gather or a scatter switches the variable to copy-on-read, in which every `Embedding` lookup copies the table.
+    # The scatter has switched the variable to copy-on-read, in which every `Embedding` lookup copies the table.
     tf.raw_ops.DisableCopyOnRead(resource=handle)
 
 

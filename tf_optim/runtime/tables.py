@@ -18,7 +18,7 @@ from ..rule import State, Tensor, norm64
 from ..update import catch_up, coefficients, history
 from ..update.coefficients import Coefficients
 from ..update.config import SlotSpec, StaticConfig
-from ..update.history import CLOCK, PRODUCTS, SUMS, VISITS, Entries, Ring, Size, Span, Step
+from ..update.history import CLOCK, PRODUCTS, SUMS, VISITS, Entries, Ring, Since, Size, Span, Step
 from ..update.stages import by_row
 from . import budget, sparse
 from .chunks import in_chunks
@@ -38,6 +38,8 @@ _IDS = "the ids"
 _SWEPT = "the swept"
 _BLOCKS = "the ring's blocks"
 _NOW = "the ring's now"
+_BLOCK_PRODUCTS = "the block products"
+_BLOCK_SUMS = "the block sums"
 _ONE_STEP = "the step's advance"
 _SQUARES = "the squared norms"
 
@@ -125,12 +127,19 @@ def _swept(listed: _Listed, rows: Tensor, size: Size, clocks: Tensor) -> _Listed
     return _Listed(tables, tf.where((hits > 0) | (ids >= tf.gather(rows, tables)), no_row, ids))
 
 
-def _gathered(handles: Sequence[Tensor], array: SlotSpec, indices: Sequence[Tensor]) -> Tensor:
-    """Joins rows, or a history's entries, of all tables. `_write` must follow; see `sparse.scatter_rows`."""
-    gather = tf.raw_ops.ResourceGather if array.per_row else tf.raw_ops.ResourceGatherNd
-    parts = [gather(resource=handle, indices=x, dtype=array.dtype) for handle, x in zip(handles, indices, strict=True)]
+def _rows(handles: Sequence[Tensor], array: SlotSpec, ids: Sequence[Tensor]) -> Tensor:
+    """Joins the given rows of each table."""
+    parts = [sparse.gather_rows(handle, array.dtype, x) for handle, x in zip(handles, ids, strict=True)]
     joined = tf.concat(parts, 0)
-    joined.set_shape((None, *array.shape[1:]) if array.per_row else (*indices[0].shape[:-1], *array.shape))
+    joined.set_shape(array.shape)
+    return joined
+
+
+def _entries(handles: Sequence[Tensor], array: SlotSpec, indices: Sequence[Tensor]) -> Tensor:
+    """Joins the given entries of each table's history."""
+    gather = functools.partial(tf.raw_ops.ResourceGatherNd, dtype=array.dtype)
+    joined = tf.concat([gather(resource=handle, indices=x) for handle, x in zip(handles, indices, strict=True)], 0)
+    joined.set_shape((None, *array.shape))
     return joined
 
 
@@ -149,7 +158,8 @@ def _compute(batch: _Batch, matrix: Tensor, sizes: Tensor, *tensors: Tensor) -> 
 
     # 1. List the rows of all tables, and add those that catch up in turn.
     given = gradients[::2]
-    ids = tf.concat([tf.cast(x, tf.int64) for x in given], 0)
+    widest = max((x.dtype for x in given), key=lambda dtype: dtype.size)
+    ids = tf.cast(tf.concat([tf.cast(x, widest) for x in given], 0), tf.int64)
     listed = _Listed(_numbered(tf.concat(tf.shape_n(given), 0)).tables, ids)
     in_batch = tf.size(ids)
     if config.catch_up:
@@ -168,7 +178,7 @@ def _compute(batch: _Batch, matrix: Tensor, sizes: Tensor, *tensors: Tensor) -> 
 
     # 3. Gather their values.
     ids_by_table = tf.split(ids, counts, num=batch.tables)
-    of_rows = {x.name: _gathered(handles[x.name], x, ids_by_table) for x in batch.arrays if x.per_row}
+    of_rows = {x.name: _rows(handles[x.name], x, ids_by_table) for x in batch.arrays if x.per_row}
     scales = matrix[:, Coefficients._fields.index("gradient_scale")]
     of_rows.update({_GRADIENT: g, _IDS: ids, _SCALE: tf.gather(scales, tables)})
     is_scale = np.pad(_IS_SCALE, (0, matrix.shape[1] - len(_IS_SCALE)))
@@ -177,13 +187,22 @@ def _compute(batch: _Batch, matrix: Tensor, sizes: Tensor, *tensors: Tensor) -> 
 
     def entries(indices: Tensor, counts: Tensor) -> Entries:
         parts = tf.split(indices, counts, num=batch.tables)
-        return Entries(*(_gathered(handles[name], arrays[name], parts) for name in (PRODUCTS, SUMS)))
+        return Entries(*(_entries(handles[name], arrays[name], parts) for name in (PRODUCTS, SUMS)))
 
     if config.catch_up:
         rings = Ring.at(tf.cast(blocks, tf.int32), clocks)
+        changed = Size(rings.blocks, sweep).changed
+        owners, numbers = _numbered(changed)
+        entry_ring = Ring(*(tf.gather(x, owners) for x in rings))
+        indices = entry_ring.changed(numbers)
+        before = entries(indices, changed)
+
         ring = Ring(*(tf.gather(x, tables) for x in rings))
-        since = entries(ring.since(history.places(of_rows[VISITS])), counts)
-        of_rows.update({PRODUCTS: since.products, SUMS: since.sums, _BLOCKS: ring.blocks, _NOW: ring.now})
+        places = ring.indices(history.places(of_rows[VISITS]))
+        own = entries(places, counts)
+        blocks = tf.gather(tf.cumsum(changed, exclusive=True) + rings.blocks, tables) + places[:, 0]
+        of_rows.update({PRODUCTS: own.products, SUMS: own.sums, _BLOCKS: ring.blocks, _NOW: ring.now})
+        of_rows.update({_BLOCK_PRODUCTS: tf.gather(before.products, blocks), _BLOCK_SUMS: tf.gather(before.span.sums, blocks)})
         of_rows[_SWEPT] = order >= in_batch
 
     # 4. Update them.
@@ -194,12 +213,8 @@ def _compute(batch: _Batch, matrix: Tensor, sizes: Tensor, *tensors: Tensor) -> 
 
     # 5. Record the step in each table's history.
     if config.catch_up:
-        changed = Size(rings.blocks, sweep).changed
-        owners, numbers = _numbered(changed)
-        ring = Ring(*(tf.gather(x, owners) for x in rings))
         products, sums, one_step = (tf.gather(for_tables[name], owners) for name in (PRODUCTS, SUMS, _ONE_STEP))
-        indices = ring.changed(numbers)
-        after = ring.after_step(indices, entries(indices, changed), Step(Span(products, sums), one_step))
+        after = entry_ring.after_step(indices, before, Step(Span(products, sums), one_step))
         new[PRODUCTS] = [changed, indices, after.products]
         new[SUMS] = [changed, indices, after.sums]
         new[CLOCK] = [whole[CLOCK] + 1.0]
@@ -218,7 +233,7 @@ def _update_chunk(spec: KernelSpec, of_table: State, of_rows: State) -> tuple[St
 
     for_table = {}
     if config.catch_up:
-        missed = catch_up.missed_numbers(config, Entries(of_rows[PRODUCTS], of_rows[SUMS]))
+        missed = catch_up.missed_numbers(config, Since(Entries(of_rows[PRODUCTS], of_rows[SUMS]), Span(of_rows[_BLOCK_PRODUCTS], of_rows[_BLOCK_SUMS])))
         step = catch_up.this_step(config, coefficients.in_float64(config, of_table[_COEFFICIENTS], spec.shared))
         ring = Ring(of_rows[_BLOCKS], of_rows[_NOW])
         w, changed = catch_up.update(config, rows.w, g, rows.slots, c, h, missed, step, ring, of_rows[_SWEPT])

@@ -14,7 +14,7 @@ from ..rule import Drift, Result, Settings, State, Tensor
 from . import history
 from .coefficients import Coefficients
 from .config import StaticConfig
-from .history import VISITS, Entries, Ring, Span, Step
+from .history import VISITS, Ring, Since, Span, Step
 from .stages import by_row, decay_fraction, rule_state, update_parameter
 
 
@@ -31,9 +31,10 @@ def _distance(config: StaticConfig, slots: State, numbers: Sequence[Tensor], w: 
     return _drift(config).distance(rule_state(config, slots), [by_row(x, w) for x in numbers])
 
 
-def missed_numbers(config: StaticConfig, entries: Entries) -> Tensor:
-    """Returns a row of numbers for `missed_steps` for each place whose entries are given. See `Ring.since`."""
-    span, one_step = history.span_to_now(entries)
+def missed_numbers(config: StaticConfig, since: Since) -> Tensor:
+    """Returns a row of numbers for `missed_steps` for each place."""
+    span = since.span
+    one_step = since.one_step
     shrinkage = 1.0 - span.products[:, :1]
     decays = span.products[:, 1 + one_step.shape[-1] :]
     numbers = tf.concat([shrinkage, _prepared(config, span.sums), one_step, decays], 1)

@@ -112,11 +112,20 @@ def visits(place: Tensor, advance: Tensor) -> Tensor:
     return tf.stack([tf.zeros_like(advance) + tf.cast(place, advance.dtype), advance], 1)
 
 
-def span_to_now(entries: Entries) -> tuple[Span, Tensor]:
-    """Returns the span from each place to now, and the place's `one_step`, from the entries at `Ring.since`."""
-    own = Entries(entries.products[:, 0], entries.sums[:, 0])
-    block = Entries(entries.products[:, 1], entries.sums[:, 1])
-    return own.span.then(block.span), own.sums[:, 1]
+class Since(NamedTuple):
+    """What the history holds for some places: the entry of each, and the span of its block."""
+
+    own: Entries
+    block: Span
+
+    @property
+    def span(self) -> Span:
+        """From each place to now."""
+        return self.own.span.then(self.block)
+
+    @property
+    def one_step(self) -> Tensor:
+        return self.own.sums[:, 1]
 
 
 class Ring(NamedTuple):
@@ -138,11 +147,10 @@ class Ring(NamedTuple):
     def next(self) -> Tensor:
         return (self.now + 1) % self.length
 
-    def since(self, places: Tensor) -> Tensor:
-        """Returns two indices for each place: of its own entry, and of its block's."""
+    def indices(self, places: Tensor) -> Tensor:
+        """Returns the index of each place's entry."""
         block = places // self.blocks
-        own = tf.stack([block, places % self.blocks], -1)
-        return tf.stack([own, tf.stack([tf.zeros_like(block) + self.blocks, block], -1)], 1)
+        return tf.stack([block, places - block * self.blocks], -1)
 
     def changed(self, numbers: Tensor) -> Tensor:
         """Returns the indices of the entries that a step changes, which are numbered from 0 to 2 * `blocks`.
@@ -200,10 +208,12 @@ class History:
     def _entries(self, indices: Tensor) -> Entries:
         return Entries(tf.gather_nd(self.slots[PRODUCTS], indices), tf.gather_nd(self.slots[SUMS], indices))
 
-    def since(self, places: Tensor) -> Entries:
-        return self._entries(self.ring.since(places))
+    def since(self, places: Tensor) -> Since:
+        indices = self.ring.indices(places)
+        blocks = tf.stack([tf.zeros_like(places) + self.ring.blocks, indices[:, 0]], -1)
+        return Since(self._entries(indices), self._entries(blocks).span)
 
-    def since_each_place(self) -> Entries:
+    def since_each_place(self) -> Since:
         """For a pass over all rows, of which there are far more than places."""
         return self.since(tf.range(self.size.length))
 
