@@ -22,6 +22,7 @@ from .rule import Rule, Settings
 from .runtime.checks import checked_gradients, checked_schedules
 from .runtime.frozen import replay_missed_steps
 from .runtime.loss_scaling import loss_scale_of
+from .runtime.progress import watch_first_step
 from .runtime.replicas import run_on_replicas
 from .runtime.step import apply_step
 from .runtime.weighting import LossTerms, weighted
@@ -238,6 +239,8 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             missing = [path_of(variable) for variable in variables if key(variable) not in given]
             state.warn_once(f"Gradients do not exist for variables {missing}; they are not updated.")
         self.built = True
+        if not state.applied:
+            watch_first_step(state, len(given))
         state.applied = True
         # An empty variable has nothing to update, and a mean over it would put NaN into its state.
         gradients = {state.parameters[own]: g for own, g in given.items() if state.parameters[own].config.size}

@@ -22,7 +22,8 @@ class Segments(NamedTuple):
     """Describes a pack, with one int32 for each block."""
 
     firsts: tf.Tensor  # the first block of the same variable
-    counts: tf.Tensor  # the weights in the block; 0 if its variable takes no part in this step
+    # The weights in the block; 0 if its variable takes no part in this step. None if the padding is zero anyway.
+    counts: tf.Tensor | None
 
 
 _current = ContextVar[Segments | None]("segments", default=None)
@@ -69,8 +70,9 @@ def _reduce(
         return along(x, axes, keepdims=axes is not None)
 
     zero = tf.zeros((), x.dtype)
-    is_weight = tf.range(BLOCK) < segments.counts[:, None]
-    of_blocks = along(tf.where(is_weight, x, zero), 1)
+    if segments.counts is not None:
+        x = tf.where(tf.range(BLOCK) < segments.counts[:, None], x, zero)
+    of_blocks = along(x, 1)
     firsts = segments.firsts
     if mode.current().cpu:
         return tf.gather(by_segment(of_blocks, firsts, tf.size(firsts)), firsts[:, None])

@@ -34,8 +34,7 @@ def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gr
         mode = state.mode(device)
         with tf.device(device):
             if mode.cpu and _is_cheaper_dense(parameter):
-                values = tf.cast(gradient.values, config.compute_dtype)
-                return tf.math.unsorted_segment_sum(values, gradient.indices, config.shape[0])
+                return sparse.dense(gradient, config.shape, config.compute_dtype, mode)
             return sparse.merge(gradient, config.shape, config.compute_dtype, mode)
 
     merged = dict(gradients)
@@ -65,8 +64,8 @@ def _gradient_norm(in_float32: bool, values: Tensor) -> Tensor:
     return tf.sqrt(2.0 * tf.cast(tf.nn.l2_loss(values), tf.float64))
 
 
-def _pack_norms(_: None, values: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:
-    with segments.using(segments.Segments(firsts, counts)):
+def _pack_norms(_: None, values: Tensor, firsts: Tensor) -> Tensor:
+    with segments.using(segments.Segments(firsts, None)):
         return norm64(values)
 
 
@@ -103,7 +102,7 @@ def gradient_norms(state: OptimizerState, replicas: Replicas, gradients: Gradien
 def _norms_in_pack(members: Members, values: Mapping[Parameter, Tensor], mode: Mode, packed_weights: int) -> Tensor:
     joined = members.joined_gradient([values[parameter] for parameter in members.parameters])
     mode = members.mode(mode, packed_weights, (_pack_norms, members.parameters[0].config.compute_dtype))
-    tensors = [joined, *members.segments()]
+    tensors = [joined, members.segments().firsts]
     return members.picked(launch(_pack_norms, None, tensors, mode, any_length=range(len(tensors))))
 
 

@@ -61,7 +61,9 @@ def assert_in_range(ids: Sequence[Tensor], rows: Sequence[int], names: Sequence[
     is_bad = (lowest < 0) | (highest >= tf.constant(rows, tf.int64))
 
     first = tf.argmax(tf.cast(is_bad, tf.int32))
-    messages = [f"The gradient of {name} lists a row out of range [0, {n}):" for name, n in zip(names, rows, strict=True)]
+    messages = [
+        f"The gradient of {name} lists a row out of range [0, {n}):" for name, n in zip(names, rows, strict=True)
+    ]
     data = [tf.gather(messages, first), tf.gather(tf.where(lowest < 0, lowest, highest), first)]
     if tf.executing_eagerly():
         return tf.debugging.Assert(~tf.reduce_any(is_bad), data)
@@ -130,6 +132,15 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
         ids = tf.gather(tf.concat([ids, [NO_ROW]], 0), places)
         values = tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(shape) - 1)), places)
     return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
+
+
+def dense(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode) -> Tensor:
+    """Sums the rows into a dense gradient. Only a CPU does that in a fixed order."""
+    values = tf.cast(gradient.values, dtype)
+    if not mode.dynamic:
+        return tf.math.unsorted_segment_sum(values, gradient.indices, shape[0])
+    # This takes two thirds of the time, but drops no row. Padding adds its zeros to the first.
+    return tf.scatter_nd(tf.maximum(gradient.indices, 0)[:, None], values, shape)
 
 
 def within(ids: Tensor, start: int, stop: int) -> Tensor:

@@ -202,7 +202,9 @@ def _compute(batch: _Batch, matrix: Tensor, sizes: Tensor, *tensors: Tensor) -> 
         own = entries(places, counts)
         blocks = tf.gather(tf.cumsum(changed, exclusive=True) + rings.blocks, tables) + places[:, 0]
         of_rows.update({PRODUCTS: own.products, SUMS: own.sums, _BLOCKS: ring.blocks, _NOW: ring.now})
-        of_rows.update({_BLOCK_PRODUCTS: tf.gather(before.products, blocks), _BLOCK_SUMS: tf.gather(before.span.sums, blocks)})
+        of_rows.update(
+            {_BLOCK_PRODUCTS: tf.gather(before.products, blocks), _BLOCK_SUMS: tf.gather(before.span.sums, blocks)}
+        )
         of_rows[_SWEPT] = order >= in_batch
 
     # 4. Update them.
@@ -233,7 +235,10 @@ def _update_chunk(spec: KernelSpec, of_table: State, of_rows: State) -> tuple[St
 
     for_table = {}
     if config.catch_up:
-        missed = catch_up.missed_numbers(config, Since(Entries(of_rows[PRODUCTS], of_rows[SUMS]), Span(of_rows[_BLOCK_PRODUCTS], of_rows[_BLOCK_SUMS])))
+        missed = catch_up.missed_numbers(
+            config,
+            Since(Entries(of_rows[PRODUCTS], of_rows[SUMS]), Span(of_rows[_BLOCK_PRODUCTS], of_rows[_BLOCK_SUMS])),
+        )
         step = catch_up.this_step(config, coefficients.in_float64(config, of_table[_COEFFICIENTS], spec.shared))
         ring = Ring(of_rows[_BLOCKS], of_rows[_NOW])
         w, changed = catch_up.update(config, rows.w, g, rows.slots, c, h, missed, step, ring, of_rows[_SWEPT])

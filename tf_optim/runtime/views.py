@@ -189,6 +189,7 @@ class PackView(View):
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
         for name, value in changed.items():
             if self.spec.packed == "some":
+                assert self.segments.counts is not None
                 value = tf.where(self.segments.counts[:, None] > 0, value, self.old[name])
             write(self.inputs.slots[name], value)
         return [] if w is None else [w]
