@@ -2,6 +2,7 @@
 
 import gc
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from programs import large_instructions, step_program
 
 import tf_optim
 from tf_optim.rule import Rule, keeps
+from tf_optim.runtime import launch
 
 
 def xla_functions(function, *arguments):
@@ -20,8 +22,9 @@ def xla_functions(function, *arguments):
 
 
 @pytest.mark.parametrize("jit_compile", [True, False])
-def test_the_weights_are_written_inside_xla_unless_it_is_off(jit_compile):
-    optimizer, variables = tf_optim.AdamW(jit_compile=jit_compile), make_variables()
+def test_large_weights_are_written_inside_xla_unless_it_is_off(jit_compile):
+    optimizer = tf_optim.AdamW(jit_compile=jit_compile)
+    variables = make_variables({"a/kernel": (401, 409), "b/kernel": (3, 419, 421)})
     step = tf.function(lambda grads: optimizer.apply(grads, variables))
     kernels = xla_functions(step, [tf.ones(v.shape) for v in variables])
     writes = [sum(node.op == "AssignVariableOp" for node in kernel.node_def) for kernel in kernels]
@@ -30,8 +33,8 @@ def test_the_weights_are_written_inside_xla_unless_it_is_off(jit_compile):
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_steps_and_new_settings_trace_nothing(mode, traces):
-    shapes = {"dense/kernel": (13, 1 + (mode == "graph"))}  # no other test has traced a kernel for it
-    optimizer, variables = tf_optim.AdamW(0.1, global_clipnorm=1.0), make_variables(shapes)
+    launch.traced.cache_clear()
+    optimizer, variables = tf_optim.AdamW(0.1, global_clipnorm=1.0), make_variables()
     step = tf.function(lambda grads: optimizer.apply(grads, variables))
     run = step if mode == "graph" else step.python_function
     grads = [tf.ones(v.shape) for v in variables]
@@ -46,9 +49,9 @@ def test_steps_and_new_settings_trace_nothing(mode, traces):
 
 def test_fifty_groups_compile_no_more_than_one():
     def kernels(groups):
-        variables = make_variables({f"layer_{i}/kernel": (6, 3) for i in range(50)})
+        variables = make_variables({f"layer_{i}/kernel": (60, 30) for i in range(50)})
         optimizer = tf_optim.AdamW(groups=groups)
-        step = tf.function(lambda: optimizer.apply([tf.ones((6, 3))] * 50, variables))
+        step = tf.function(lambda: optimizer.apply([tf.ones((60, 30))] * 50, variables))
         return {f.signature.name for f in xla_functions(step)}
 
     many = [{"params": f"layer_{i}/*", "lr": 0.01 * i, "weight_decay": i / 50, "beta_1": i / 60} for i in range(50)]
@@ -58,7 +61,7 @@ def test_fifty_groups_compile_no_more_than_one():
 
 
 def test_tensors_and_optimizers_of_one_shape_keep_their_own_state():
-    shapes = {f"layer_{i}/kernel": (6, 3) for i in range(17)}  # one shared launch, and a remainder
+    shapes = {f"layer_{i}/kernel": (6, 3) for i in range(17)}
     steps = make_gradients(3, shapes)
     together = train(tf_optim.Adam(0.1), make_variables(shapes), steps)
     optimizers, variables = [tf_optim.Adam(0.1) for _ in shapes], make_variables(shapes)
@@ -80,7 +83,8 @@ def test_a_kernel_outlives_the_model_that_traced_it():
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_any_number_of_ids_compiles_few_kernels(mode):
+def test_any_number_of_ids_compiles_few_kernels_on_a_gpu(mode, monkeypatch):
+    monkeypatch.setattr("tf_optim.devices.is_cpu", lambda _: False)
     sizes = []
 
     def spy(w, g, s, h):
@@ -105,9 +109,10 @@ def test_any_number_of_ids_compiles_few_kernels(mode):
 
 def test_tensors_of_any_shape_share_an_elementwise_rule_s_trace(traces):
     optimizer = tf_optim.Yogi(clipvalue=1.0, weight_decay_mode="l2")
-    optimizer.apply([tf.ones([3])], [tf.Variable(tf.ones([3]))])
+    for shape in ((3,), (140_001,)):
+        optimizer.apply([tf.ones(shape)], [tf.Variable(tf.ones(shape))])
     before = traces()
-    for shape in ((5,), (2, 7), (1, 3, 4)):
+    for shape in ((5,), (2, 7), (1, 3, 4), (401, 409)):
         optimizer.apply([tf.ones(shape)], [tf.Variable(tf.ones(shape))])
     assert traces() == before
 
@@ -126,7 +131,8 @@ STAGES = {
 
 
 def assert_copies_no_slot(optimizer, dtype="float32"):
-    program = step_program(optimizer, SHAPE, dtype)
+    with mock.patch("tf_optim.runtime.packing.SMALL", 0):  # the tensor stands for a large one
+        program = step_program(optimizer, SHAPE, dtype)
     if optimizer.rule.refresh:  # that runs in a branch, and outside XLA unless the caller compiles the whole step
         program = program[program.index("\nENTRY") :]
     kinds = large_instructions(program, min(SHAPE) ** 2)
@@ -224,9 +230,7 @@ def test_a_step_by_rows_copies_neither_a_table_nor_the_history(name, options):
 
 @on_cpu
 @pytest.mark.parametrize("name", [x if x == "Adan" else pytest.param(x, marks=pytest.mark.full) for x in ROWWISE])
-@pytest.mark.parametrize("in_chunks", [False, True])
-def test_no_lazy_rule_copies_a_table(name, in_chunks, monkeypatch):
-    monkeypatch.setattr("tf_optim.runtime.dispatch.in_xla", lambda: not in_chunks)
+def test_no_lazy_rule_copies_a_table(name):
     optimizer, w = make(name, lazy=True), tf.Variable(tf.ones((5003, 8)))
     optimizer.build([w])
     step = tf.function(lambda ids, rows: optimizer.apply([tf.IndexedSlices(rows, ids)], [w]), jit_compile=True)

@@ -45,7 +45,7 @@ def without_xla(monkeypatch):
 
     def forget():
         devices.has_xla.cache_clear()
-        launch._traced.cache_clear()
+        launch.traced.cache_clear()
 
     forget()
     monkeypatch.setattr(tf, "function", refusing)
@@ -128,11 +128,11 @@ def test_soap_under_tf32(rank, monkeypatch):
 
     exact, matmul = error_of_soap_s_first_step((256, 256), rank), tf.matmul
     monkeypatch.setattr(tf, "matmul", lambda a, b, *x, **y: matmul(rounded(a), rounded(b), *x, **y))
-    launch._traced.cache_clear()
+    launch.traced.cache_clear()
     try:
         assert error_of_soap_s_first_step((256, 256), rank) < 2 * exact < 0.2
     finally:
-        launch._traced.cache_clear()
+        launch.traced.cache_clear()
 
 
 @pytest.mark.parametrize(("shape", "rank"), [pytest.param((256, 256), 64, marks=pytest.mark.full), ((24, 80), 24)])

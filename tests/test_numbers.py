@@ -170,8 +170,10 @@ def test_a_clip_limit_that_is_raised_in_a_traced_step_stops_protecting_it(clip):
     assert_close(variables, [[[0.8]]] * 3, 1e-3)
 
 
-def test_row_ids_beyond_32_bits_stay_apart():
+@pytest.mark.parametrize("mode", [Mode("xla"), Mode("xla", in_callers_xla=True)], ids=["plain", "xla"])
+def test_row_ids_beyond_32_bits_stay_apart(mode):
     """A table that large takes 17 GB, so this stops short of the table."""
-    rows = sparse.merge(slices([2**32 + 7, 7, 2**32 + 7], [1, 10, 100]), (2**32 + 8,), tf.float32, Mode("xla"))
+    rows = sparse.merge(slices([2**32 + 7, 7, 2**32 + 7], [1, 10, 100]), (2**32 + 8,), tf.float32, mode)
     listed = dict(zip(rows.ids.numpy().tolist(), rows.values.numpy().tolist(), strict=True))
-    assert listed == {2**32 + 7: 101, 7: 10, sparse.NO_ROW: 0}
+    assert listed.pop(sparse.NO_ROW, 0) == 0
+    assert listed == {2**32 + 7: 101, 7: 10}

@@ -35,7 +35,8 @@ def run_shares(optimizer, variables, steps, graph=True):
 
 def assert_copies_identical(variables):
     for variable in variables:
-        copies = values(strategy.experimental_local_results(variable.value))
+        stored = getattr(variable.value, "buffer", variable.value)  # of a packed slot
+        copies = values(strategy.experimental_local_results(stored))
         assert len(copies) == COUNT
         assert_same(copies, copies[:1] * COUNT)
 

@@ -11,7 +11,6 @@ from helpers import assert_close, compiled, fit, make_variables, seeded, slices,
 from tensorflow.python.eager import context
 
 import tf_optim
-from tf_optim.runtime import launch
 
 FIRST, SECOND = f"{KIND}:0", f"{KIND}:1"
 ours = tf_optim.distribute.MirroredStrategy([FIRST, SECOND])
@@ -47,11 +46,11 @@ def test_variables_that_were_handed_out_before_the_build_stay_live(place):
     assert (logs["skipped_steps"], logs["default/gradient_norm"]) == (3, 1)
 
 
-@pytest.fixture
-def own_work(monkeypatch):
-    """A step as on GPUs, with a launch for each variable as if all were large, and without TensorFlow's all-reduce."""
+@pytest.fixture(params=[0, 1 << 17], ids=["alone", "packed"])
+def own_work(request, monkeypatch):
+    """A step as on GPUs, with a launch for each variable or with packs, and without TensorFlow's all-reduce."""
     monkeypatch.setattr(strategy.extended, "batch_reduce_to", lambda _, pairs: [value for value, _ in pairs])
-    monkeypatch.setattr(launch, "LAUNCH_TENSORS", 1)
+    monkeypatch.setattr("tf_optim.runtime.packing.SMALL", request.param)
     with audit.as_on_a_gpu():
         yield
 

@@ -13,7 +13,7 @@ from ..mode import Mode
 
 SMALL = 1 << 17  # weights; a smaller tensor stays in the cache between plain operations
 HUGE = 1 << 23  # weights; from here on, one plain pass that catches up takes longer than compiling it
-COMPILED_PACKS_FROM = 1 << 15  # weights in all packs of a step; fewer do not repay a launch of XLA
+COMPILED_FROM = 1 << 15  # weights in a step's packs, or in its tables of one width; fewer do not repay a launch
 
 # Once a kernel has been compiled for so many shapes, further ones run as plain operations, at about
 # Keras's speed. No one model comes close, but a search over widths would never stop.

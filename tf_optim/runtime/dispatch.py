@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -97,6 +98,13 @@ def _affordable(body: Body, spec: KernelSpec) -> KernelSpec:
     return spec._replace(mode=mode)
 
 
+def _after(job: Job, updates: Sequence[tuple[str, RowUpdate]]) -> Job:
+    """Makes a pass over a table wait for the rows. XLA would copy a table that is still being read."""
+    row, *others = job.tensors
+    with tf.device(job.device), tf.control_dependencies([x.done for device, x in updates if device == job.device]):
+        return replace(job, tensors=[tf.identity(row), *others])
+
+
 class Dispatcher:
     """Runs kernels with the coefficients of one update step."""
 
@@ -151,6 +159,10 @@ class Dispatcher:
         passes = [task.parameter.config.size for task in alone if task.spec.gradient in ("dense", "empty")]
         largest_tiled = tiles.largest_tiled(packed_weights + sum(passes))
         own_jobs = [self.jobs(body, task, largest_tiled)[:copies] for task in alone]
+        own_jobs = [
+            [_after(job, row_updates) for job in jobs] if task.spec.gradient == "empty" else jobs
+            for task, jobs in zip(alone, own_jobs, strict=True)
+        ]
         jobs = [job for group in (*(jobs for _, jobs in groups), *own_jobs) for job in group]
         results = iter(launch_everywhere(body, jobs, self.replicas))
 
@@ -213,12 +225,12 @@ class Dispatcher:
     ) -> tuple[Members, list[Job]]:
         gradients = {task.parameter: task.gradients for task in tasks}
         members = Members(gradients)
+        spec = spec._replace(packed="all" if members.are_all else "some")
         if body in _RARE and spec.mode.dynamic:
             mode = spec.mode.uncompiled
         else:
             mode = members.mode(spec.mode, packed_weights, (body, spec))
-        # Leaving blocks out costs XLA nothing, and then one program serves every step.
-        spec = spec._replace(mode=mode, packed="all" if members.fill_the_pack and mode.runs_as != "xla" else "some")
+        spec = spec._replace(mode=mode)
         indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])
 
         jobs = []

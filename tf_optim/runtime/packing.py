@@ -15,7 +15,7 @@ from ..state.packs import Pack, Place, blocks_for
 from ..state.parameter import Parameter
 from ..update import coefficients, results
 from ..update.config import StaticConfig
-from .budget import COMPILED_PACKS_FROM, SMALL
+from .budget import COMPILED_FROM, SMALL
 from .tiles import ELEMENTWISE
 
 # A pack and its temporaries stay in the cache, and several packs are updated side by side.
@@ -30,7 +30,7 @@ def create_packs(parameters: Sequence[Parameter]) -> dict[Parameter, Place]:
     chosen = [parameter for parameter in parameters if _gains_from_a_pack(parameter)]
     for parameter in chosen:
         kinds[parameter.config.packed, parameter.value.device].append(parameter)
-    is_compiled = sum(parameter.config.size for parameter in chosen) >= COMPILED_PACKS_FROM
+    is_compiled = sum(parameter.config.size for parameter in chosen) >= COMPILED_FROM
 
     places = {}
     for kind in kinds.values():
@@ -40,7 +40,7 @@ def create_packs(parameters: Sequence[Parameter]) -> dict[Parameter, Place]:
                 blocks = math.ceil(blocks / SIZE_STEP) * SIZE_STEP
             model = members[0]
             assert model.config.packed
-            pack = Pack(model.config.packed.slots, blocks, model.strategy, model.value.device)
+            pack = Pack(model.config.packed.slots, blocks, len(members), model.strategy, model.value.device)
             first = 0
             for member in members:
                 places[member] = Place(pack, first, member.info.shape)

@@ -34,15 +34,15 @@ class Members:
         self._lengths: list[int] = np.diff([*edges, self.pack.blocks * BLOCK]).tolist()
 
     @property
-    def fill_the_pack(self) -> bool:
-        return sum(place.stop - place.first for place in self.places) == self.pack.blocks
+    def are_all(self) -> bool:
+        return len(self.places) == self.pack.variables
 
     def mode(self, mode: Mode, weights: int, kernel: Hashable) -> Mode:
         """Returns how to run a kernel on the pack, in a step with so many `weights` in all packs.
 
         The pack's own size does not decide, because a resumed run may divide the variables otherwise.
         """
-        if weights < budget.COMPILED_PACKS_FROM and mode.dynamic:
+        if weights < budget.COMPILED_FROM and mode.dynamic:
             return mode.uncompiled
         return budget.within_budget(mode, kernel, self.pack.blocks)
 

@@ -29,7 +29,7 @@ class KernelSpec(NamedTuple):
     monitored: bool = False
     packed: Literal["all", "some", None] = None  # which variables of a pack it runs on
     tile: int | None = None  # the size of the tiles in which to walk the variable, if its update is elementwise
-    chunk_rows: int | None = None  # how many to update at a time when all move
+    chunk_rows: int | None = None  # how many to update at a time
 
     @property
     def orders_writes(self) -> bool:

@@ -80,11 +80,18 @@ class RowUpdate:
         arrays = [SlotSpec(WEIGHTS, 0.0, config.shape, True, config.dtype), *config.slots]
         for slot in tables[0].config.slots[len(config.slots) :]:
             arrays.append(slot._replace(shape=slot.shape[2:]))
-        spec = spec._replace(mode=budget.within_budget(spec.mode, (_update_chunk, config.family), spec))
+        rows = [table.config.shape[0] for table in tables]
+        width = math.prod(config.shape[1:])
+        chunk_rows = min(MOST_CHUNK_ROWS, max(1, CHUNK_WEIGHTS // width))
+        if sum(rows) * width < budget.COMPILED_FROM:
+            mode = spec.mode.uncompiled
+            chunk_rows = min(chunk_rows, 1 << (sum(rows).bit_length() - 1))
+        else:
+            mode = budget.within_budget(spec.mode, (_update_chunk, config.family), spec)
+        spec = spec._replace(mode=mode, chunk_rows=chunk_rows)
         self._batch = _Batch(spec, tuple(arrays), len(tables))
         self._handles = [table.handles[array.name] for array in arrays for table in tables]
 
-        rows = [table.config.shape[0] for table in tables]
         sizes = tf.constant([[count, *Size.of(count)] for count in rows], tf.int64)
         gradients = [part for table in tables for part in table.gradient]
         tensors = [matrix, sizes, *self._handles, *gradients]
@@ -92,6 +99,12 @@ class RowUpdate:
             _compute, self._batch, tensors, spec.mode.uncompiled, any_length=range(-len(gradients), 0)
         )
         self.sums = [None] * len(tables) if sums is None else tf.unstack(sums, len(tables))
+
+    @property
+    def done(self) -> Tensor:
+        """A tensor that exists only once all old rows have been read, by the model and by this update."""
+        # The new weights. Waiting for the call that returns them would wait only for its side effects.
+        return tf.identity(self._new[2])
 
     def write(self) -> None:
         mode = self._batch.spec.mode.uncompiled
@@ -157,9 +170,9 @@ def _compute(batch: _Batch, matrix: Tensor, sizes: Tensor, *tensors: Tensor) -> 
     }
 
     # 1. List the rows of all tables, and add those that catch up in turn.
-    given = gradients[::2]
-    widest = max((x.dtype for x in given), key=lambda dtype: dtype.size)
-    ids = tf.cast(tf.concat([tf.cast(x, widest) for x in given], 0), tf.int64)
+    widest = max((ids.dtype for ids in gradients[::2]), key=lambda dtype: dtype.size)
+    given = [tf.cast(ids, widest) for ids in gradients[::2]]
+    ids = tf.cast(tf.concat(given, 0), tf.int64)
     listed = _Listed(_numbered(tf.concat(tf.shape_n(given), 0)).tables, ids)
     in_batch = tf.size(ids)
     if config.catch_up:
@@ -208,8 +221,8 @@ def _compute(batch: _Batch, matrix: Tensor, sizes: Tensor, *tensors: Tensor) -> 
         of_rows[_SWEPT] = order >= in_batch
 
     # 4. Update them.
-    size = min(MOST_CHUNK_ROWS, max(1, CHUNK_WEIGHTS // math.prod(config.shape[1:])))
-    for_tables, for_rows = in_chunks(_update_chunk, spec, spec.mode, size, counts, of_tables, of_rows)
+    assert spec.chunk_rows
+    for_tables, for_rows = in_chunks(_update_chunk, spec, spec.mode, spec.chunk_rows, counts, of_tables, of_rows)
     new = {name: [counts, ids, x] for name, x in for_rows.items()}
     new.update({name: [x] for name, x in for_tables.items()})
 

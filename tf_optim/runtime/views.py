@@ -187,10 +187,13 @@ class PackView(View):
         return tf.square(tf.stack([norm64(w - self.w), norm64(self.w)], -1))
 
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
+        if self.spec.packed == "some":
+            assert self.segments.counts is not None
+            takes_part = self.segments.counts[:, None] > 0
+            changed = {name: tf.where(takes_part, x, self.old[name]) for name, x in changed.items()}
+        if self.spec.orders_writes:
+            w, changed = self._in_place(w, changed)
         for name, value in changed.items():
-            if self.spec.packed == "some":
-                assert self.segments.counts is not None
-                value = tf.where(self.segments.counts[:, None] > 0, value, self.old[name])
             write(self.inputs.slots[name], value)
         return [] if w is None else [w]
 

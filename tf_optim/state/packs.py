@@ -30,8 +30,9 @@ class Pack:
     It does not know its variables, so it keeps none alive.
     """
 
-    def __init__(self, slots: Sequence[SlotSpec], blocks: int, strategy: Strategy, device: str) -> None:
+    def __init__(self, slots: Sequence[SlotSpec], blocks: int, variables: int, strategy: Strategy, device: str) -> None:
         self.blocks = blocks
+        self.variables = variables  # how many have a place in it
         self.buffers: dict[str, tf.Variable] = {}
         for slot in slots:
             with without_broadcast(), scope(strategy, device):
@@ -189,7 +190,7 @@ class PackedVariable(keras.Variable):
         return resources
 
     def _write_object_proto(self, proto: Any, options: Any) -> None:
-        """Keras's calls this on a distributed variable. The copy is none."""
+        self._copy()._write_object_proto(proto, options)
 
     def _copy(self) -> tf.Variable:
         def create() -> tf.Variable:
