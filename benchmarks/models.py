@@ -73,7 +73,16 @@ def first_step(name: str, library: str) -> float:
 
 def first() -> None:
     rows = []
-    for name in ("transformer", "ResNet50", "EfficientNetB0", "MobileNetV2", "DenseNet121", "300", "3000"):
+    for name in (
+        "transformer",
+        "ResNet50",
+        "EfficientNetB0",
+        "MobileNetV2",
+        "MobileNetV3Large",
+        "DenseNet121",
+        "300",
+        "3000",
+    ):
         keys = ["ours"] if name == "3000" else ["ours", "keras"]  # Keras would take many minutes
         turns = [
             [timing.in_new_process(first_step, name, key) for key in keys] for _ in range(1 if name.isdigit() else 3)

@@ -31,6 +31,8 @@ CORE = (
         "catch_up",
         "devices",
         "tiles",
+        "packs",
+        "many_tables",
     ),
 )
 

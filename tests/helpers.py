@@ -1,4 +1,4 @@
-"""Small problems that many tests share. Few shapes are used, because each new one compiles a kernel."""
+"""Small problems that many tests share. Few shapes are used, so that kernels are traced once."""
 
 import contextlib
 import itertools

@@ -22,8 +22,8 @@ from .launch import Job, launch, launch_all, once_if, read, write
 from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
 
-# An update step has capacity for this many times the rows of its last micro-batch, for each micro-batch. XLA needs
-# the bound before it sees the data; a step that exceeds it makes one pass over the whole table.
+# Under XLA, an update step has capacity for this many times the rows of its last micro-batch, for each micro-batch.
+# XLA needs the bound before it sees the data; a step that exceeds it makes one pass over the whole table.
 HEADROOM = 2
 
 Static = tuple[Shape, tf.DType, Mode]
@@ -192,10 +192,10 @@ def _jobs(
         ]
     for own in zip(*map(replicas.copies, variables), strict=True):
         mode = state.mode(own[0].device)
-        if mode.dynamic and (by_rows or config.size < budget.SMALL):
+        if not by_rows:
+            mode = budget.for_tensor(mode, config.size, (_add, config.compute_dtype), config.shape)
+        if mode.dynamic and (by_rows or mode.runs_as != "xla"):  # these few operations are not worth a trace
             mode = mode.inline
-        elif not by_rows:
-            mode = budget.within_budget(mode, (_add, config.compute_dtype), config.shape)
         handles = [variable.handle for variable in own]
         jobs.append(Job((config.shape, config.compute_dtype, mode), handles, own[0].device, config.size, mode))
     return jobs

@@ -12,7 +12,6 @@ from collections.abc import Hashable
 from ..mode import Mode
 
 SMALL = 1 << 17  # weights; a smaller tensor stays in the cache between plain operations
-HUGE = 1 << 23  # weights; from here on, one plain pass that catches up takes longer than compiling it
 COMPILED_FROM = 1 << 15  # weights in a step's packs, or in its tables of one width; fewer do not repay a launch
 
 # Once a kernel has been compiled for so many shapes, further ones run as plain operations, at about
@@ -50,3 +49,14 @@ def for_tensor(mode: Mode, size: int, kernel: Hashable, shape: Hashable) -> Mode
     if size < SMALL and mode.dynamic:
         return mode.uncompiled
     return within_budget(mode, kernel, shape)
+
+
+def for_pack(mode: Mode, packed_weights: int, kernel: Hashable, blocks: int) -> Mode:
+    """As `within_budget`, for a kernel on a pack, in a step with so many weights in all packs.
+
+    The pack's own size does not decide. A resumed run may divide its variables otherwise, and must
+    round the same way.
+    """
+    if packed_weights < COMPILED_FROM and mode.dynamic:
+        return mode.uncompiled
+    return within_budget(mode, kernel, blocks)

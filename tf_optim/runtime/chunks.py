@@ -2,73 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any
 
 import tensorflow as tf
 
 from ..mode import Mode
-from ..rule import State, Tensor
-from .launch import traced
+from ..rule import Tensor
+from .launch import Body, Nest, traced
 
-# `(static, one table's values, a chunk of rows) -> (results for the table, results for the rows)`
-RowFunction: TypeAlias = Callable[[Any, State, State], tuple[State, State]]
+_map = tf.nest.map_structure
 
 
 def in_chunks(
-    function: RowFunction, static: Hashable, mode: Mode, size: int, counts: Tensor, by_table: State, by_row: State
-) -> tuple[State, State]:
-    """Returns the results of `function`, stacked for the tables and joined for the rows.
+    body: Body, static: Hashable, mode: Mode, size: int, counts: Tensor, of_tables: Any, of_rows: Any
+) -> tuple[Any, Any]:
+    """Returns the results of `body`, stacked for the tables and joined for the rows.
 
     Neighbouring tables whose values are equal, as they usually are, form a run that shares its
     chunks. So a rule still sees each setting as one number.
 
     Args:
+        body: `(static, one table's values, a chunk of rows) -> (results for the table, results for the rows)`.
         size: the rows in a chunk.
         counts: the rows of each table.
-        by_table: tensors with an entry for each table.
-        by_row: tensors with the rows of all tables, one table after the other.
+        of_tables: a structure of tensors with an entry for each table.
+        of_rows: a structure of tensors with the rows of all tables, one table after the other.
     """
-    signature = [(x.dtype, tuple(x.shape[1:])) for x in by_table.values()]
-    signature += [(x.dtype, (size, *x.shape[1:])) for x in by_row.values()]
-    kernel = traced(_rows, (function, static, tuple(by_table), tuple(by_row)), tuple(signature), mode)
+    by_table = tf.nest.flatten(of_tables)
+    by_row = tf.nest.flatten(of_rows)
+    signature = [(x.dtype, tuple(x.shape[1:])) for x in by_table]
+    signature += [(x.dtype, (size, *x.shape[1:])) for x in by_row]
+    kernel = traced(Nest.of(body, [of_tables, of_rows]), static, tuple(signature), mode)
 
     starts_run = _differs_from_previous(by_table)
-    first_tables = tf.where(starts_run)[:, 0]
     runs = tf.cumsum(tf.cast(starts_run, tf.int32)) - 1
     stops = tf.cumsum(tf.math.segment_sum(counts, runs))
-    by_run = [tf.gather(x, first_tables) for x in by_table.values()]
+    first_tables = tf.where(starts_run)[:, 0]
+    by_run = [tf.gather(x, first_tables) for x in by_table]
 
-    def turn(chunk: Tensor, run: Tensor, start: Tensor, of_runs: State, of_chunks: State) -> tuple[Any, ...]:
-        last = tf.gather(stops, run)
-        count = tf.minimum(size, last - start)
-        rows = [_padded(x, start, count, size) for x in by_row.values()]
+    def turn(chunk: Tensor, run: Tensor, start: Tensor, for_runs: Any, for_chunks: Any) -> tuple[Any, ...]:
+        stop = tf.gather(stops, run)
+        count = tf.minimum(size, stop - start)
+        rows = [_padded(x, start, count, size) for x in by_row]
         for_table, for_rows = kernel(*(tf.gather(x, run) for x in by_run), *rows)
-        of_runs = {name: of_runs[name].write(run, x) for name, x in for_table.items()}
-        of_chunks = {name: of_chunks[name].write(chunk, x[:count]) for name, x in for_rows.items()}
+        for_runs = _map(lambda array, x: array.write(run, x), for_runs, for_table)
+        for_chunks = _map(lambda array, x: array.write(chunk, x[:count]), for_chunks, for_rows)
         start += count
-        return chunk + 1, run + tf.cast(start >= last, tf.int32), start, of_runs, of_chunks
+        return chunk + 1, run + tf.cast(start >= stop, tf.int32), start, for_runs, for_chunks
 
     for_table, for_rows = kernel.structured_outputs
-    of_runs = {name: _growing(x.dtype, x.shape) for name, x in for_table.items()}
-    of_chunks = {name: _growing(x.dtype, [None, *x.shape[1:]]) for name, x in for_rows.items()}
+    for_runs = _map(lambda x: _growing(x.dtype, x.shape), for_table)
+    for_chunks = _map(lambda x: _growing(x.dtype, [None, *x.shape[1:]]), for_rows)
     # A run without rows takes a turn too, for its table's results.
-    first = (0, 0, 0, of_runs, of_chunks)
-    *_, of_runs, of_chunks = tf.while_loop(lambda _, run, *rest: run < tf.size(stops), turn, first)
-    return (
-        {name: tf.gather(x.stack(), runs) for name, x in of_runs.items()},
-        {name: x.concat() for name, x in of_chunks.items()},
-    )
+    first = (0, 0, 0, for_runs, for_chunks)
+    *_, for_runs, for_chunks = tf.while_loop(lambda _, run, *rest: run < tf.size(stops), turn, first)
+    return _map(lambda array: tf.gather(array.stack(), runs), for_runs), _map(lambda array: array.concat(), for_chunks)
 
 
-def _rows(static: tuple[RowFunction, Hashable, tuple[str, ...], tuple[str, ...]], *tensors: Tensor) -> Any:
-    function, inner, table_names, row_names = static
-    rest = iter(tensors)
-    return function(inner, {name: next(rest) for name in table_names}, {name: next(rest) for name in row_names})
-
-
-def _differs_from_previous(by_table: State) -> Tensor:
-    keys = tf.concat([tf.reshape(tf.cast(x, tf.float64), [x.shape[0], -1]) for x in by_table.values()], 1)
+def _differs_from_previous(by_table: list[Tensor]) -> Tensor:
+    keys = tf.concat([tf.reshape(tf.cast(x, tf.float64), [tf.shape(x)[0], -1]) for x in by_table], 1)
     return tf.concat([[True], tf.reduce_any(tf.not_equal(keys[1:], keys[:-1]), 1)], 0)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -11,11 +12,12 @@ import tensorflow as tf
 
 from ..rule import Tensor
 from ..scopes import detached
+from ..segments import BLOCK
 from ..state.optimizer_state import OptimizerState
 from ..state.packs import Pack
 from ..state.parameter import Parameter
-from ..update.config import ANY_SHAPE, IN_CHUNKS_FROM, StaticConfig
-from . import budget, kernels, sparse, tiles
+from ..update.config import ANY_SHAPE, StaticConfig
+from . import kernels, sparse, tiles, tuning
 from .launch import Body, Job, launch, read, write
 from .packing import can_be_packed
 from .packs import Members
@@ -26,11 +28,6 @@ from .step_numbers import StepNumbers
 from .tables import RowUpdate, Table
 from .views import WEIGHTS
 from .workers import launch_everywhere
-
-CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
-
-# These run between steps, too seldom to repay a program.
-_RARE = (kernels.evaluate, kernels.resume)
 
 Sums: TypeAlias = dict[Parameter, list[Tensor | None]]  # `KernelOutputs.sums` of each shard
 
@@ -58,51 +55,20 @@ def _dense(task: Task) -> Task:
     return Task(parameter, spec._replace(gradient="dense", lazy=False), scattered)
 
 
-def _tuned(spec: KernelSpec, may_tile: bool) -> KernelSpec:
-    """The fastest form of an update."""
-    config = spec.config
-    if spec.mode.runs_as == "python" or spec.sharded:
-        return spec
-    loops = spec.orders_writes and not spec.monitored  # the monitor needs all the old weights beside the new ones
-    treats_rows_alike = spec.gradient == "dense" or (spec.gradient == "empty" and not spec.masks_rows)
-    if treats_rows_alike and config.for_any_shape:
-        # A loop over tiles takes three times as long to compile, and a model may have many tables.
-        tile = tiles.tile_size(config.size) if loops and may_tile and spec.gradient == "dense" else None
-        return spec._replace(config=config.for_any_shape, tile=tile)
-    large = config.quantized and config.size >= IN_CHUNKS_FROM
-    large = large and (spec.by_rows and not spec.lazy if spec.gradient == "rows" else config.rowwise)
-    if not (loops and large and spec.may_use_chunks):  # the last may compile a probe
-        return spec
-    return spec._replace(chunk_rows=max(1, CHUNK_WEIGHTS * config.shape[0] // config.size))
+class _Launches(NamedTuple):
+    """The jobs for a variable or a pack, and what is left to do with their outputs."""
+
+    jobs: Sequence[Job]
+    finish: Callable[[Sequence[KernelOutputs]], Sums]
 
 
-def _affordable(body: Body, spec: KernelSpec) -> KernelSpec:
-    """Takes XLA from a kernel for one variable that is not worth a program."""
-    mode = spec.mode
-    if body is kernels.refresh:
-        mode = mode.uncompiled if mode.dynamic else mode
-    elif spec.gradient == "rows":
-        # On a CPU, the number of rows differs from step to step. Elsewhere, only XLA writes rows in place.
-        mode = mode.inline if mode.dynamic else mode
-    elif body is kernels.catch_up_all_rows and mode.dynamic:
-        if spec.config.size >= budget.HUGE:
-            mode = budget.within_budget(mode, (body, spec.config.family), spec)
-        else:  # tracing it for each table would take longer than running it
-            mode = mode.inline if tf.executing_eagerly() else mode.uncompiled
-    elif body in _RARE and mode.dynamic:
-        mode = mode.uncompiled
-    elif spec.config.quantized:  # its hundreds of operations are too slow one by one, at any size
-        mode = budget.within_budget(mode, (body, spec.config.family), spec)
-    else:
-        mode = budget.for_tensor(mode, spec.config.size, (body, spec.config.family), spec)
-    return spec._replace(mode=mode)
-
-
-def _after(job: Job, updates: Sequence[tuple[str, RowUpdate]]) -> Job:
+def _after(updates: Sequence[RowUpdate], job: Job) -> Job:
     """Makes a pass over a table wait for the rows. XLA would copy a table that is still being read."""
     row, *others = job.tensors
-    with tf.device(job.device), tf.control_dependencies([x.done for device, x in updates if device == job.device]):
-        return replace(job, tensors=[tf.identity(row), *others])
+    with tf.device(job.device):
+        done = [update.done() for update in updates if update.device == job.device]
+        with tf.control_dependencies(done):
+            return replace(job, tensors=[tf.identity(row), *others])
 
 
 class Dispatcher:
@@ -147,35 +113,32 @@ class Dispatcher:
         packs, tables, alone = self._sorted(body, tasks)
         sums: Sums = {}
 
-        # The listed rows are computed from the old values, before a pass over all rows replaces those.
+        # 1. Compute the tables' listed rows from the old values.
         row_updates = []
         for (spec, _), members in tables.items():
             updates = self._row_updates(spec, members)
-            sums.update({task.parameter: [x] for task, x in zip(members, updates[0][1].sums, strict=True)})
+            sums.update({task.parameter: [x] for task, x in zip(members, updates[0].sums, strict=True)})
             row_updates += updates
 
+        # 2. Launch the kernels of packs and single variables, among them the passes over the tables' other rows.
         packed_weights = sum(task.parameter.config.size for members in packs.values() for task in members)
-        groups = [self._pack_jobs(body, spec, members, packed_weights, copies) for (spec, _), members in packs.items()]
         passes = [task.parameter.config.size for task in alone if task.spec.gradient in ("dense", "empty")]
         largest_tiled = tiles.largest_tiled(packed_weights + sum(passes))
-        own_jobs = [self.jobs(body, task, largest_tiled)[:copies] for task in alone]
-        own_jobs = [
-            [_after(job, row_updates) for job in jobs] if task.spec.gradient == "empty" else jobs
-            for task, jobs in zip(alone, own_jobs, strict=True)
-        ]
-        jobs = [job for group in (*(jobs for _, jobs in groups), *own_jobs) for job in group]
-        results = iter(launch_everywhere(body, jobs, self.replicas))
+        launches = []
+        for (spec, _), members in packs.items():
+            launches.append(self._pack_launches(body, spec, members, packed_weights, copies))
+        for task in alone:
+            jobs = self.jobs(body, task, largest_tiled)[:copies]
+            if task.spec.gradient == "empty":
+                jobs = [_after(row_updates, job) for job in jobs]
+            launches.append(_Launches(jobs, functools.partial(self._finish_alone, task.parameter)))
+        outputs = iter(launch_everywhere(body, [job for jobs, _ in launches for job in jobs], self.replicas))
 
-        for packed, pack_jobs in groups:
-            sums.update(self._finish_pack(packed, [next(results) for _ in pack_jobs]))
-        for task, shard_jobs in zip(alone, own_jobs, strict=True):
-            shards = [next(results) for _ in shard_jobs][: len(task.parameter.shards)]
-            sums[task.parameter] = [shard.sums for shard in shards]
-            if shards[0].weights:
-                self._broadcast(task.parameter, [shard.weights for shard in shards])
-        for device, update in row_updates:
-            with tf.device(device):
-                update.write()
+        # 3. Write what the kernels have not.
+        for group in launches:
+            sums.update(group.finish([next(outputs) for _ in group.jobs]))
+        for update in row_updates:
+            update.write()
         return sums
 
     def _sorted(
@@ -201,54 +164,53 @@ class Dispatcher:
                 alone.append(task)
         return packs, tables, alone
 
-    def _row_updates(self, spec: KernelSpec, tasks: Sequence[Task]) -> list[tuple[str, RowUpdate]]:
-        """Returns each replica's device and update."""
-        parameters = [task.parameter for task in tasks]
+    def _row_updates(self, spec: KernelSpec, tasks: Sequence[Task]) -> list[RowUpdate]:
+        """Returns one for each replica."""
+        indices = [self.numbers.index(task.parameter) for task in tasks]
         updates = []
-        for replica, copy in enumerate(self.replicas.copies(parameters[0].value)):
-            tables = []
-            for parameter, own, gradients in tasks:
-                assert gradients
-                gradient = gradients[replica]
-                assert isinstance(gradient, Rows)
-                slots = parameter.state.shards[parameter.shards[0]]
-                variables = {WEIGHTS: parameter.value, **{name: slot.value for name, slot in slots.items()}}
-                handles = {name: self.replicas.copies(x)[replica].handle for name, x in variables.items()}
-                tables.append(Table(own.config, handles, gradient))
+        for replica, copy in enumerate(self.replicas.copies(tasks[0].parameter.value)):
             with tf.device(copy.device):
-                matrix = self.numbers.rows(spec, [self.numbers.index(parameter) for parameter in parameters])
-                updates.append((copy.device, RowUpdate(spec, tables, matrix)))
+                matrix = self.numbers.rows(spec, indices)
+            updates.append(RowUpdate(spec, [self._table(task, replica) for task in tasks], matrix, copy.device))
         return updates
 
-    def _pack_jobs(
+    def _table(self, task: Task, replica: int) -> Table:
+        parameter, spec, gradients = task
+        gradient = gradients[replica] if gradients else None
+        assert isinstance(gradient, Rows)
+        slots = parameter.state.shards[parameter.shards[0]]
+        variables = {WEIGHTS: parameter.value, **{name: slot.value for name, slot in slots.items()}}
+        return Table(spec.config, self._handles(variables, replica), gradient)
+
+    def _handles(self, variables: Mapping[str, tf.Variable], replica: int) -> dict[str, Tensor]:
+        return {name: self.replicas.copies(variable)[replica].handle for name, variable in variables.items()}
+
+    def _pack_launches(
         self, body: Body, spec: KernelSpec, tasks: Sequence[Task], packed_weights: int, copies: int | None
-    ) -> tuple[Members, list[Job]]:
-        gradients = {task.parameter: task.gradients for task in tasks}
-        members = Members(gradients)
+    ) -> _Launches:
+        by_parameter = {task.parameter: task.gradients for task in tasks}
+        members = Members(by_parameter)
         spec = spec._replace(packed="all" if members.are_all else "some")
-        if body in _RARE and spec.mode.dynamic:
-            mode = spec.mode.uncompiled
-        else:
-            mode = members.mode(spec.mode, packed_weights, (body, spec))
-        spec = spec._replace(mode=mode)
+        spec = tuning.for_pack(body, spec, members.pack.blocks, packed_weights)
         indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])
+        weights = [self.replicas.copies(parameter.value) for parameter in members.parameters]
+        gradients = [by_parameter[parameter] for parameter in members.parameters]
 
         jobs = []
-        weights = [self.replicas.copies(parameter.value) for parameter in members.parameters]
         for replica, first in enumerate(weights[0][:copies]):
             with tf.device(first.device):
                 values = [read(x[replica].handle, x[replica].dtype, x[replica].shape) for x in weights]
-                given = [gradients[parameter] for parameter in members.parameters]
+                given = [g[replica] for g in gradients if g]
                 inputs = KernelInputs(
                     coefficients=self.numbers.rows(spec, indices[:, None]),
                     weights=members.joined(values),
-                    slots={name: self.replicas.copies(x)[replica].handle for name, x in members.pack.buffers.items()},
-                    gradient=members.joined_gradient([g[replica] for g in given if g]) if spec.gradient else None,
+                    slots=self._handles(members.pack.buffers, replica),
+                    gradient=members.joined_gradient(given) if given else None,
                     segments=members.segments(),
-                ).flatten()
-            size = sum(place.size for place in members.places)
-            jobs.append(Job(spec, inputs, first.device, size, mode, any_length=range(len(inputs))))
-        return members, jobs
+                )
+            size = members.pack.blocks * BLOCK
+            jobs.append(Job(spec, inputs.flatten(), first.device, size, spec.mode, any_length=True))
+        return _Launches(jobs, functools.partial(self._finish_pack, members))
 
     def _finish_pack(self, members: Members, outputs: Sequence[KernelOutputs]) -> Sums:
         """Writes each replica's new weights."""
@@ -271,12 +233,10 @@ class Dispatcher:
             largest_tiled: see `tiles.largest_tiled`.
         """
         if task.spec.mode.dynamic and not (body is kernels.update and task.spec.by_rows):
-            task = _dense(task) if task.gradients else task  # the kernel is then the same for any number of ids
+            task = _dense(task)  # the kernel is then the same for any number of ids
         parameter, spec, gradients = task
         size = parameter.config.size
-        spec = _affordable(body, spec)
-        if body is kernels.update:
-            spec = _tuned(spec, size <= largest_tiled)
+        spec = tuning.for_variable(body, spec, may_tile=size <= largest_tiled)
 
         weights = self.replicas.copies(parameter.value)
         local = self.replicas.local
@@ -302,6 +262,12 @@ class Dispatcher:
                 any_shape = spec.config.shape is ANY_SHAPE and spec.gradient == "dense"
                 jobs.append(Job(static, inputs.flatten(), device, size, spec.mode, shard.owner, any_shape))
         return jobs
+
+    def _finish_alone(self, parameter: Parameter, outputs: Sequence[KernelOutputs]) -> Sums:
+        shards = outputs[: len(parameter.shards)]
+        if shards[0].weights:
+            self._broadcast(parameter, [shard.weights for shard in shards])
+        return {parameter: [shard.sums for shard in shards]}
 
     def _broadcast(self, parameter: Parameter, shards: Sequence[Sequence[Tensor]]) -> None:
         """Sends the shards' new weights to all replicas."""

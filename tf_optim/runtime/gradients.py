@@ -100,10 +100,11 @@ def gradient_norms(state: OptimizerState, replicas: Replicas, gradients: Gradien
 
 
 def _norms_in_pack(members: Members, values: Mapping[Parameter, Tensor], mode: Mode, packed_weights: int) -> Tensor:
+    dtype = members.parameters[0].config.compute_dtype
     joined = members.joined_gradient([values[parameter] for parameter in members.parameters])
-    mode = members.mode(mode, packed_weights, (_pack_norms, members.parameters[0].config.compute_dtype))
+    mode = budget.for_pack(mode, packed_weights, (_pack_norms, dtype), members.pack.blocks)
     tensors = [joined, members.segments().firsts]
-    return members.picked(launch(_pack_norms, None, tensors, mode, any_length=range(len(tensors))))
+    return members.picked(launch(_pack_norms, None, tensors, mode, any_length=True))
 
 
 def _norm_job(mode: Mode, gradient: sparse.Gradient, device: str) -> Job:

@@ -7,8 +7,8 @@ serve every optimizer in the process, and `tf.function` cannot mistake one mirro
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -60,13 +60,15 @@ def once_if(condition: Tensor | None, action: Callable[[], Any]) -> Tensor:
     return (turn(None) if condition is None else tf.while_loop(tf.identity, turn, [condition]))[0]
 
 
-def _signature(tensors: Sequence[Tensor], any_length: Iterable[int] = ()) -> Signature:
-    # TensorFlow takes the shape of a handle for its variable's, so it must be unknown.
-    shapes: list[tuple[int | None, ...] | None] = [None if x.dtype is tf.resource else tuple(x.shape) for x in tensors]
-    for index in any_length:
-        if shape := shapes[index]:
-            shapes[index] = (None, *shape[1:])
-    return tuple((x.dtype, shape) for x, shape in zip(tensors, shapes, strict=True))
+def _signature(tensors: Sequence[Tensor], any_length: bool) -> Signature:
+    def shape(x: Tensor) -> tuple[int | None, ...] | None:
+        if x.dtype is tf.resource:  # some operations take a handle's shape for its variable's
+            return None
+        if any_length and x.shape.rank:
+            return (None, *x.shape[1:])
+        return tuple(x.shape)
+
+    return tuple((x.dtype, shape(x)) for x in tensors)
 
 
 @functools.lru_cache(maxsize=512)
@@ -83,16 +85,43 @@ def traced(body: Body, static: Hashable, signature: Signature, mode: Mode) -> An
     return detached(lambda: function.get_concrete_function(*specs))
 
 
-def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode, any_length: Iterable[int] = ()) -> Any:
+def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode, any_length: bool = False) -> Any:
     """`body(static, *tensors)`, traced once for each `static` and each set of shapes.
 
     Args:
-        any_length: the positions of the tensors whose first axis may differ within one trace.
+        any_length: whether one trace serves any length of each tensor's first axis.
     """
     if mode.runs_as == "python":
         with using(mode):
             return body(static, *tensors)
     return traced(body, static, _signature(tensors, any_length), mode)(*tensors)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Stands for a body whose arguments are structures of tensors, and takes those as a flat list."""
+
+    body: Body
+    description: str  # of the structure, which is not hashable itself
+    structure: Any = field(compare=False)
+
+    @classmethod
+    def of(cls, body: Body, arguments: Sequence[Any]) -> Nest:
+        structure = tf.nest.map_structure(lambda _: 0, arguments)
+        return cls(body, repr(structure), structure)
+
+    @property
+    def __name__(self) -> str:
+        return self.body.__name__
+
+    def __call__(self, static: Hashable, *tensors: Tensor) -> Any:
+        return self.body(static, *tf.nest.pack_sequence_as(self.structure, tensors))
+
+
+def launch_nested(body: Body, static: Hashable, arguments: Sequence[Any], mode: Mode) -> Any:
+    """`launch` for structures of tensors, with one trace for any length of their first axes."""
+    tensors = tf.nest.flatten(arguments)
+    return launch(Nest.of(body, arguments), static, tensors, mode, any_length=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +135,7 @@ class Job:
     mode: Mode
     owner: int | None = None  # of a shard: its replica, which may be another worker's
     any_shape: bool = False  # one trace serves all shapes of the last tensor
-    any_length: Iterable[int] = ()  # as for `launch`
+    any_length: bool = False  # as for `launch`
 
     @property
     def signature(self) -> Signature:

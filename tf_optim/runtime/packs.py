@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from ..mode import Mode
 from ..rule import Shape, Tensor
 from ..segments import BLOCK, Segments
 from ..state.packs import Place
 from ..state.parameter import Parameter
 from ..update.stages import by_row
-from . import budget
 from .sparse import Masked, values_of
 
 
@@ -36,15 +34,6 @@ class Members:
     @property
     def are_all(self) -> bool:
         return len(self.places) == self.pack.variables
-
-    def mode(self, mode: Mode, weights: int, kernel: Hashable) -> Mode:
-        """Returns how to run a kernel on the pack, in a step with so many `weights` in all packs.
-
-        The pack's own size does not decide, because a resumed run may divide the variables otherwise.
-        """
-        if weights < budget.COMPILED_FROM and mode.dynamic:
-            return mode.uncompiled
-        return budget.within_budget(mode, kernel, self.pack.blocks)
 
     def by_block(self, numbers: Sequence[int]) -> np.ndarray:
         """Repeats each member's number for all its blocks. Other blocks get 0."""

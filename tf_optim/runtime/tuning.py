@@ -1,0 +1,68 @@
+"""Picks the fastest form of a kernel, counting the time that it takes to compile. No form changes the maths."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from ..mode import Mode
+from ..update.config import IN_CHUNKS_FROM
+from . import budget, kernels, tiles
+from .launch import Body
+from .spec import KernelSpec
+
+CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
+HUGE_TABLE = 1 << 23  # weights; from here on, compiling the pass that catches up is repaid within a few epochs
+
+# These run too seldom to repay a program.
+_RARE = (kernels.evaluate, kernels.resume, kernels.refresh)
+
+
+def for_pack(body: Body, spec: KernelSpec, blocks: int, packed_weights: int) -> KernelSpec:
+    """Returns the spec for a pack of so many blocks, in a step with so many weights in all packs."""
+    if body in _RARE and spec.mode.dynamic:
+        return spec._replace(mode=spec.mode.uncompiled)
+    return spec._replace(mode=budget.for_pack(spec.mode, packed_weights, (body, spec), blocks))
+
+
+def for_variable(body: Body, spec: KernelSpec, may_tile: bool) -> KernelSpec:
+    """Returns the spec for a variable with its own slots."""
+    spec = spec._replace(mode=_mode(body, spec))
+    return _with_loops(spec, may_tile) if body is kernels.update else spec
+
+
+def _mode(body: Body, spec: KernelSpec) -> Mode:
+    mode = spec.mode
+    config = spec.config
+    if spec.gradient == "rows":
+        # On a CPU, the number of rows differs from step to step. Elsewhere, only XLA writes rows in place.
+        return mode.inline if mode.dynamic else mode
+    if mode.dynamic and body in _RARE:
+        return mode.uncompiled
+    if mode.dynamic and body is kernels.catch_up_all_rows and config.size < HUGE_TABLE:
+        # Between steps, even tracing it for each table would take longer than running it.
+        return mode.inline if tf.executing_eagerly() else mode.uncompiled
+    if config.quantized:  # its hundreds of operations are too slow one by one, at any size
+        return budget.within_budget(mode, (body, config.family), spec)
+    return budget.for_tensor(mode, config.size, (body, config.family), spec)
+
+
+def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
+    """Lets an update share its trace with other shapes, and walk a large tensor in tiles or chunks."""
+    config = spec.config
+    if spec.mode.runs_as == "python" or spec.sharded:
+        return spec
+    loops = spec.orders_writes and not spec.monitored  # the monitor needs all the old weights beside the new ones
+    if config.for_any_shape and spec.gradient == "dense":
+        tile = tiles.tile_size(config.size) if loops and may_tile else None
+        return spec._replace(config=config.for_any_shape, tile=tile)
+    if config.for_any_shape and spec.gradient == "empty" and not spec.masks_rows:
+        # A loop over tiles takes three times as long to compile, and a model may have many tables.
+        return spec._replace(config=config.for_any_shape)
+
+    moves_all_rows = config.rowwise
+    if spec.gradient == "rows":
+        moves_all_rows = spec.by_rows and not spec.lazy
+    large = config.quantized and config.size >= IN_CHUNKS_FROM
+    if not (loops and large and moves_all_rows and spec.may_use_chunks):  # the last may compile a probe
+        return spec
+    return spec._replace(chunk_rows=max(1, CHUNK_WEIGHTS * config.shape[0] // config.size))
