@@ -46,11 +46,10 @@ def test_variables_that_were_handed_out_before_the_build_stay_live(place):
     assert (logs["skipped_steps"], logs["default/gradient_norm"]) == (3, 1)
 
 
-@pytest.fixture(params=[0, 1 << 17], ids=["alone", "packed"])
-def own_work(request, monkeypatch):
-    """A step as on GPUs, with a launch for each variable or with packs, and without TensorFlow's all-reduce."""
+@pytest.fixture
+def own_work(monkeypatch):
+    """A step as on GPUs, without TensorFlow's all-reduce."""
     monkeypatch.setattr(strategy.extended, "batch_reduce_to", lambda _, pairs: [value for value, _ in pairs])
-    monkeypatch.setattr("tf_optim.runtime.packing.SMALL", request.param)
     with audit.as_on_a_gpu():
         yield
 
@@ -75,7 +74,14 @@ def transfers(case, layers):
 
 
 @CASES
-def test_transfers_do_not_grow_with_the_variables(case, own_work):
+def test_transfers_do_not_grow_with_the_variables(case, own_work, monkeypatch):
+    monkeypatch.setattr("tf_optim.runtime.packing.SMALL", 0)  # as if all were large
+    assert 0 < transfers(case, 3) <= transfers(case, 2)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Prodigy"])
+def test_transfers_do_not_grow_with_the_variables_in_a_pack(name, own_work):
+    case = audit.Case(name, {"global_clipnorm": 1.0})
     assert 0 < transfers(case, 3) <= transfers(case, 2)
 
 

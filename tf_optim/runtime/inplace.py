@@ -60,6 +60,12 @@ def _kernel(call: _Call, scalars: Tensor, *tensors: Tensor) -> Tensor | None:
     return result
 
 
+def _ascending(rows: sparse.Rows) -> sparse.Rows:
+    """A result then does not depend on the order of the ids, not even in its last bit."""
+    order = tf.argsort(rows.ids)
+    return sparse.Rows(tf.gather(rows.ids, order), tf.gather(rows.values, order))
+
+
 def _scalar(name: str, value: Any) -> Tensor:
     message = f"`{name}` must be a real number, or a tensor of shape () or (1,); got {value!r}."
     if isinstance(value, bool) or not (
@@ -123,10 +129,9 @@ def run(
         mode = budget.for_tensor(mode, math.prod(shape), (update, model.dtype, tuple(flags.items())), shape)
     call = _Call(update, tuple(held), tuple(settings), tuple(flags.items()), shape, model.dtype, is_sparse, lazy, mode)
     with tf.control_dependencies([check for check in checks if check is not None]), tf.device(model.device):
-        parts = sparse.merge(gradient, shape, compute_dtype(model.dtype), mode) if is_sparse else [gradient]
+        parts = _ascending(sparse.merge(gradient, shape, compute_dtype(model.dtype), mode)) if is_sparse else [gradient]
         result = launch(_kernel, call, [scalars, *(value.handle for value in held.values()), *parts], mode)
     if result is None or not is_sparse:
         return result
     listed = tf.where(parts[0] >= 0)[:, 0]
-    listed = tf.gather(listed, tf.argsort(tf.gather(parts[0], listed)))
     return tf.IndexedSlices(tf.gather(result, listed), tf.gather(parts[0], listed), tf.constant(shape))

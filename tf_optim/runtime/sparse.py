@@ -124,7 +124,9 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
     ids, values = gradient.indices, gradient.values
     if mode.dynamic:
         unique, places = tf.raw_ops.Unique(x=ids)
-        return Rows(unique, tf.math.unsorted_segment_sum(tf.cast(values, dtype), places, tf.size(unique)))
+        summed = tf.math.unsorted_segment_sum(tf.cast(values, dtype), places, tf.size(unique))
+        summed.set_shape((None, *shape[1:]))  # a sum over replicas loses it
+        return Rows(unique, summed)
     count = length(ids)
     size = padded_size(count)
     if not isinstance(size, int) or size != count:
