@@ -6,7 +6,6 @@ With no arguments it runs everything. Each figure compares with Keras's optimize
 from __future__ import annotations
 
 import argparse
-import time
 from pathlib import Path
 from typing import Any
 
@@ -158,7 +157,7 @@ def memory_maps() -> int:
 
 
 def trials(library: str, count: int) -> list[Any]:
-    """Returns the seconds, megabytes and memory maps that each trial adds, after the first tenth of them."""
+    """Returns the megabytes and memory maps that each trial adds, after the first tenth of them."""
     rng = np.random.default_rng(0)
     x = rng.random((32, 16), np.float32)
     levels = []
@@ -167,14 +166,14 @@ def trials(library: str, count: int) -> list[Any]:
         network(tuple(rng.integers(8, 257, 2).tolist()), LIBRARIES[library].Adam()).train_on_batch(x, x[:, :1])
         if trial + 1 in (count // 10, count):
             timing.release_free_memory()
-            levels.append([time.perf_counter(), timing.resident_bytes() / MEGABYTE, memory_maps()])
+            levels.append([timing.resident_bytes() / MEGABYTE, memory_maps()])
     return list(np.diff(levels, axis=0)[0] / (count - count // 10))
 
 
 def search(count: int) -> None:
     rows = [[key, *timing.in_new_process(trials, key, count)] for key in LIBRARIES]
     title = f"What each of {count} trials adds, in a search over two widths from 8 to 256."
-    timing.print_table(title, ["Adam", "Seconds", "MB", "Memory maps"], rows)
+    timing.print_table(title, ["Adam", "MB", "Memory maps"], rows)
 
 
 def main() -> None:

@@ -88,7 +88,7 @@ def test_the_error_names_the_table_and_the_row_that_is_out_of_range():
 def test_more_ids_than_rows_give_keras_s_result_for_the_dense_gradient(name):
     shape = {"table/embeddings": (1100, 128)}
     rng = np.random.default_rng(0)
-    steps = [[slices(rng.integers(1000, size=count), rng.normal(size=(count, 128)))] for count in (3000, 3000, 10)]
+    steps = [[slices(rng.integers(1000, size=count), rng.normal(size=(count, 128)))] for count in (9000, 9000, 10)]
     dense = [[densified(g, (1100, 128))] for (g,) in steps]
     optimizer, variables = getattr(tf_optim, name)(0.01), make_variables(shape)
     got = train(optimizer, variables, steps)

@@ -77,6 +77,21 @@ def test_other_numbers_of_ids_and_finalizing_compile_nothing(options, mode):
 
 
 @counts_programs
+def test_a_short_batch_compiles_nothing_after_one_with_more_ids_than_rows():
+    optimizer, tables = tf_optim.SGD(1.0), [tf.Variable(tf.zeros((1500, 100)))]
+    step = tf.function(
+        lambda ids: optimizer.apply([tf.IndexedSlices(tf.ones_like(tf.gather(tables[0], ids)), ids)], tables)
+    )
+    step(tf.zeros([11_000], tf.int32))
+    before = compiled_code()
+    any_count = step.get_concrete_function(tf.TensorSpec([None], tf.int32))
+    any_count(tf.fill([7], 1))
+    assert compiled_code() == before
+    any_count(tf.fill([12_000], 2))
+    assert tables[0].numpy()[:4, 0].tolist() == [-11_000, -7, -12_000, 0]
+
+
+@counts_programs
 def test_large_tensors_are_compiled_up_to_a_limit_and_stay_right_after_it(monkeypatch):
     monkeypatch.setattr(budget, "MOST_SHAPES", 2)
     monkeypatch.setattr(budget, "_shapes", defaultdict(set))

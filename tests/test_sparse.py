@@ -186,7 +186,7 @@ def table_sized_results(optimizer, rows=1009):
 )
 def test_the_row_path_computes_nothing_of_the_table_s_size(make):
     assert table_sized_results(make()) == set()
-    assert "ScatterNd" in table_sized_results(tf_optim.Adam())
+    assert "UnsortedSegmentSum" in table_sized_results(tf_optim.Adam())
 
 
 @pytest.mark.full

@@ -34,7 +34,7 @@ def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gr
         mode = state.mode(device)
         with tf.device(device):
             if mode.cpu and _is_cheaper_dense(parameter):
-                return sparse.dense(gradient, config.shape, config.compute_dtype, mode)
+                return sparse.dense(gradient, config.shape, config.compute_dtype, mode, parameter.most_ids)
             return sparse.merge(gradient, config.shape, config.compute_dtype, mode)
 
     merged = dict(gradients)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -10,9 +11,11 @@ import tensorflow as tf
 from ..mode import Mode
 from ..rule import Shape, Tensor
 from ..update.stages import by_row
+from .budget import within_budget
 from .launch import launch, read, write
 
 FEWEST_ROWS = 16
+COMPILED_SUM_FROM = 1 << 20  # values in a gradient
 NO_ROW = -1
 
 
@@ -136,13 +139,28 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
     return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
 
 
-def dense(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode) -> Tensor:
-    """Sums the rows into a dense gradient. Only a CPU does that in a fixed order."""
+def _summed(rows: int, ids: Tensor, values: Tensor) -> Tensor:
+    return tf.math.unsorted_segment_sum(values, ids, rows)
+
+
+def dense(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode, most_ids: int) -> Tensor:
+    """Sums the rows into a dense gradient. Only a CPU does that in a fixed order.
+
+    XLA is five times as fast at it, which repays a program if there are many. A batch with fewer
+    ids than the `most_ids` so far is padded, so that it needs no other.
+    """
+    ids = gradient.indices
     values = tf.cast(gradient.values, dtype)
-    if not mode.dynamic:
-        return tf.math.unsorted_segment_sum(values, gradient.indices, shape[0])
-    # This takes two thirds of the time, but drops no row. Padding adds its zeros to the first.
-    return tf.scatter_nd(tf.maximum(gradient.indices, 0)[:, None], values, shape)
+    if mode.dynamic and most_ids * math.prod(shape[1:]) >= COMPILED_SUM_FROM:
+        mode = within_budget(mode, (_summed, dtype), (shape, most_ids))
+        if mode.runs_as == "xla":
+            count = tf.size(ids)
+            missing = tf.where(count <= most_ids, most_ids, padded_size(count)) - count
+            ids = tf.pad(ids, [[0, missing]], constant_values=NO_ROW)
+            values = tf.pad(values, [[0, missing]] + [[0, 0]] * (len(shape) - 1))
+            total = launch(_summed, shape[0], [ids, values], mode, any_length=True)
+            return tf.ensure_shape(total, shape)
+    return tf.ensure_shape(_summed(shape[0], ids, values), shape)
 
 
 def within(ids: Tensor, start: int, stop: int) -> Tensor:
