@@ -123,12 +123,17 @@ def run(
         checks.append(sparse.assert_in_range([gradient.indices], shape[:1], [f"`{first}`"]))
     if is_sparse and not shape[0]:
         return gradient
+    checks = [check for check in checks if check is not None]
+    if mode.dynamic and is_sparse and not lazy:  # the pass over all rows is then the same for any number of ids
+        with tf.control_dependencies(checks), tf.device(model.device):
+            gradient = sparse.dense(gradient, shape, compute_dtype(model.dtype), mode, most_ids=0)
+        is_sparse = False
     if mode.dynamic and is_sparse:
         mode = mode.inline
     elif not is_sparse:
         mode = budget.for_tensor(mode, math.prod(shape), (update, model.dtype, tuple(flags.items())), shape)
     call = _Call(update, tuple(held), tuple(settings), tuple(flags.items()), shape, model.dtype, is_sparse, lazy, mode)
-    with tf.control_dependencies([check for check in checks if check is not None]), tf.device(model.device):
+    with tf.control_dependencies(checks), tf.device(model.device):
         parts = _ascending(sparse.merge(gradient, shape, compute_dtype(model.dtype), mode)) if is_sparse else [gradient]
         result = launch(_kernel, call, [scalars, *(value.handle for value in held.values()), *parts], mode)
     if result is None or not is_sparse:
