@@ -19,7 +19,9 @@ def ancestors(x: Tensor, stops: Collection[Tensor] = ()) -> dict[str, Tensor]:
     while pending:
         if (each := pending.pop()).name not in found:
             found[each.name] = each
-            pending += () if each.name in ends or each.op.type == "ZerosLike" else each.op.inputs
+            # Zeros take only the shape of their operand, and read none of its values.
+            if each.name not in ends and each.op.type != "ZerosLike":
+                pending += each.op.inputs
     return found
 
 

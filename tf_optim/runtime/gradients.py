@@ -119,6 +119,7 @@ def _norm_job(mode: Mode, gradient: sparse.Gradient, device: str) -> Job:
 
 def _norms(jobs: Sequence[Job]) -> Tensor:
     """Takes large ones in float32 first. The programs for float64 are compiled only if that fails."""
+    # A job's `static` is the `in_float32` of `_gradient_norm`.
     first_try = [replace(job, mode=job.mode.uncompiled) if job.static else job for job in jobs]
     norms = tf.stack(launch_all(_gradient_norm, first_try))
     places = [place for place, job in enumerate(jobs) if job.static]

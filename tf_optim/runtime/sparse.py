@@ -54,10 +54,15 @@ def outside(ids: Tensor, shape: Shape) -> Tensor:
     return (ids < 0) | (ids >= shape[0])
 
 
+def in_one_type(ids: Sequence[Tensor]) -> list[Tensor]:
+    """Casts the ids of several tables to the widest of their types."""
+    widest = max((x.dtype for x in ids), key=lambda dtype: dtype.size)
+    return [tf.cast(x, widest) for x in ids]
+
+
 def assert_in_range(ids: Sequence[Tensor], rows: Sequence[int], names: Sequence[str]) -> tf.Operation | None:
     """Fails on a row that one of the variables lacks. XLA drops asserts, so this runs outside the kernels."""
-    if any(x.dtype != ids[0].dtype for x in ids):
-        ids = [tf.cast(x, tf.int64) for x in ids]
+    ids = in_one_type(ids)
     axis = tf.constant(0)
     lowest = tf.cast(tf.stack([tf.raw_ops.Min(input=x, axis=axis) for x in ids]), tf.int64)
     highest = tf.cast(tf.stack([tf.raw_ops.Max(input=x, axis=axis) for x in ids]), tf.int64)

@@ -77,11 +77,17 @@ class StepNumbers:
 
     def _with_scheduled_values(self, algorithm: Algorithm, hyperparameters: Tensor) -> Tensor:
         """Fills the cells of the settings that follow a schedule. Each schedule is evaluated once."""
-        scheduled, names = self.state.scheduled_settings, coefficients.column_names(algorithm)
-        places = {id(each): place for place, each in enumerate(scheduled)}
-        cells = [[places.get(id(p.options.settings.get(name)), -1) for name in names] for p in self.members[algorithm]]
+        scheduled = self.state.scheduled_settings
+        names = coefficients.column_names(algorithm)
+        places = {id(setting): place for place, setting in enumerate(scheduled)}
+        # Each cell has the place of its schedule, or -1 if it holds a number.
+        cells = [
+            [places.get(id(parameter.options.settings.get(name)), -1) for name in names]
+            for parameter in self.members[algorithm]
+        ]
         calls = self.replicas.read(self.state.scalars["iteration"].value)
-        values, index = tf.stack([each(calls) for each in scheduled]), tf.constant(cells)
+        values = tf.stack([setting(calls) for setting in scheduled])
+        index = tf.constant(cells)
         return tf.where(index >= 0, tf.gather(values, tf.maximum(index, 0)), hyperparameters)
 
     def index(self, parameter: Parameter) -> int:

@@ -29,8 +29,7 @@ class Listed(NamedTuple):
     @classmethod
     def of(cls, ids: Sequence[Tensor]) -> Listed:
         """Joins each table's ids, as int64."""
-        widest = max((x.dtype for x in ids), key=lambda dtype: dtype.size)
-        ids = [tf.cast(x, widest) for x in ids]
+        ids = sparse.in_one_type(ids)
         tables = cls.numbered(tf.concat(tf.shape_n(ids), 0)).tables
         return cls(tables, tf.cast(tf.concat(ids, 0), tf.int64))
 

@@ -48,7 +48,9 @@ class UpdateStep:
         self._remaining: dict[Parameter, StaticConfig] = {}  # what `update_other_averages` has left to do
         self._used: dict[Parameter, Tensor] = {}  # for each that is possibly unused
         if norms is not None:
-            self._used = {each: norms[i] > 0 for i, each in enumerate(gradients) if each in possibly_unused}
+            for index, parameter in enumerate(gradients):
+                if parameter in possibly_unused:
+                    self._used[parameter] = norms[index] > 0
 
     def reduce_globally(self) -> None:
         """Moves each algorithm's shared scalars, by sums over the variables that this algorithm trains."""
