@@ -47,11 +47,12 @@ def test_small_tensors_of_new_shapes_compile_nothing(name):
 
 
 @counts_programs
-def test_packs_of_about_one_size_share_a_program():
-    one_step(tf_optim.Adamax(), {"a/kernel": (200, 200)})
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_packs_of_about_one_size_share_a_program(state_dtype):
+    one_step(tf_optim.Adamax(state_dtype=state_dtype), {"a/kernel": (200, 200)})
     before = compiled_code()
     for width in range(201, 205):
-        one_step(tf_optim.Adamax(), {"a/kernel": (width, width), "a/bias": (width,)})
+        one_step(tf_optim.Adamax(state_dtype=state_dtype), {"a/kernel": (width, width), "a/bias": (width,)})
     assert compiled_code() == before
 
 
@@ -65,7 +66,7 @@ def test_other_numbers_of_ids_and_finalizing_compile_nothing(options, mode):
             step([slices(np.arange(count), np.ones((count, 24)))] * len(tables))
 
     optimizer = tf_optim.Adam(global_clipnorm=1.0, **options)
-    tables = make_variables({f"table_{rows}/embeddings": (rows, 24) for rows in (6000, 7001)})
+    tables = make_variables({f"table_{rows}/embeddings": (rows, 24) for rows in (90_001, 97_001)})
     steps(optimizer, tables, [300])
     before = compiled_code()
     steps(optimizer, tables, [1, 5000])

@@ -18,7 +18,7 @@ from tf_optim.state.packs import PackedSlot
 
 # Some end inside a block and one at its edge. With `LARGER`, a step is large enough for XLA and for two packs.
 SHAPES = {"a/kernel": (7, 37), "a/bias": (37,), "b/kernel": (2, 8, 8), "b/bias": (1,), "table/embeddings": (50, 3)}
-LARGER = {**SHAPES, **{f"wide_{i}/kernel": (300, 301 + i) for i in range(3)}}
+LARGER = {**SHAPES, **{f"wide_{i}/kernel": (200, 301 + i) for i in range(5)}}
 GROUPS = [{"params": "*/bias", "weight_decay": 0.0, "lr_scale": 3.0}, {"params": "b/kernel", "lr_scale": 0.1}]
 
 
@@ -88,6 +88,58 @@ def test_a_weight_is_rounded_with_the_same_noise_in_a_pack(dtype, monkeypatch):
     assert_same(*packed_and_alone(lambda: tf_optim.Lion(0.01, state_dtype="bfloat16"), monkeypatch, dtype=dtype))
 
 
+@elementwise
+def running_sums(w, g, s, h):
+    """It has no product that a compiler could fuse with a sum, so every form of it rounds alike."""
+    return w - s["sum"], {"sum": s["sum"] + g, "sizes": s["sizes"] + tf.abs(g) + 0.125}
+
+
+class RunningSums(tf_optim.Optimizer):
+    rule = Rule(running_sums, keeps("sum", "sizes"), rowwise=True)
+
+
+INT8_SHAPES = {
+    "even": {"a/kernel": (3, 96), "a/bias": (160,), "b/kernel": (4, 8), "b/bias": (32,), "table/embeddings": (32, 3)},
+    # The last blocks of the bias are empty, and a row of the first kernel is the largest block.
+    "uneven": {**SHAPES, "a/kernel": (7, 63), "a/bias": (1250,), "b/kernel": (3, 5, 20), "b/bias": (33,)},
+}
+
+
+@pytest.mark.parametrize("mode", ["eager", pytest.param("xla", marks=pytest.mark.full)])
+@pytest.mark.parametrize("blocks", INT8_SHAPES)
+def test_int8_state_has_the_same_codes_and_scales_in_a_pack(blocks, mode, monkeypatch):
+    optimizer = RunningSums(1.0, state_dtype="int8")
+    optimizer.build(make_variables(INT8_SHAPES[blocks]))
+    assert all(map(is_packed, slots(optimizer)))
+    assert_same(
+        *packed_and_alone(lambda: RunningSums(1.0, state_dtype="int8"), monkeypatch, INT8_SHAPES[blocks], mode=mode)
+    )
+
+
+@pytest.mark.parametrize("width", [64, 75])
+def test_int8_state_of_unlisted_rows_is_not_encoded_again_in_a_pack(width):
+    optimizer = RunningSums(1.0, state_dtype="int8", lazy=True)
+    shapes = {"a/kernel": (5, width)}
+    variables = make_variables(shapes)
+    train(optimizer, variables, make_gradients(1, shapes))
+    before = values(slots(optimizer))
+    train(optimizer, variables, [[slices([3], np.ones((1, width)))]])
+    assert all(map(is_packed, slots(optimizer)))
+    for old, new in zip(before, values(slots(optimizer)), strict=True):
+        assert (old != new).any(1).tolist() == [False, False, False, True, False]
+
+
+@pytest.mark.parametrize("small", [0, 1000])
+def test_unlisted_rows_fade_also_where_int8_blocks_span_rows(small, monkeypatch):
+    monkeypatch.setattr("tf_optim.runtime.packing.SMALL", small)
+    optimizer = tf_optim.AdaBelief(beta_2=0.5, epsilon=0.0, unlisted_rows="skip_weights", state_dtype="int8")
+    variables = make_variables({"a/kernel": (16, 4)})
+    train(optimizer, variables, [[np.ones((16, 4), "float32")]])
+    before = optimizer.get_state(variables[0])["velocity"]
+    train(optimizer, variables, [[slices([0], np.ones((1, 4)))]] * 2)
+    np.testing.assert_allclose(optimizer.get_state(variables[0])["velocity"][1:], before[1:] / 4, rtol=0.05)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("shapes", [SHAPES, LARGER], ids=["plain", "xla"])
 def test_lamb_takes_each_variable_s_own_norms(shapes, mode):
@@ -147,6 +199,15 @@ def test_a_setting_that_needs_the_shape_takes_effect_after_the_build(monkeypatch
         optimizer.grad_centralization = True
         results.append(train(optimizer, variables, steps[2:]) + values(held))
     assert_close(*results)
+
+
+def test_variables_part_ways_in_a_step_that_was_traced_while_their_settings_were_equal():
+    optimizer, variables = tf_optim.SGD(1.0, weight_decay=0.5), [tf.Variable(tf.ones([200])) for _ in range(2)]
+    step = tf.function(lambda: optimizer.apply([tf.zeros([200])] * 2, variables))
+    step()
+    optimizer.exclude_from_weight_decay(variables[1:])
+    step()
+    assert_same(values(variables), [np.full(200, 0.25), np.full(200, 0.5)])
 
 
 def test_an_elementwise_rule_may_branch_on_a_setting():

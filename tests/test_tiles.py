@@ -7,7 +7,18 @@ import re
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_close, assert_same, in_mode, make_gradients, make_variables, slots, train, values
+from helpers import (
+    assert_close,
+    assert_same,
+    densified,
+    in_mode,
+    make_gradients,
+    make_variables,
+    slices,
+    slots,
+    train,
+    values,
+)
 from problems import NAMES, make
 from programs import step_program
 
@@ -76,6 +87,19 @@ def test_tiled_adamw_follows_its_formula(mode):
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
         w = w * (1 - 0.1 * 0.2) - 0.1 * (1 - 0.999**t) ** 0.5 / (1 - 0.9**t) * m / (v**0.5 + 1e-7)
     assert_close(train(tf_optim.AdamW(0.1, weight_decay=0.2), variables, steps, mode)[:1], [w])
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("name", [*ALWAYS, "Adan", "AdaBelief"])
+def test_the_pass_over_a_table_s_other_rows_runs_in_tiles(name):
+    shapes = {"table/embeddings": (9001, 16)}
+    steps = [*make_gradients(1, shapes, dtype="float64"), *[[slices([5, 7], np.ones((2, 16)), "float64")]] * 2]
+    dense_steps = [steps[0], *([densified(g, (9001, 16))] for (g,) in steps[1:])]
+    tiled = with_two_results(name, weight_decay=0.1, lazy=False)
+    plain = with_two_results(name, weight_decay=0.1, lazy=False, jit_compile=False)
+    got = train(tiled, make_variables(shapes, "float64"), steps)
+    expected = train(plain, make_variables(shapes, "float64"), dense_steps)
+    assert_close(got + values(slots(tiled)), expected + values(slots(plain)), 1e-10)
 
 
 def own_class(rule):

@@ -415,6 +415,6 @@ def rms(x: Tensor) -> Tensor:
     Args:
         x: A tensor of any floating type, with a known shape.
     """
-    if segments.in_pack():
+    if segments.current():
         return tf.cast(norm64(x) / norm64(tf.ones_like(x)), x.dtype)
     return tf.cast(norm64(x) / max(x.shape.num_elements(), 1) ** 0.5, x.dtype)

@@ -24,6 +24,7 @@ class Segments(NamedTuple):
     firsts: tf.Tensor  # the first block of the same variable
     # The weights in the block; 0 if its variable takes no part in this step. None if the padding is zero anyway.
     counts: tf.Tensor | None
+    widths: tf.Tensor | None = None  # the variable's `coded_width`, in a pack with `uneven_blocks`
 
 
 _current = ContextVar[Segments | None]("segments", default=None)
@@ -38,8 +39,9 @@ def using(segments: Segments | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def in_pack() -> bool:
-    return _current.get() is not None
+def current() -> Segments | None:
+    """Returns those of the pack whose kernel is being traced or run."""
+    return _current.get()
 
 
 def reduce_sum(x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
@@ -54,7 +56,7 @@ def reduce_max(x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
 
 def reduce_mean(x: tf.Tensor) -> tf.Tensor:
     """Returns the mean over each variable."""
-    if not in_pack():
+    if current() is None:
         return tf.reduce_mean(x)
     return reduce_sum(x) / reduce_sum(tf.ones_like(x))
 
@@ -65,7 +67,7 @@ def _reduce(
     x: tf.Tensor,
     axes: Sequence[int] | None,
 ) -> tf.Tensor:
-    segments = _current.get()
+    segments = current()
     if segments is None or axes is not None:
         return along(x, axes, keepdims=axes is not None)
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 
 from ..mode import Mode
 
-SMALL = 1 << 17  # weights; a smaller tensor stays in the cache between plain operations
+SMALL = 1 << 16  # weights; a smaller tensor costs less to copy into a pack than to launch by itself
 COMPILED_FROM = 1 << 15  # weights in a step's packs, or in its tables of one width; fewer do not repay a launch
 
 # Once a kernel has been compiled for so many shapes, further ones run as plain operations, at about

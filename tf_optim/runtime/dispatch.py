@@ -192,7 +192,10 @@ class Dispatcher:
         members = Members(by_parameter)
         spec = spec._replace(packed="all" if members.are_all else "some")
         spec = tuning.for_pack(body, spec, members.pack.blocks, packed_weights)
-        indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])
+        indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])[:, None]
+        if body is kernels.update and spec.mode.dynamic and spec.mode.runs_as == "graph":
+            # A plain operation is several times as fast with one number as with a column.
+            indices = self.numbers.one_if_equal(spec.config.algorithm, indices)
         weights = [self.replicas.copies(parameter.value) for parameter in members.parameters]
         gradients = [by_parameter[parameter] for parameter in members.parameters]
 
@@ -202,7 +205,7 @@ class Dispatcher:
                 values = [read(x[replica].handle, x[replica].dtype, x[replica].shape) for x in weights]
                 given = [g[replica] for g in gradients if g]
                 inputs = KernelInputs(
-                    coefficients=self.numbers.rows(spec, indices[:, None]),
+                    coefficients=self.numbers.rows(spec, indices),
                     weights=members.joined(values),
                     slots=self._handles(members.pack.buffers, replica),
                     gradient=members.joined_gradient(given) if given else None,
@@ -258,6 +261,7 @@ class Dispatcher:
                     weights=weights[replica].handle,
                     slots={name: x[0 if spec.sharded else replica].handle for name, x in copies.items()},
                     gradient=gradients[replica] if gradients else None,
+                    tile=tf.constant(tiles.tile_size(size)) if spec.tiled else None,
                 )
                 any_shape = spec.config.shape is ANY_SHAPE and spec.gradient == "dense"
                 jobs.append(Job(static, inputs.flatten(), device, size, spec.mode, shard.owner, any_shape))

@@ -20,6 +20,9 @@ from .launch import Job, launch, launch_all
 from .packs import Members
 from .replicas import Gradients, Replicas
 
+# If all rows move anyway, a dense gradient costs less than gathering and scattering one row in so many.
+DENSE_ROWS_FOR_EACH_ID = 16
+
 
 def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gradients) -> Gradients:
     """Turns each `tf.IndexedSlices` into `Rows`, or into a dense gradient where that is cheaper.
@@ -54,7 +57,10 @@ def _is_cheaper_dense(parameter: Parameter) -> bool:
         return False
     if parameter.lazy and config.quantized:  # encoding a row again could change it
         return False
-    return parameter.state.place is not None or parameter.most_ids >= config.shape[0]
+    if parameter.state.place:
+        return True
+    rows_for_each_id = 1 if parameter.lazy else DENSE_ROWS_FOR_EACH_ID
+    return parameter.most_ids * rows_for_each_id >= config.shape[0]
 
 
 def _gradient_norm(in_float32: bool, values: Tensor) -> Tensor:
@@ -80,7 +86,7 @@ def gradient_norms(state: OptimizerState, replicas: Replicas, gradients: Gradien
         if parameter.state.place and tf.is_tensor(copies[replica]):
             packs[parameter.state.place.pack][parameter] = copies[replica]
         else:
-            jobs[parameter] = _norm_job(state.mode(devices[parameter]), copies[replica], devices[parameter])
+            jobs[parameter] = _norm_job(parameter, state.mode(devices[parameter]), copies[replica], devices[parameter])
 
     order = list(jobs)
     packed_weights = sum(parameter.config.size for values in packs.values() for parameter in values)
@@ -107,12 +113,13 @@ def _norms_in_pack(members: Members, values: Mapping[Parameter, Tensor], mode: M
     return members.picked(launch(_pack_norms, None, tensors, mode, any_length=True))
 
 
-def _norm_job(mode: Mode, gradient: sparse.Gradient, device: str) -> Job:
+def _norm_job(parameter: Parameter, mode: Mode, gradient: sparse.Gradient, device: str) -> Job:
     values = sparse.values_of(gradient)
-    size = values.shape.num_elements() or 0
-    if mode.dynamic and (isinstance(gradient, sparse.Rows) or size < FLOAT32_NORM_FROM):
-        return Job(False, [values], device, size, mode.inline)
+    # Only the running step knows how many rows a table's gradient has.
+    size = parameter.config.size if mode.dynamic else values.shape.num_elements() or 0
     in_float32 = mode.cpu and values.dtype == tf.float32 and size >= FLOAT32_NORM_FROM
+    if mode.dynamic and (isinstance(gradient, sparse.Rows) or size < FLOAT32_NORM_FROM):
+        return Job(in_float32, [values], device, size, mode.inline)
     mode = budget.for_tensor(mode, size, (_gradient_norm, values.dtype), tuple(values.shape))
     return Job(in_float32, [values], device, size, mode, any_shape=True)
 

@@ -36,9 +36,9 @@ def create_packs(parameters: Sequence[Parameter]) -> dict[Parameter, Place]:
     for kind in kinds.values():
         for members in _first_fit(kind):
             blocks = sum(blocks_for(member.config.size) for member in members)
-            if is_compiled:
-                blocks = math.ceil(blocks / SIZE_STEP) * SIZE_STEP
             model = members[0]
+            if is_compiled or model.config.quantized:
+                blocks = math.ceil(blocks / SIZE_STEP) * SIZE_STEP
             assert model.config.packed
             pack = Pack(model.config.packed.slots, blocks, len(members), model.strategy, model.value.device)
             first = 0

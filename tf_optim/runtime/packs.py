@@ -46,7 +46,11 @@ class Members:
         firsts = self.by_block([place.first for place in self.places])
         sizes = self.by_block([place.size for place in self.places])
         counts = np.clip(sizes - (np.arange(self.pack.blocks) - firsts) * BLOCK, 0, BLOCK)
-        return Segments(tf.constant(firsts), tf.constant(counts, tf.int32))
+        configs = [parameter.config for parameter in self.parameters]
+        widths = None
+        if configs[0].packed and configs[0].packed.uneven_blocks:
+            widths = tf.constant(self.by_block([config.coded_width for config in configs]))
+        return Segments(tf.constant(firsts), tf.constant(counts, tf.int32), widths)
 
     def joined(self, values: Sequence[Tensor]) -> Tensor:
         """Returns the matrix for one value of each member's shape."""

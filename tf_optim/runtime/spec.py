@@ -28,7 +28,7 @@ class KernelSpec(NamedTuple):
     sharded: bool = False  # return the new weights, for all replicas, instead of writing them
     monitored: bool = False
     packed: Literal["all", "some", None] = None  # which variables of a pack it runs on
-    tile: int | None = None  # the size of the tiles in which to walk the variable, if its update is elementwise
+    tiled: bool = False  # walk the variable in tiles, if its update is elementwise
     chunk_rows: int | None = None  # how many to update at a time
 
     @property
@@ -77,16 +77,20 @@ class KernelInputs(NamedTuple):
     slots: dict[str, Tensor]  # handles, in the order of the config's slots
     gradient: Gradient | None
     segments: Segments | None = None  # of a pack
+    tile: Tensor | None = None  # the size of the tiles
 
     def flatten(self) -> list[Tensor]:
-        gradient = [part for part in tf.nest.flatten(self.gradient) if part is not None]
-        return [self.coefficients, self.weights, *self.slots.values(), *(self.segments or ()), *gradient]
+        optional = [part for part in tf.nest.flatten([self.segments, self.tile, self.gradient]) if part is not None]
+        return [self.coefficients, self.weights, *self.slots.values(), *optional]
 
     @classmethod
     def unflatten(cls, spec: KernelSpec, tensors: Sequence[Tensor]) -> KernelInputs:
         row, weights, *rest = tensors
         slots = {slot.name: rest.pop(0) for slot in spec.config.slots}
-        segments = Segments(rest.pop(0), rest.pop(0)) if spec.packed else None
+        segments = None
+        if spec.packed:
+            segments = Segments(rest.pop(0), rest.pop(0), rest.pop(0) if spec.config.uneven_blocks else None)
+        tile = rest.pop(0) if spec.tiled else None
         gradient: Gradient | None = None
         if spec.gradient == "rows":
             gradient = Rows(*rest)
@@ -94,7 +98,7 @@ class KernelInputs(NamedTuple):
             gradient = Masked(*rest)
         elif spec.gradient == "dense":
             (gradient,) = rest
-        return cls(row, weights, slots, gradient, segments)
+        return cls(row, weights, slots, gradient, segments, tile)
 
 
 class KernelOutputs(NamedTuple):

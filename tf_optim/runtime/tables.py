@@ -142,8 +142,9 @@ def _compute(
 
     # 2. Gather their values.
     values = [gradient.values for gradient in gradients]
-    no_gradient = tf.zeros((1, *config.shape[1:]), values[0].dtype)
-    g = tf.gather(tf.concat([*values, no_gradient], 0), tf.minimum(order, in_batch))
+    if histories:  # the gradient of all swept rows
+        values.append(tf.zeros((1, *config.shape[1:]), values[0].dtype))
+    g = tf.gather(tf.concat(values, 0), tf.minimum(order, in_batch))
     old_rows = {}
     old_tables = {}
     for slot in (SlotSpec(WEIGHTS, 0.0, config.shape, True, config.dtype), *config.slots):

@@ -17,7 +17,7 @@ from ..rule import State, Tensor
 from ..scopes import in_xla
 from .dataflow import ancestors, readers
 
-TILE = 8192  # weights; anything from half to twice as many is about as fast
+TILE = 2048  # weights; four times as many take 4% longer
 TILED_FROM = 1 << 17  # smaller tensors stay in the cache between the passes anyway
 
 # An update with any other operation on its large tensors, such as a branch, is not tiled.
@@ -46,7 +46,7 @@ def tile_size(weights: int) -> int | None:
     """The divisor of `weights` that is nearest to `TILE`. None if that is far off, or the tensor is small."""
     if weights < TILED_FROM:
         return None
-    divisors = [each for each in range(TILE // 8, TILE * 4) if weights % each == 0]
+    divisors = [each for each in range(TILE // 16, TILE * 16) if weights % each == 0]
     return min(divisors, key=lambda each: max(each / TILE, TILE / each), default=None)
 
 
@@ -71,6 +71,8 @@ def _can_replay(x: Tensor, operands: Sequence[Tensor]) -> bool:
 
 def _replay(x: Tensor, known: dict[str, Tensor]) -> Tensor:
     """`x` again, computed from the `known` values in place of the tensors with their names."""
+    if x.op.type == "ZerosLike":
+        return tf.zeros((), x.dtype)
     if x.shape.rank != 0 and x.name not in known:
         inputs = [_replay(each, known) for each in x.op.inputs]
         op = tf.compat.v1.get_default_graph().create_op(x.op.type, inputs, attrs=dict(x.op.node_def.attr))
@@ -79,26 +81,27 @@ def _replay(x: Tensor, known: dict[str, Tensor]) -> Tensor:
 
 
 def _take(tiles: Tensor, index: Tensor) -> Tensor:
-    return tf.slice(tiles, [index, 0], [1, tiles.shape[1]])
+    return tf.slice(tiles, [index, 0], [1, tf.shape(tiles)[1]])
 
 
 def _put(tiles: Tensor, index: Tensor, tile: Tensor) -> Tensor:
     """Of TensorFlow's operations, only those of lists become a plain dynamic-update-slice."""
-    shape, items = tiles.shape, tf.raw_ops.TensorListFromTensor(tensor=tiles, element_shape=tiles.shape[1:])
-    items = tf.raw_ops.TensorListSetItem(input_handle=items, index=index, item=tf.reshape(tile, shape[1:]))
-    tiles = tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape[1:], element_dtype=tiles.dtype)
-    tiles.set_shape(shape)
+    shape = tf.shape(tiles)[1:]
+    items = tf.raw_ops.TensorListFromTensor(tensor=tiles, element_shape=shape)
+    items = tf.raw_ops.TensorListSetItem(input_handle=items, index=index, item=tf.reshape(tile, shape))
+    tiles = tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape, element_dtype=tiles.dtype)
+    tiles.set_shape((None, None))
     return tiles
 
 
-def tiled(old: State, new: State, gradient: Tensor | None, size: int) -> Mapping[str, Tensor] | None:
+def tiled(old: State, new: State, gradient: Tensor | None, size: Tensor) -> Mapping[str, Tensor] | None:
     """The values of `new`, from a loop over tiles. None if they are not elementwise, or need each other's old value.
 
     Args:
         old: the stored weights and slots of their shape.
         new: the traced results that replace some of them, the weights first.
         gradient: as the kernel gets it.
-        size: of a tile.
+        size: of a tile. XLA compiles a program for each value, but one trace serves all.
     """
     order, operands = _pass_order(old, new), [*old.values(), *([] if gradient is None else [gradient])]
     if not order or not all(_can_replay(x, operands) for x in new.values()):

@@ -21,6 +21,8 @@ def for_pack(body: Body, spec: KernelSpec, blocks: int, packed_weights: int) -> 
     """Returns the spec for a pack of so many blocks, in a step with so many weights in all packs."""
     if body in _RARE and spec.mode.dynamic:
         return spec._replace(mode=spec.mode.uncompiled)
+    if spec.config.quantized:  # see `_mode`
+        return spec._replace(mode=budget.within_budget(spec.mode, (body, spec), blocks))
     return spec._replace(mode=budget.for_pack(spec.mode, packed_weights, (body, spec), blocks))
 
 
@@ -52,12 +54,10 @@ def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
     if spec.mode.runs_as == "python" or spec.sharded:
         return spec
     loops = spec.orders_writes and not spec.monitored  # the monitor needs all the old weights beside the new ones
-    if config.for_any_shape and spec.gradient == "dense":
-        tile = tiles.tile_size(config.size) if loops and may_tile else None
-        return spec._replace(config=config.for_any_shape, tile=tile)
-    if config.for_any_shape and spec.gradient == "empty" and not spec.masks_rows:
-        # A loop over tiles takes three times as long to compile, and a model may have many tables.
-        return spec._replace(config=config.for_any_shape)
+    treats_rows_alike = spec.gradient == "dense" or (spec.gradient == "empty" and not spec.masks_rows)
+    if config.for_any_shape and treats_rows_alike:
+        tiled = loops and may_tile and tiles.tile_size(config.size) is not None
+        return spec._replace(config=config.for_any_shape, tiled=tiled)
 
     moves_all_rows = config.rowwise
     if spec.gradient == "rows":

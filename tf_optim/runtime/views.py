@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from .. import segments
 from ..rule import Result, Settings, Shape, State, Tensor, norm64
-from ..update import coefficients, stages, storage
+from ..update import blocks, coefficients, stages, storage
 from ..update.config import SlotSpec, StaticConfig
 from . import dataflow, sparse, tiles
 from .launch import read, write
@@ -44,12 +44,23 @@ class Values:
 
         `listed` is as for `updated`.
         """
-        w, new = storage.rounded(self.config, None if w is self.w else w, changed, (self.ids, self.start), self.c.t)
-        if self.config.unlisted_rows != "update":  # the state of all rows has changed
+        w, new = storage.rounded(self.config, None if w is self.w else w, changed, self._row_numbers(), self.c.t)
+        if listed is None or self.config.unlisted_rows != "update":  # the state of all rows has changed
             return w, new
         # Encoding a block again could change it.
-        coded = [x.name for x in self.config.quantized if x.per_row and x.name in new and listed is not None]
-        return w, {**new, **{x: tf.where(stages.by_row(listed, new[x]), new[x], self.old[x]) for x in coded}}
+        kept = {}
+        for slot in self.config.quantized:
+            if slot.per_row and slot.name in new:
+                kept[slot.name] = tf.where(self._listed_in(slot, listed), new[slot.name], self.old[slot.name])
+        return w, {**new, **kept}
+
+    def _row_numbers(self) -> tuple[Tensor | None, int]:
+        """Returns the `rows` of `storage.rounded`."""
+        return self.ids, self.start
+
+    def _listed_in(self, slot: SlotSpec, listed: Tensor) -> Tensor:
+        """Returns the mask of the codes or the scales that belong to listed rows."""
+        return stages.by_row(listed, self.old[slot.name])
 
 
 class View(Values):
@@ -126,7 +137,9 @@ class View(Values):
         coded = [name for name in coded if name in new and self.old[name].name in dataflow.ancestors(new[name])]
         old = {name: x for name, x in self.old.items() if x.shape.rank != 0 and name not in coded}
         large = {name: x for name, x in new.items() if name in old and x is not old[name]}
-        in_tiles = self.spec.tile and len(large) > 1 and tiles.tiled(old, large, self.inputs.gradient, self.spec.tile)
+        in_tiles = None
+        if self.spec.tiled and len(large) > 1:
+            in_tiles = tiles.tiled(old, large, self.inputs.gradient, self.inputs.tile)
         new.update(in_tiles or dataflow.ordered(old, large, self.c.t))
         return new.pop(WEIGHTS, None), new
 
@@ -175,16 +188,18 @@ class PackView(View):
     def _read_weights(self) -> Tensor:
         return self.inputs.weights
 
-    def rounded(self, w: Tensor | None, changed: State, listed: Tensor | None = None) -> Result:
+    def _row_numbers(self) -> tuple[Tensor | None, int]:
         # Blocks count from their variable's first, so a weight gets the same noise as it would outside a pack.
         firsts = self.segments.firsts
-        blocks = tf.range(tf.size(firsts)) - firsts
-        return storage.rounded(self.config, None if w is self.w else w, changed, (blocks, 0), self.c.t)
+        return tf.range(tf.size(firsts)) - firsts, 0
 
-    def squared_norms(self, w: Tensor) -> Tensor | None:
-        if not self.spec.monitored:
-            return None
-        return tf.square(tf.stack([norm64(w - self.w), norm64(self.w)], -1))
+    def _listed_in(self, slot: SlotSpec, listed: Tensor) -> Tensor:
+        layout = blocks.layout_of(listed, by_rows=True)
+        values = layout.arranged(listed)
+        by_block = tf.reduce_any(layout.by_block(values), -1)
+        if not slot.quantized:
+            return by_block
+        return layout.restored(values | layout.spread(by_block))
 
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
         if self.spec.packed == "some":
@@ -194,6 +209,8 @@ class PackView(View):
         if self.spec.orders_writes:
             w, changed = self._in_place(w, changed)
         for name, value in changed.items():
+            if self.old[name].shape[1] == 1:  # it may follow from the coefficients alone, of which there may be one row
+                value = tf.broadcast_to(value, tf.shape(self.old[name]))
             write(self.inputs.slots[name], value)
         return [] if w is None else [w]
 

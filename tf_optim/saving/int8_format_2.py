@@ -19,6 +19,7 @@ from ..devices import HOST
 from ..scopes import detached
 from ..state.parameter_state import ParameterState
 from ..update import quantization
+from ..update.blocks import EvenLayout
 from ..update.quantization import SCALES, is_quantized
 from .snapshot import Snapshot
 
@@ -43,10 +44,11 @@ class _Decoded:
         by_rows = len(self.scales.shape) == 2
         with tf.init_scope(), tf.device(HOST):
             codes = tf.cast(np.asarray(self.codes), tf.float32)
-            q = quantization.to_blocks(codes, by_rows)
+            layout = EvenLayout(tuple(codes.shape), by_rows)
+            q = layout.arranged(codes)
             scales = tf.reshape(np.asarray(self.scales, np.float32), (-1, self.scales.shape[-1], 1))
             fractions = tf.where(scales > 0, q / (254.0 - tf.abs(q)), tf.square((q + 128.0) / 255.0))
-            return np.array(quantization.from_blocks(tf.abs(scales) * fractions, codes, by_rows), dtype)
+            return np.array(layout.restored(tf.abs(scales) * fractions), dtype)
 
 
 def decode_saved(snapshot: Snapshot) -> None:

@@ -18,7 +18,8 @@ from ..structure.identity import Identity, identify
 from ..structure.matching import match
 from ..update import averaging, history, lookahead
 from ..update.algorithm import CUSTOM
-from ..update.quantization import SCALES, is_quantized, scales_shape, without_scales
+from ..update.blocks import scales_shape
+from ..update.quantization import SCALES, is_quantized, without_scales
 from .snapshot import Record, Snapshot
 
 AFRESH = "To start afresh from these weights, load them before `compile`, or call `optimizer.reset_state()`."

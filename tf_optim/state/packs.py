@@ -61,7 +61,7 @@ class PackedSlot(tf.Variable):
     """One variable's part of a buffer, with the methods of a `tf.Variable`.
 
     A scalar is stored once for each block. A slot that broadcasts against the weights, such as one
-    number for each row, is stored once for each weight.
+    number for each row, is stored once for each weight. The scales of an int8 slot follow one another.
     """
 
     def __init__(self, place: Place, slot: SlotSpec) -> None:
@@ -89,6 +89,11 @@ class PackedSlot(tf.Variable):
     def trainable(self) -> bool:
         return False
 
+    @property
+    def _stored_shape(self) -> Shape:
+        """Of the values that follow one another in the buffer."""
+        return self.place.shape if self.buffer.shape[1] == BLOCK else self.slot.shape
+
     def taken_from(self, buffer: Tensor) -> Tensor:
         """Returns the slot's value in a value of its buffer."""
         place = self.place
@@ -96,16 +101,18 @@ class PackedSlot(tf.Variable):
             return tf.gather_nd(buffer, [place.first, 0])
         # A slice could share the buffer's memory, which the next step would then have to copy.
         blocks = tf.gather(buffer, np.arange(place.first, place.stop))
-        whole = tf.reshape(tf.reshape(blocks, [-1])[: place.size], place.shape)
-        return tf.slice(whole, [0] * len(place.shape), self.slot.shape)
+        shape = self._stored_shape
+        stored = tf.reshape(tf.reshape(blocks, [-1])[: math.prod(shape)], shape)
+        return tf.slice(stored, [0] * len(shape), self.slot.shape)
 
     def put_into(self, buffer: Tensor, value: Tensor) -> Tensor:
         """Returns a value of the buffer with the slot's replaced."""
         place = self.place
         rows = np.arange(place.first, place.stop)[:, None]
         if self.slot.shape:
-            flat = tf.reshape(tf.broadcast_to(value, place.shape), [-1])
-            blocks = tf.reshape(tf.pad(flat, [[0, -place.size % BLOCK]]), [-1, BLOCK])
+            flat = tf.reshape(tf.broadcast_to(value, self._stored_shape), [-1])
+            padding = len(rows) * buffer.shape[1] - flat.shape[0]
+            blocks = tf.reshape(tf.pad(flat, [[0, padding]]), [len(rows), -1])
         else:
             blocks = tf.fill(rows.shape, value)
         return tf.tensor_scatter_nd_update(buffer, rows, blocks)

@@ -9,9 +9,14 @@ from ..rule import Tensor, norm64
 ADAPTIVE_CLIP_FLOOR = 1e-3  # lets weights that start at zero move
 
 
-def global_norm(norms: Tensor) -> Tensor:
-    """The norm of all gradients as one vector, from the norm of each."""
-    return norm64(norms)
+def global_norm(norms: Tensor, of_float64: bool) -> Tensor:
+    """Returns the norm of all gradients as one vector, from the float64 norm of each.
+
+    Only the norm `of_float64` gradients can be too large to square.
+    """
+    if of_float64:
+        return norm64(norms)
+    return tf.sqrt(2.0 * tf.nn.l2_loss(norms))
 
 
 def clip_factor(norm: Tensor, limit: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ..rule import ParameterInfo, Rule, Settings, Shape, Slot
 from ..segments import BLOCK
-from . import averaging, history, lookahead, quantization
+from . import averaging, blocks, history, lookahead, quantization
 from .algorithm import Algorithm
 from .precision import COMPENSATION, HALF, compute_dtype
 
@@ -50,7 +50,8 @@ class SlotSpec(NamedTuple):
         """What holds it: itself, or its codes and their scales."""
         if not self.quantized:
             return (self,)
-        (code, scale), shape = quantization.constant(self.initial), quantization.scales_shape(self.shape, self.per_row)
+        code, scale = quantization.constant(self.initial)
+        shape = blocks.scales_shape(self.shape, self.per_row)
         return self._replace(initial=code), SlotSpec(self.scales, scale, shape, self.per_row, tf.float32)
 
 
@@ -79,6 +80,7 @@ class StaticConfig:
     independent_decay: bool = False  # the learning rate does not scale it
     unlisted_rows: str = "update"  # as the argument; "update" too where `lazy` leaves them alone
     average_from_initial: bool = False  # it starts from the weights before the first step
+    uneven_blocks: bool = False  # of a pack: the blocks of its int8 slots differ in size
 
     def __post_init__(self) -> None:
         if any(slot.quantized and not slot.per_row for slot in self.rule_slots):  # its blocks span rows
@@ -151,15 +153,32 @@ class StaticConfig:
     @cached_property
     def packed(self) -> StaticConfig | None:
         """The same for a pack with any number of blocks. None if a step needs the variable's shape."""
-        if not self.shape or self.quantized or self.catch_up or self.adaptive_clip or self.centralize:
+        if not self.shape or self.catch_up or self.adaptive_clip or self.centralize:
             return None
         if not ((self.is_elementwise or self.rule.is_packable) and self.rule.others_are_packable):
             return None
-        for slot in self.slots:
+        if self.quantized and not self.coded_width:
+            return None
+        for slot in (*self.rule_slots, *self.other_slots):
             # Such a slot is stored several times over, and stochastic rounding would make the copies differ.
             if slot.shape != self.shape and (slot.dtype.size < 4 or not _broadcasts(slot.shape, self.shape)):
                 return None
-        return self._reshaped((ANY_SIZE, BLOCK), lambda slot: (ANY_SIZE, BLOCK if slot.shape else 1))
+        # What only tells how a variable treats its rows must not keep it from the others' pack.
+        alike = replace(
+            self,
+            rule_slots=tuple(slot._replace(per_row=slot.per_row or slot.quantized) for slot in self.rule_slots),
+            rowwise=False,
+            uneven_blocks=self.coded_width % blocks.BLOCK > 0,
+        )
+        return alike._reshaped((ANY_SIZE, BLOCK), lambda slot: (ANY_SIZE, BLOCK if slot.shape else 1))
+
+    @cached_property
+    def coded_width(self) -> int:
+        """The values that the int8 slots divide into blocks: a row's, or all. 0 if a pack cannot hold them."""
+        widths = {math.prod(slot.shape[slot.per_row :]) for slot in self.rule_slots if slot.quantized}
+        if len(widths) != 1 or min(widths) < blocks.BLOCK:  # a narrower row has more scales than there is room for
+            return 0
+        return min(widths)
 
     @cached_property
     def for_any_rows(self) -> StaticConfig:
@@ -220,10 +239,10 @@ def _can_centralize(info: ParameterInfo) -> bool:
 def _in_eight_bits(slot: SlotSpec, quantizable: bool, info: ParameterInfo, lazy: bool) -> SlotSpec:
     """A slot that is much smaller than its variable, or than a block, saves nothing and stays as it is."""
     size, width = math.prod(slot.shape), math.prod(slot.shape[1:])
-    if size < max(quantization.BLOCK, math.prod(info.shape)):
+    if size < max(blocks.BLOCK, math.prod(info.shape)):
         return slot
     # Rows that are narrower than a block share one, unless they must be updated apart.
-    by_rows = slot.per_row and (lazy or width >= quantization.BLOCK or (size >= IN_CHUNKS_FROM and width > NARROW_ROW))
+    by_rows = slot.per_row and (lazy or width >= blocks.BLOCK or (size >= IN_CHUNKS_FROM and width > NARROW_ROW))
     if not quantizable or (by_rows and width <= NARROW_ROW):
         return slot._replace(dtype=tf.bfloat16)
     return slot._replace(dtype=tf.int8, per_row=by_rows)

@@ -31,9 +31,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..rule import Shape, Tensor
+from ..rule import Tensor
+from .blocks import layout_of
 
-BLOCK = 32
 LARGEST_CODE = 126  # the codes ±127 mark the encoding of saved format 2
 FEWEST_BITS = 2
 _BITS_MASK = 0b111  # of a scale
@@ -64,31 +64,12 @@ def without_scales(slots: Mapping[str, Any]) -> dict[str, Any]:
     return {name: slot for name, slot in slots.items() if name not in scales}
 
 
-def scales_shape(shape: Shape, by_rows: bool) -> Shape:
-    """Blocks `by_rows` never span two rows. Values that `BLOCK` does not divide go in larger blocks, not in more."""
-    return (*shape[:by_rows], max(1, math.prod(shape[by_rows:]) // BLOCK))
-
-
 def constant(value: float) -> tuple[int, float]:
     """The code and the scale of a block whose values are all equal."""
     bits = np.array(abs(value), np.float32).view(np.int32) & ~_BITS_MASK | 4
     scale = float(np.array(bits, np.int32).view(np.float32)) if value else 0.0
     # With 4 mantissa bits, the top level is 252, or 108 in a signed block.
     return (LARGEST_CODE, -scale) if value >= 0 else (-108 - _COARSE_LEVELS, scale)
-
-
-def to_blocks(x: Tensor, by_rows: bool) -> Tensor:
-    width = math.prod(x.shape[int(by_rows) :])
-    (count,) = scales_shape((width,), by_rows=False)
-    size, x = math.ceil(width / count), tf.reshape(x, (-1, width))
-    x = tf.pad(x, [[0, 0], [0, count * size - width]]) if count * size > width else x
-    return tf.reshape(x, (-1, count, size))
-
-
-def from_blocks(blocks: Tensor, like: Tensor, by_rows: bool) -> Tensor:
-    width, padded = math.prod(like.shape[int(by_rows) :]), math.prod(blocks.shape[1:])
-    x = tf.reshape(blocks, (-1, padded))[:, :width] if padded > width else blocks
-    return tf.reshape(x, (-1, *like.shape[1:]))
 
 
 class _Run(NamedTuple):
@@ -142,36 +123,38 @@ def _runs(bits: Tensor, signed: Tensor) -> tuple[_Run, _Run]:
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
     """The values, in float32."""
-    by_rows = scales.shape.rank == 2
-    q = to_blocks(tf.cast(codes, tf.int32), by_rows)
-    scales = tf.reshape(scales, (-1, scales.shape[-1], 1))
+    layout = layout_of(codes, by_rows=scales.shape.rank == 2)
+    q = layout.arranged(tf.cast(codes, tf.int32))
+    scales = layout.spread(scales)
     signed = scales > 0
     fine, coarse = _runs(tf.maximum(tf.bitwise.bitwise_and(_as_integer(scales), _BITS_MASK), FEWEST_BITS), signed)
     levels = tf.where(signed, tf.abs(q), q + LARGEST_CODE)
     sizes = coarse.where(signed & (levels <= _COARSE_LEVELS), fine).values(levels)
     # XLA keeps the result of a division by a tensor of this size. After a product it would decode again for each use.
     divisor = _TOP / tf.abs(scales)
-    return from_blocks(sizes / tf.where(signed & (q < 0), -divisor, divisor), codes, by_rows)
+    return layout.restored(sizes / tf.where(signed & (q < 0), -divisor, divisor))
 
 
 def encode(x: Tensor, by_rows: bool, random_bits: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The codes and the scales. With a uint32 of `random_bits` for each value it rounds stochastically."""
     finite = tf.clip_by_value(tf.cast(x, tf.float32), -_LARGEST, _LARGEST)  # or the whole block is NaN
-    blocks = to_blocks(finite, by_rows)
+    layout = layout_of(x, by_rows)
+    values = layout.arranged(finite)
     noise = tf.constant(1 << NOISE_BITS)
     if random_bits is not None:
         draws = _as_integer(tf.bitwise.right_shift(random_bits, 31 - NOISE_BITS))
-        noise = to_blocks(tf.bitwise.bitwise_or(draws, 1), by_rows)
+        noise = layout.arranged(tf.bitwise.bitwise_or(draws, 1))
 
-    signed, bits, scales = _choose_levels(blocks)
+    signed, bits, scales = _choose_levels(layout.by_block(values))
+    stored_scales = tf.where(signed, scales, -scales)[:, :, 0]
+    signed, bits, scales = map(layout.spread, (signed, bits, scales))
     fine, coarse = _runs(bits, signed)
-    sizes = tf.abs(blocks) * tf.math.divide_no_nan(_TOP, scales)
+    sizes = tf.abs(values) * tf.math.divide_no_nan(_TOP, scales)
     levels = coarse.where(signed & (sizes < _as_float(coarse.top_bits)), fine).round(sizes, noise)
-    signed_codes = tf.where(blocks < 0, -levels, levels)
-    unsigned_codes = tf.where(blocks > 0, tf.maximum(levels, 1), 0) - LARGEST_CODE
+    signed_codes = tf.where(values < 0, -levels, levels)
+    unsigned_codes = tf.where(values > 0, tf.maximum(levels, 1), 0) - LARGEST_CODE
     codes = tf.cast(tf.where(signed, signed_codes, unsigned_codes), tf.int8)
-    scales = tf.where(signed, scales, -scales)
-    return from_blocks(codes, x, by_rows), scales[:, :, 0] if by_rows else scales[0, :, 0]
+    return layout.restored(codes), stored_scales if by_rows else stored_scales[0]
 
 
 def _choose_levels(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:

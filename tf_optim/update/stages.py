@@ -41,7 +41,8 @@ def update_parameter(
         unlisted = _unlisted_state(config, slots, h)
         for slot in config.rule_slots:
             name = slot.name
-            if slot.per_row and name in changed and name in unlisted:
+            has_rows = slot.per_row or (slot.quantized and slot.shape == config.shape)  # its blocks may span rows
+            if has_rows and name in changed and name in unlisted:
                 changed[name] = tf.where(by_row(listed, slots[name]), changed[name], unlisted[name])
     if config.lookahead:
         w, new = lookahead.update(before, w, slots, c.lookahead_sync, c.lookahead_alpha, c.t)
