@@ -66,7 +66,7 @@ def test_other_numbers_of_ids_and_finalizing_compile_nothing(options, mode):
             step([slices(np.arange(count), np.ones((count, 24)))] * len(tables))
 
     optimizer = tf_optim.Adam(global_clipnorm=1.0, **options)
-    tables = make_variables({f"table_{rows}/embeddings": (rows, 24) for rows in (90_001, 97_001)})
+    tables = make_variables({f"table_{rows}/embeddings": (rows, 24) for rows in (90_001, 400_001)})
     steps(optimizer, tables, [300])
     before = compiled_code()
     steps(optimizer, tables, [1, 5000])

@@ -16,11 +16,6 @@ from .sparse import Rows
 from .spec import KernelInputs, KernelOutputs, KernelSpec
 from .views import View, viewing
 
-# How much of a table catches up at a time when all rows must. A step that XLA compiles whole allocates that pass's
-# temporary memory whether it runs or not, and on a CPU a large allocation doubles the step's time.
-CATCH_UP_ROWS = 1000
-CATCH_UP_WEIGHTS = 1 << 20  # without XLA
-
 
 def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
     """One update step of one variable, or of a pack."""
@@ -104,7 +99,6 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
     """Brings every row of a table up to date."""
     inputs = KernelInputs.unflatten(spec, tensors)
     config = spec.config
-    rows = config.shape[0]
     past = _history(spec, inputs)
     numbers = coefficients.unpack(config, inputs.coefficients, spec.shared)
     by_place = catch_up.missed_numbers(config, past.since_each_place())
@@ -115,18 +109,17 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
         w, state = catch_up.missed_steps(config, view.w, view.slots, missed)
         return view.store(*view.rounded(w, state)), tf.reshape(w, [-1])[0]
 
-    if spec.mode.dynamic and spec.mode.runs_as != "xla":
-        size = max(1, CATCH_UP_WEIGHTS * rows // config.size)
-        in_chunks = not spec.sharded
-    else:
-        size = CATCH_UP_ROWS
-        in_chunks = spec.may_use_chunks
+    visits = read(inputs.slots[history.VISITS], tf.float32, (ANY_SIZE, 2))
+    rows = config.shape[0] or tf.shape(visits, tf.int64)[0]
 
     def chunk(start: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-        ids = sparse.within(start + tf.range(size, dtype=tf.int64), 0, rows)
-        return start + size, catch_up_rows(ids)[1]
+        if spec.mode.runs_as == "xla":
+            ids = sparse.within(start + tf.range(spec.chunk_rows, dtype=tf.int64), 0, rows)
+        else:
+            ids = tf.range(start, tf.minimum(start + spec.chunk_rows, rows))
+        return start + spec.chunk_rows, catch_up_rows(ids)[1]
 
-    if in_chunks and rows > size:
+    if spec.chunk_rows:
         first = tf.zeros((), tf.int64), tf.zeros((), config.compute_dtype)
         weights: list[Tensor] = []
         done = tf.while_loop(lambda start, _: start < rows, chunk, first)[1]
@@ -134,7 +127,6 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
         weights, done = catch_up_rows(None)
 
     # XLA would copy the visits if it could overwrite them before the rows have read them.
-    visits = read(inputs.slots[history.VISITS], tf.float32, (ANY_SIZE, 2))
     up_to_date = history.visits(past.ring.now, tf.zeros_like(visits[:, 1]))
     write(inputs.slots[history.VISITS], tf.where(dataflow.never(numbers[0].t, [done]), visits, up_to_date))
     return KernelOutputs(weights)

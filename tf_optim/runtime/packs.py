@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ..rule import Shape, Tensor
+from ..rule import Tensor
 from ..segments import BLOCK, Segments
 from ..state.packs import Place
 from ..state.parameter import Parameter
@@ -59,7 +59,7 @@ class Members:
         parts = []
         for index, length in enumerate(self._lengths):
             if index % 2:
-                parts.append(_reshaped(values[index // 2], (length,), flat))
+                parts.append(_reshaped(values[index // 2], flat))
             elif length:
                 parts.append(zeros(length))
         return tf.reshape(tf.concat(parts, 0), [-1, BLOCK])
@@ -77,15 +77,16 @@ class Members:
     def split(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of `joined`."""
         parts = tf.split(tf.reshape(matrix, [-1]), self._lengths)[1::2]
-        return [_reshaped(part, place.shape, place.shape) for part, place in zip(parts, self.places, strict=True)]
+        shapes = [np.array(place.shape, np.int32) for place in self.places]  # a tuple takes long to convert
+        return [_reshaped(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def picked(self, column: Tensor) -> Tensor:
         """Returns each member's entry of a column that has it for all the member's blocks."""
         return tf.gather_nd(column, [[place.first, 0] for place in self.places])
 
 
-def _reshaped(x: Tensor, shape: Shape, argument: Tensor | Shape) -> Tensor:
+def _reshaped(x: Tensor, shape: Tensor | np.ndarray) -> Tensor:
     """A step on small tensors costs as much as it has operations, so this adds none that is needless."""
-    if x.shape.rank == len(shape) == 1:
+    if x.shape.rank == shape.shape[0] == 1:
         return x
-    return tf.raw_ops.Reshape(tensor=x, shape=argument)
+    return tf.raw_ops.Reshape(tensor=x, shape=shape)

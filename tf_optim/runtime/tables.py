@@ -15,7 +15,7 @@ import tensorflow as tf
 from ..rule import Tensor, norm64
 from ..update import catch_up, coefficients
 from ..update.coefficients import Coefficients
-from ..update.config import ANY_SIZE, SlotSpec, StaticConfig
+from ..update.config import SlotSpec, StaticConfig
 from ..update.history import CLOCK, PRODUCTS, SUMS, VISITS, Size
 from ..update.stages import by_row
 from . import budget
@@ -93,8 +93,7 @@ class RowUpdate:
         self._mode = spec.mode.uncompiled
         self._handles = {name: [table.handles[name] for table in tables] for name in tables[0].handles}
         rows = [table.config.shape[0] for table in tables]
-        history = [slot for slot in tables[0].config.slots if slot.name in (PRODUCTS, SUMS) and spec.config.catch_up]
-        history = [slot._replace(shape=(ANY_SIZE, ANY_SIZE, *slot.shape[2:])) for slot in history]
+        history = [slot for slot in tables[0].config.for_any_table.slots if slot not in spec.config.slots]
         batch = _Batch(_with_chunks(spec, sum(rows)), tuple(history))
         with tf.device(device):
             sizes = tf.constant([[count, *Size.of(count)] for count in rows], tf.int64)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import tensorflow as tf
-
 from ..mode import Mode
 from ..update.config import IN_CHUNKS_FROM
 from . import budget, kernels, tiles
@@ -11,7 +9,10 @@ from .launch import Body
 from .spec import KernelSpec
 
 CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
-HUGE_TABLE = 1 << 23  # weights; from here on, compiling the pass that catches up is repaid within a few epochs
+# How much of a table catches up at a time when all rows must. A step that XLA compiles whole allocates that pass's
+# temporary memory whether it runs or not, and on a CPU a large allocation doubles the step's time.
+CATCH_UP_ROWS = 1000
+CATCH_UP_WEIGHTS = 1 << 18  # without XLA; the temporaries stay in the cache
 
 # These run too seldom to repay a program.
 _RARE = (kernels.evaluate, kernels.resume, kernels.refresh)
@@ -28,8 +29,22 @@ def for_pack(body: Body, spec: KernelSpec, blocks: int, packed_weights: int) -> 
 
 def for_variable(body: Body, spec: KernelSpec, may_tile: bool) -> KernelSpec:
     """Returns the spec for a variable with its own slots."""
+    if body is kernels.catch_up_all_rows:
+        return _for_catching_up(spec)
     spec = spec._replace(mode=_mode(body, spec))
     return _with_loops(spec, may_tile) if body is kernels.update else spec
+
+
+def _for_catching_up(spec: KernelSpec) -> KernelSpec:
+    """Lets the pass over all rows take a chunk at a time, and on a CPU share one uncompiled trace with other tables."""
+    config = spec.config
+    if spec.mode.dynamic and not spec.sharded:
+        chunk_rows = max(1, CATCH_UP_WEIGHTS * config.shape[0] // config.size)
+        return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled, chunk_rows=chunk_rows)
+    spec = spec._replace(mode=_mode(kernels.catch_up_all_rows, spec))
+    if spec.may_use_chunks and config.shape[0] > CATCH_UP_ROWS:
+        return spec._replace(chunk_rows=CATCH_UP_ROWS)
+    return spec
 
 
 def _mode(body: Body, spec: KernelSpec) -> Mode:
@@ -40,9 +55,6 @@ def _mode(body: Body, spec: KernelSpec) -> Mode:
         return mode.inline if mode.dynamic else mode
     if mode.dynamic and body in _RARE:
         return mode.uncompiled
-    if mode.dynamic and body is kernels.catch_up_all_rows and config.size < HUGE_TABLE:
-        # Between steps, even tracing it for each table would take longer than running it.
-        return mode.inline if tf.executing_eagerly() else mode.uncompiled
     if config.quantized:  # its hundreds of operations are too slow one by one, at any size
         return budget.within_budget(mode, (body, config.family), spec)
     return budget.for_tensor(mode, config.size, (body, config.family), spec)

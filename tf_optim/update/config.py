@@ -181,11 +181,22 @@ class StaticConfig:
         return min(widths)
 
     @cached_property
+    def for_any_table(self) -> StaticConfig:
+        """The same for any table of this width."""
+
+        def slot_shape(slot: SlotSpec) -> Shape:
+            if self.catch_up and slot.name in (history.PRODUCTS, history.SUMS):
+                return (ANY_SIZE, ANY_SIZE, *slot.shape[2:])
+            return (ANY_SIZE, *slot.shape[1:]) if slot.per_row else slot.shape
+
+        return self._reshaped((ANY_SIZE, *self.shape[1:]), slot_shape)
+
+    @cached_property
     def for_any_rows(self) -> StaticConfig:
-        """The same for some rows of any table of this width. A history, whose size is the table's, is left out."""
-        rest = replace(self, other_slots=tuple(x for x in self.other_slots if x.per_row or x.name not in history.SLOTS))
-        return rest._reshaped(
-            (ANY_SIZE, *self.shape[1:]), lambda slot: (ANY_SIZE, *slot.shape[1:]) if slot.per_row else slot.shape
+        """`for_any_table` without the history, for a kernel that gets only some rows."""
+        table = self.for_any_table
+        return replace(
+            table, other_slots=tuple(x for x in table.other_slots if x.per_row or x.name not in history.SLOTS)
         )
 
     @property

@@ -181,13 +181,13 @@ class Ring(NamedTuple):
 
 
 class History:
-    """The history of one table, from the values of its slots."""
+    """The history of one table, from the values of its slots. Without the number of `rows`, it cannot sweep."""
 
-    def __init__(self, rows: int, slots: State) -> None:
-        self.size = Size.of(rows)
+    def __init__(self, rows: int | None, slots: State) -> None:
+        self.size = Size.of(rows) if rows is not None else Size(tf.shape(slots[PRODUCTS])[1], sweep=0)
         self.slots = slots
         self.clock = tf.cast(slots[CLOCK], tf.int64)
-        self.ring = Ring.at(tf.constant(self.size.blocks), self.clock)
+        self.ring = Ring.at(tf.convert_to_tensor(self.size.blocks), self.clock)
 
     def after(self, result: Tensor) -> History:
         """The same, but XLA must compute `result` before it can write. Otherwise it copies what that reads."""
