@@ -22,7 +22,8 @@ def xla_functions(function, *arguments):
 
 
 @pytest.mark.parametrize("jit_compile", [True, False])
-def test_large_weights_are_written_inside_xla_unless_it_is_off(jit_compile):
+def test_large_weights_are_written_inside_xla_unless_it_is_off(jit_compile, monkeypatch):
+    monkeypatch.setattr("tf_optim.devices.cpu_threads", lambda: (1, 1))  # both are tiled, with different sizes
     optimizer = tf_optim.AdamW(jit_compile=jit_compile)
     variables = make_variables({"a/kernel": (401, 409), "b/kernel": (3, 419, 421)})
     step = tf.function(lambda grads: optimizer.apply(grads, variables))

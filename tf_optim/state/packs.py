@@ -16,7 +16,7 @@ from ..rule import Shape, Tensor
 from ..scopes import Strategy, detached, scope
 from ..segments import BLOCK
 from ..update.config import SlotSpec
-from .variables import new_variable, separate_copies, valid_name, without_broadcast
+from .variables import StateArray, new_variable, separate_copies, valid_name, without_broadcast
 
 
 def blocks_for(size: int) -> int:
@@ -148,7 +148,7 @@ class PackedSlot(tf.Variable):
         return f"<PackedSlot {self.slot.name} shape={self.shape} dtype={self.dtype.name}>"
 
 
-class PackedVariable(keras.Variable):
+class PackedVariable(StateArray):
     """The entry of `optimizer.variables` for a `PackedSlot`."""
 
     def __init__(self, name: str, storage: PackedSlot) -> None:
@@ -182,7 +182,7 @@ class PackedVariable(keras.Variable):
     def _serialize_to_tensors(self) -> dict[str, Tensor]:
         return {"VARIABLE_VALUE": tf.convert_to_tensor(self)}
 
-    def _restore_from_tensors(self, restored: dict[str, Tensor]) -> Any:
+    def _write_restored(self, restored: dict[str, Tensor]) -> Any:
         return self.assign(restored["VARIABLE_VALUE"])
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:

@@ -78,10 +78,13 @@ class StateArray(keras.Variable):
     after_restore: Callable[[], None] | None = None
 
     def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> Any:
-        result = super()._restore_from_tensors(restored)
+        result = self._write_restored(restored)
         if self.after_restore:
             self.after_restore()
         return result
+
+    def _write_restored(self, restored: dict[str, tf.Tensor]) -> Any:
+        return super()._restore_from_tensors(restored)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "after_restore": None}
