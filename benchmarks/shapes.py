@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timing  # isort: skip  (first: it quiets TensorFlow)
 import keras
 import numpy as np
 import tensorflow as tf
-from contenders import CASES, LIBRARIES, tensorflow_step
+from contenders import CASES, LIBRARIES, Case, tensorflow_step
 from workloads import different_shapes
 
 OPTIMIZERS = {
@@ -47,15 +47,22 @@ def clicks(sizes: list[int], examples: int) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices((ids, rng.random((examples, 1), np.float32))).batch(BATCH).cache()
 
 
-def first_fit(sizes: list[int], optimizer: str, examples: int) -> tuple[float, float]:
-    """Returns the seconds of a first `fit`, and the megabytes by which it raises the peak."""
+class FirstFit(NamedTuple):
+    seconds: float
+    megabytes: float  # by which it raises the peak
+    later_step: float  # milliseconds, in a second `fit`
+
+
+def first_fit(sizes: list[int], optimizer: str, examples: int) -> FirstFit:
     model = recommender(sizes, optimizer)
     data = clicks(sizes, examples)
     timing.release_free_memory()
     timing.forget_peak()
     before = timing.resident_bytes()
     seconds = timing.seconds(lambda: model.fit(data, verbose=0, shuffle=False))
-    return seconds, (timing.resident_bytes(peak=True) - before) / MEGABYTE
+    megabytes = (timing.resident_bytes(peak=True) - before) / MEGABYTE
+    later = timing.race_fits({"": model}, lambda _: clicks(sizes, 15 * BATCH), rounds=1)
+    return FirstFit(seconds, megabytes, later[""])
 
 
 def steady_tables(sizes: list[int]) -> dict[str, float]:
@@ -68,7 +75,7 @@ def tables() -> None:
     rows = []
     for count, largest in ((16, 100_000), (26, 100_000), (26, 500_000)):
         sizes = table_sizes(count, largest)
-        first = {name: timing.in_new_process(first_fit, sizes, name, 20 * BATCH + 100)[0] for name in OPTIMIZERS}
+        first = {name: timing.in_new_process(first_fit, sizes, name, 20 * BATCH + 100).seconds for name in OPTIMIZERS}
         steady = timing.in_new_process(steady_tables, sizes)
         for name in ("default", "catch_up"):
             ratios = [first[name], first[name] / first["Keras"], steady[name], steady["Keras"] / steady[name]]
@@ -83,9 +90,12 @@ def many_tables() -> None:
         sizes = table_sizes(count, 30_000)
         results = {name: timing.in_new_process(first_fit, sizes, name, BATCH) for name in OPTIMIZERS}
         for name in ("default", "catch_up"):
-            seconds, memory = results[name]
-            rows.append([count, name, seconds, seconds / results["Keras"][0], memory, memory / results["Keras"][1]])
-    header = ["Tables", "Mode", "Seconds", "÷ Keras", "Peak memory, MB", "÷ Keras"]
+            ours = results[name]
+            theirs = results["Keras"]
+            time = [ours.seconds, ours.seconds / theirs.seconds]
+            memory = [ours.megabytes, ours.megabytes / theirs.megabytes]
+            rows.append([count, name, *time, *memory, theirs.later_step / ours.later_step])
+    header = ["Tables", "Mode", "Seconds", "÷ Keras", "Peak memory, MB", "÷ Keras", "Later steps, Keras ÷ ours"]
     timing.print_table("A `fit` of one step on many tables.", header, rows)
 
 
@@ -122,17 +132,31 @@ def small_network() -> None:
     timing.print_table("A whole step of a 3-layer network of width 48.", header, rows)
 
 
-def first_update(library: str) -> float:
-    return timing.seconds(tensorflow_step(LIBRARIES[library], CASES["AdamW"], different_shapes(300)))
+def many_shapes_step(library: str, case: Case) -> timing.Step:
+    if library == "keras":  # it has no smaller state
+        case = case._replace(options={key: x for key, x in case.options.items() if key != "state_dtype"})
+    return tensorflow_step(LIBRARIES[library], case, different_shapes(300))
+
+
+def first_update(library: str, case: Case) -> float:
+    return timing.seconds(many_shapes_step(library, case))
 
 
 def small_tensors() -> None:
-    first = {key: timing.in_new_process(first_update, key) for key in LIBRARIES}
-    steps = {key: tensorflow_step(x, CASES["AdamW"], different_shapes(300)) for key, x in LIBRARIES.items()}
-    steady = timing.race(steps, 30)
-    row = [first["ours"], first["ours"] / first["keras"], steady["ours"], steady["keras"] / steady["ours"]]
-    header = ["First update, s", "÷ Keras", "Steady update, ms", "Keras ÷ ours"]
-    timing.print_table("AdamW on 300 small tensors of different shapes.", header, [row])
+    rows = []
+    adamw = CASES["AdamW"]
+    cases = {
+        "AdamW": adamw,
+        "AdamW, int8 state": adamw._replace(options={**adamw.options, "state_dtype": "int8"}),
+        "SGD, momentum": CASES["SGD, momentum"],
+    }
+    for name, case in cases.items():
+        first = {key: timing.in_new_process(first_update, key, case) for key in LIBRARIES}
+        steady = timing.race({key: many_shapes_step(key, case) for key in LIBRARIES}, 30)
+        at_first = [first["ours"], first["ours"] / first["keras"]]
+        rows.append([name, *at_first, steady["ours"], steady["keras"] / steady["ours"]])
+    header = ["Optimizer", "First update, s", "÷ Keras", "Steady update, ms", "Keras ÷ ours"]
+    timing.print_table("300 small tensors of different shapes.", header, rows)
 
 
 def repeated_ids() -> None:

@@ -105,6 +105,15 @@ def test_large_tensors_are_compiled_up_to_a_limit_and_stay_right_after_it(monkey
     assert (np.diff(levels) > 0).tolist() == [True, True, False, False, False]
 
 
+@counts_programs
+def test_one_model_with_more_shapes_than_the_limit_gets_a_program_for_each(monkeypatch):
+    monkeypatch.setattr(budget, "MOST_SHAPES", 2)
+    monkeypatch.setattr(budget, "_shapes", defaultdict(set))
+    for first in (1051, 1061):
+        one_step(tf_optim.Lion(), {f"layer_{i}/kernel": (first + i, 67) for i in range(3)})
+        assert budget.programs() == 3
+
+
 @pytest.mark.parametrize("runs", [False, True])
 def test_a_first_step_says_what_it_is_doing_if_it_is_not_done_in_time(runs, monkeypatch, caplog):
     timers = []

@@ -14,8 +14,8 @@ from ..mode import Mode
 SMALL = 1 << 16  # weights; a smaller tensor costs less to copy into a pack than to launch by itself
 COMPILED_FROM = 1 << 15  # weights in a step's packs, or in its tables of one width; fewer do not repay a launch
 
-# Once a kernel has been compiled for so many shapes, further ones run as plain operations, at about
-# Keras's speed. No one model comes close, but a search over widths would never stop.
+# Once a kernel has been compiled for so many shapes, further ones run as plain operations.
+# Otherwise a search over widths would never stop. One model with more shapes gets them all.
 MOST_SHAPES = 64
 MOST_PROGRAMS = 2000
 
@@ -27,28 +27,29 @@ def programs() -> int:
     return sum(map(len, list(_shapes.values())))
 
 
-def within_budget(mode: Mode, kernel: Hashable, shape: Hashable) -> Mode:
+def within_budget(mode: Mode, kernel: Hashable, shape: Hashable, shapes_in_step: int = 1) -> Mode:
     """Returns `mode`, without XLA if that would take one program too many.
 
     Args:
         kernel: says what is computed, and is the same for all shapes.
         shape: all else that needs another program.
+        shapes_in_step: how many programs the present step needs of this kernel, at most.
     """
     if mode.runs_as != "xla" or mode.in_callers_xla:
         return mode
     shapes = _shapes[kernel]
     if shape not in shapes:
-        if len(shapes) >= MOST_SHAPES or programs() >= MOST_PROGRAMS:
+        if len(shapes) >= max(MOST_SHAPES, shapes_in_step) or programs() >= MOST_PROGRAMS:
             return mode.uncompiled
         shapes.add(shape)
     return mode
 
 
-def for_tensor(mode: Mode, size: int, kernel: Hashable, shape: Hashable) -> Mode:
+def for_tensor(mode: Mode, size: int, kernel: Hashable, shape: Hashable, shapes_in_step: int = 1) -> Mode:
     """As `within_budget`, for a kernel on one tensor. On a CPU, a small one is not worth a program."""
     if size < SMALL and mode.dynamic:
         return mode.uncompiled
-    return within_budget(mode, kernel, shape)
+    return within_budget(mode, kernel, shape, shapes_in_step)
 
 
 def for_pack(mode: Mode, packed_weights: int, kernel: Hashable, blocks: int) -> Mode:

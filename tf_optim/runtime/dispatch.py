@@ -122,13 +122,12 @@ class Dispatcher:
 
         # 2. Launch the kernels of packs and single variables, among them the passes over the tables' other rows.
         packed_weights = sum(task.parameter.config.size for members in packs.values() for task in members)
-        passes = [task.parameter.config.size for task in alone if task.spec.gradient in ("dense", "empty")]
-        largest_tiled = tiles.largest_tiled(packed_weights + sum(passes))
+        workload = tuning.Workload.of([task.spec for task in alone], packed_weights)
         launches = []
         for (spec, _), members in packs.items():
             launches.append(self._pack_launches(body, spec, members, packed_weights, copies))
         for task in alone:
-            jobs = self.jobs(body, task, largest_tiled)[:copies]
+            jobs = self.jobs(body, task, workload)[:copies]
             if task.spec.gradient == "empty":
                 jobs = [_after(row_updates, job) for job in jobs]
             launches.append(_Launches(jobs, functools.partial(self._finish_alone, task.parameter)))
@@ -229,17 +228,13 @@ class Dispatcher:
         sums = tf.unstack(members.picked(outputs[0].sums), len(members.places))
         return {parameter: [x] for parameter, x in zip(members.parameters, sums, strict=True)}
 
-    def jobs(self, body: Body, task: Task, largest_tiled: int = 0) -> list[Job]:
-        """Returns a job for each replica, or for each shard, of a variable with its own slots.
-
-        Args:
-            largest_tiled: see `tiles.largest_tiled`.
-        """
+    def jobs(self, body: Body, task: Task, workload: tuning.Workload) -> list[Job]:
+        """Returns a job for each replica, or for each shard, of a variable with its own slots."""
         if task.spec.mode.dynamic and not (body is kernels.update and task.spec.by_rows):
             task = _dense(task)  # the kernel is then the same for any number of ids
         parameter, spec, gradients = task
         size = parameter.config.size
-        spec = tuning.for_variable(body, spec, may_tile=size <= largest_tiled)
+        spec = tuning.for_variable(body, spec, workload)
 
         weights = self.replicas.copies(parameter.value)
         local = self.replicas.local

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from ..mode import Mode
 from ..update.config import IN_CHUNKS_FROM
 from . import budget, kernels, tiles
@@ -27,27 +30,43 @@ def for_pack(body: Body, spec: KernelSpec, blocks: int, packed_weights: int) -> 
     return spec._replace(mode=budget.for_pack(spec.mode, packed_weights, (body, spec), blocks))
 
 
-def for_variable(body: Body, spec: KernelSpec, may_tile: bool) -> KernelSpec:
+class Workload(NamedTuple):
+    """What the choice for one variable must know about the others in its step."""
+
+    largest_tiled: int = 0  # see `tiles.largest_tiled`
+    large_shapes: int = 1  # how many different ones there are
+
+    @classmethod
+    def of(cls, specs: Sequence[KernelSpec], packed_weights: int) -> Workload:
+        """`specs` are those of the variables with their own slots."""
+        passes = [spec.config.size for spec in specs if spec.gradient in ("dense", "empty")]
+        shapes = {spec.config.shape for spec in specs if spec.config.size >= budget.SMALL}
+        return cls(tiles.largest_tiled(packed_weights + sum(passes)), len(shapes))
+
+
+def for_variable(body: Body, spec: KernelSpec, workload: Workload) -> KernelSpec:
     """Returns the spec for a variable with its own slots."""
     if body is kernels.catch_up_all_rows:
-        return _for_catching_up(spec)
-    spec = spec._replace(mode=_mode(body, spec))
-    return _with_loops(spec, may_tile) if body is kernels.update else spec
+        return _for_catching_up(spec, workload)
+    spec = spec._replace(mode=_mode(body, spec, workload))
+    if body is kernels.update:
+        return _with_loops(spec, may_tile=spec.config.size <= workload.largest_tiled)
+    return spec
 
 
-def _for_catching_up(spec: KernelSpec) -> KernelSpec:
+def _for_catching_up(spec: KernelSpec, workload: Workload) -> KernelSpec:
     """Lets the pass over all rows take a chunk at a time, and on a CPU share one uncompiled trace with other tables."""
     config = spec.config
     if spec.mode.dynamic and not spec.sharded:
         chunk_rows = max(1, CATCH_UP_WEIGHTS * config.shape[0] // config.size)
         return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled, chunk_rows=chunk_rows)
-    spec = spec._replace(mode=_mode(kernels.catch_up_all_rows, spec))
+    spec = spec._replace(mode=_mode(kernels.catch_up_all_rows, spec, workload))
     if spec.may_use_chunks and config.shape[0] > CATCH_UP_ROWS:
         return spec._replace(chunk_rows=CATCH_UP_ROWS)
     return spec
 
 
-def _mode(body: Body, spec: KernelSpec) -> Mode:
+def _mode(body: Body, spec: KernelSpec, workload: Workload) -> Mode:
     mode = spec.mode
     config = spec.config
     if spec.gradient == "rows":
@@ -56,8 +75,8 @@ def _mode(body: Body, spec: KernelSpec) -> Mode:
     if mode.dynamic and body in _RARE:
         return mode.uncompiled
     if config.quantized:  # its hundreds of operations are too slow one by one, at any size
-        return budget.within_budget(mode, (body, config.family), spec)
-    return budget.for_tensor(mode, config.size, (body, config.family), spec)
+        return budget.within_budget(mode, (body, config.family), spec, workload.large_shapes)
+    return budget.for_tensor(mode, config.size, (body, config.family), spec, workload.large_shapes)
 
 
 def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:

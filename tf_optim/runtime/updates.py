@@ -20,6 +20,7 @@ from .replicas import Gradients, Replicas
 from .sparse import Masked, Rows
 from .spec import KernelInputs
 from .step_numbers import StepNumbers
+from .tuning import Workload
 
 
 class UpdateStep:
@@ -77,7 +78,7 @@ class UpdateStep:
             if not parameter.config.rule.refresh or REFRESH_IN not in slots:
                 continue
             task = self.dispatcher.task(parameter, gradients)
-            for job in self.dispatcher.jobs(kernels.refresh, task):
+            for job in self.dispatcher.jobs(kernels.refresh, task, Workload()):
                 if job.owner is None or job.owner in self.replicas.local:
                     countdown = KernelInputs.unflatten(task.spec._replace(gradient=None), job.tensors).slots[REFRESH_IN]
                     with tf.device(job.device):
