@@ -59,6 +59,7 @@ def _is_cheaper_dense(parameter: Parameter) -> bool:
         return False
     if parameter.state.place:
         return True
+    # A variable is also `lazy` without the setting, if a zero gradient changes nothing.
     rows_for_each_id = 1 if parameter.lazy else DENSE_ROWS_FOR_EACH_ID
     return parameter.most_ids * rows_for_each_id >= config.shape[0]
 

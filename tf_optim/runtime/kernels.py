@@ -110,7 +110,9 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
         return view.store(*view.rounded(w, state)), tf.reshape(w, [-1])[0]
 
     visits = read(inputs.slots[history.VISITS], tf.float32, (ANY_SIZE, 2))
-    rows = config.shape[0] or tf.shape(visits, tf.int64)[0]
+    rows = config.shape[0]
+    if rows is ANY_SIZE:
+        rows = tf.shape(visits, tf.int64)[0]
 
     def chunk(start: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         if spec.mode.runs_as == "xla":

@@ -100,7 +100,10 @@ class StepNumbers:
         return tf.gather(tf.cast(self._matrices[spec.config.algorithm], spec.number_type), indices)
 
     def one_if_equal(self, algorithm: Algorithm, indices: np.ndarray) -> Tensor:
-        """Returns a column of `indices`, or only the first if all rows are equal, as they are without groups."""
+        """Returns a column of `indices`, or only the first if all rows are equal.
+
+        They differ with groups, with `clipnorm`, and where a variable has joined later.
+        """
         matrix = self._matrices[algorithm]
         are_equal = tf.reduce_all(tf.equal(matrix, matrix[:1]))
         kept = tf.slice(indices, (0, 0), tf.where(are_equal, (1, 1), indices.shape))

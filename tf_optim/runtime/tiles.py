@@ -71,7 +71,7 @@ def _can_replay(x: Tensor, operands: Sequence[Tensor]) -> bool:
 
 def _replay(x: Tensor, known: dict[str, Tensor]) -> Tensor:
     """`x` again, computed from the `known` values in place of the tensors with their names."""
-    if x.op.type == "ZerosLike":
+    if x.op.type == "ZerosLike":  # it has the whole tensor's shape, and a scalar broadcasts against a tile
         return tf.zeros((), x.dtype)
     if x.shape.rank != 0 and x.name not in known:
         inputs = [_replay(each, known) for each in x.op.inputs]

@@ -13,14 +13,14 @@ import tensorflow as tf
 from .. import mode, segments
 from ..rule import Shape, Tensor
 
-BLOCK = 32
-_LARGEST_BLOCK = 2 * BLOCK
-_IN_PACK_ROW = segments.BLOCK // BLOCK
+SCALE_BLOCK = 32
+_LARGEST_BLOCK = 2 * SCALE_BLOCK
+_IN_PACK_ROW = segments.BLOCK // SCALE_BLOCK
 
 
 def scales_shape(shape: Shape, by_rows: bool) -> Shape:
     """Returns the shape of a slot's scales. Blocks `by_rows` never span two rows."""
-    return (*shape[:by_rows], max(1, math.prod(shape[by_rows:]) // BLOCK))
+    return (*shape[:by_rows], max(1, math.prod(shape[by_rows:]) // SCALE_BLOCK))
 
 
 def layout_of(x: Tensor, by_rows: bool) -> EvenLayout | UnevenLayout:
@@ -77,8 +77,8 @@ class UnevenLayout:
     def __init__(self, firsts: Tensor, widths: Tensor) -> None:
         self._first = firsts[:, None]
         self._row = tf.range(tf.size(firsts))[:, None] - self._first
-        self._width = tf.maximum(widths[:, None], BLOCK)
-        self._count = self._width // BLOCK
+        self._width = tf.maximum(widths[:, None], SCALE_BLOCK)
+        self._count = self._width // SCALE_BLOCK
         self._size = (self._width + self._count - 1) // self._count
 
     def arranged(self, x: Tensor) -> Tensor:

@@ -168,15 +168,20 @@ class StaticConfig:
             self,
             rule_slots=tuple(slot._replace(per_row=slot.per_row or slot.quantized) for slot in self.rule_slots),
             rowwise=False,
-            uneven_blocks=self.coded_width % blocks.BLOCK > 0,
+            uneven_blocks=self.coded_width % blocks.SCALE_BLOCK > 0,
         )
         return alike._reshaped((ANY_SIZE, BLOCK), lambda slot: (ANY_SIZE, BLOCK if slot.shape else 1))
 
     @cached_property
     def coded_width(self) -> int:
-        """The values that the int8 slots divide into blocks: a row's, or all. 0 if a pack cannot hold them."""
-        widths = {math.prod(slot.shape[slot.per_row :]) for slot in self.rule_slots if slot.quantized}
-        if len(widths) != 1 or min(widths) < blocks.BLOCK:  # a narrower row has more scales than there is room for
+        """The values that the int8 slots divide into blocks: a row's, or all.
+
+        It is 0 if there is no such slot, or if a pack cannot hold them.
+        """
+        coded = [slot for slot in self.rule_slots if slot.quantized]
+        widths = {math.prod(slot.shape[1:] if slot.per_row else slot.shape) for slot in coded}
+        # A narrower row has more scales than a pack has room for.
+        if len(widths) != 1 or min(widths) < blocks.SCALE_BLOCK:
             return 0
         return min(widths)
 
@@ -250,10 +255,10 @@ def _can_centralize(info: ParameterInfo) -> bool:
 def _in_eight_bits(slot: SlotSpec, quantizable: bool, info: ParameterInfo, lazy: bool) -> SlotSpec:
     """A slot that is much smaller than its variable, or than a block, saves nothing and stays as it is."""
     size, width = math.prod(slot.shape), math.prod(slot.shape[1:])
-    if size < max(blocks.BLOCK, math.prod(info.shape)):
+    if size < max(blocks.SCALE_BLOCK, math.prod(info.shape)):
         return slot
     # Rows that are narrower than a block share one, unless they must be updated apart.
-    by_rows = slot.per_row and (lazy or width >= blocks.BLOCK or (size >= IN_CHUNKS_FROM and width > NARROW_ROW))
+    by_rows = slot.per_row and (lazy or width >= blocks.SCALE_BLOCK or (size >= IN_CHUNKS_FROM and width > NARROW_ROW))
     if not quantizable or (by_rows and width <= NARROW_ROW):
         return slot._replace(dtype=tf.bfloat16)
     return slot._replace(dtype=tf.int8, per_row=by_rows)

@@ -184,7 +184,10 @@ class History:
     """The history of one table, from the values of its slots. Without the number of `rows`, it cannot sweep."""
 
     def __init__(self, rows: int | None, slots: State) -> None:
-        self.size = Size.of(rows) if rows is not None else Size(tf.shape(slots[PRODUCTS])[1], sweep=0)
+        if rows is None:  # one trace serves all tables, so only the running kernel knows the blocks
+            self.size = Size(blocks=tf.shape(slots[PRODUCTS])[1], sweep=0)
+        else:
+            self.size = Size.of(rows)
         self.slots = slots
         self.clock = tf.cast(slots[CLOCK], tf.int64)
         self.ring = Ring.at(tf.convert_to_tensor(self.size.blocks), self.clock)
