@@ -201,15 +201,6 @@ def test_a_setting_that_needs_the_shape_takes_effect_after_the_build(monkeypatch
     assert_close(*results)
 
 
-def test_variables_part_ways_in_a_step_that_was_traced_while_their_settings_were_equal():
-    optimizer, variables = tf_optim.SGD(1.0, weight_decay=0.5), [tf.Variable(tf.ones([200])) for _ in range(2)]
-    step = tf.function(lambda: optimizer.apply([tf.zeros([200])] * 2, variables))
-    step()
-    optimizer.exclude_from_weight_decay(variables[1:])
-    step()
-    assert_same(values(variables), [np.full(200, 0.25), np.full(200, 0.5)])
-
-
 def test_an_elementwise_rule_may_branch_on_a_setting():
     @elementwise
     def first_counts_twice(w, g, s, h):

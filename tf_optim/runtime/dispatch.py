@@ -191,10 +191,7 @@ class Dispatcher:
         members = Members(by_parameter)
         spec = spec._replace(packed="all" if members.are_all else "some")
         spec = tuning.for_pack(body, spec, members.pack.blocks, packed_weights)
-        indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])[:, None]
-        if body is kernels.update and spec.mode.dynamic and spec.mode.runs_as == "graph":
-            # A plain operation is several times as fast with one number as with a column.
-            indices = self.numbers.one_if_equal(spec.config.algorithm, indices)
+        indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])
         weights = [self.replicas.copies(parameter.value) for parameter in members.parameters]
         gradients = [by_parameter[parameter] for parameter in members.parameters]
 
@@ -204,7 +201,7 @@ class Dispatcher:
                 values = [read(x[replica].handle, x[replica].dtype, x[replica].shape) for x in weights]
                 given = [g[replica] for g in gradients if g]
                 inputs = KernelInputs(
-                    coefficients=self.numbers.rows(spec, indices),
+                    coefficients=self.numbers.rows(spec, indices[:, None]),
                     weights=members.joined(values),
                     slots=self._handles(members.pack.buffers, replica),
                     gradient=members.joined_gradient(given) if given else None,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from ..rule import Settings, Tensor
@@ -98,17 +97,6 @@ class StepNumbers:
     def rows(self, spec: KernelSpec, indices: Any) -> Tensor:
         """Returns rows for one kernel on several variables, on the current device."""
         return tf.gather(tf.cast(self._matrices[spec.config.algorithm], spec.number_type), indices)
-
-    def one_if_equal(self, algorithm: Algorithm, indices: np.ndarray) -> Tensor:
-        """Returns a column of `indices`, or only the first if all rows are equal.
-
-        They differ with groups, with `clipnorm`, and where a variable has joined later.
-        """
-        matrix = self._matrices[algorithm]
-        are_equal = tf.reduce_all(tf.equal(matrix, matrix[:1]))
-        kept = tf.slice(indices, (0, 0), tf.where(are_equal, (1, 1), indices.shape))
-        kept.set_shape((None, 1))
-        return kept
 
     def row(self, spec: KernelSpec, parameter: Parameter, device: str) -> Tensor:
         """Returns the parameter's coefficients. They reach each device as one matrix."""

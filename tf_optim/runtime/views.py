@@ -209,8 +209,6 @@ class PackView(View):
         if self.spec.orders_writes:
             w, changed = self._in_place(w, changed)
         for name, value in changed.items():
-            if self.old[name].shape[1] == 1:  # it may follow from the coefficients alone, of which there may be one row
-                value = tf.broadcast_to(value, tf.shape(self.old[name]))
             write(self.inputs.slots[name], value)
         return [] if w is None else [w]
 
