@@ -64,7 +64,9 @@ def _first_fit(parameters: Sequence[Parameter]) -> list[list[Parameter]]:
 
 def _gains_from_a_pack(parameter: Parameter) -> bool:
     config = parameter.config
-    if not 0 < config.size < SMALL or parameter.sharded or parameter.overwritten or not parameter.has_fixed_shape:
+    # Layers repeat their shapes, but each table would need a program of its own.
+    limit = 2 * SMALL if parameter.info.is_embedding else SMALL
+    if not 0 < config.size < limit or parameter.sharded or parameter.overwritten or not parameter.has_fixed_shape:
         return False
     # A table that costs only the rows in the batch is cheaper by itself.
     if parameter.is_set_lazy and parameter.info.may_be_table:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import tensorflow as tf
+
 from ..mode import Mode
 from ..update.config import IN_CHUNKS_FROM
 from . import budget, kernels, tiles
@@ -16,6 +18,8 @@ CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
 # temporary memory whether it runs or not, and on a CPU a large allocation doubles the step's time.
 CATCH_UP_ROWS = 1000
 CATCH_UP_WEIGHTS = 1 << 18  # without XLA; the temporaries stay in the cache
+# Weights. Between steps, TensorFlow optimizes even a shared trace again for each shape, in a tenth of a second.
+CATCH_UP_TRACED_FROM = 1 << 21
 
 # These run too seldom to repay a program.
 _RARE = (kernels.evaluate, kernels.resume, kernels.refresh)
@@ -57,6 +61,8 @@ def for_variable(body: Body, spec: KernelSpec, workload: Workload) -> KernelSpec
 def _for_catching_up(spec: KernelSpec, workload: Workload) -> KernelSpec:
     """Lets the pass over all rows take a chunk at a time, and on a CPU share one uncompiled trace with other tables."""
     config = spec.config
+    if spec.mode.dynamic and tf.executing_eagerly() and config.size < CATCH_UP_TRACED_FROM:
+        return spec._replace(mode=spec.mode.inline)
     if spec.mode.dynamic and not spec.sharded:
         chunk_rows = max(1, CATCH_UP_WEIGHTS * config.shape[0] // config.size)
         return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled, chunk_rows=chunk_rows)
