@@ -25,6 +25,7 @@ from programs import step_program
 import tf_optim
 from tf_optim import devices
 from tf_optim.rule import Rule, elementwise, keeps
+from tf_optim.runtime import launch, tiles
 from tf_optim.runtime.tiles import tile_size
 
 pytestmark = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="tiles are for CPUs")
@@ -91,13 +92,17 @@ def test_tiled_adamw_follows_its_formula(mode):
 
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", [*ALWAYS, "Adan", "AdaBelief"])
-def test_the_pass_over_a_table_s_other_rows_runs_in_tiles(name):
+def test_the_pass_over_a_table_s_other_rows_runs_in_tiles(name, monkeypatch):
+    loops, original = [], tiles.tiled
+    monkeypatch.setattr(tiles, "tiled", lambda *arguments: loops.append(original(*arguments)) or loops[-1])
+    launch.traced.cache_clear()
     shapes = {"table/embeddings": (9001, 16)}
     steps = [*make_gradients(1, shapes, dtype="float64"), *[[slices([5, 7], np.ones((2, 16)), "float64")]] * 2]
     dense_steps = [steps[0], *([densified(g, (9001, 16))] for (g,) in steps[1:])]
     tiled = with_two_results(name, weight_decay=0.1, lazy=False)
     plain = with_two_results(name, weight_decay=0.1, lazy=False, jit_compile=False)
     got = train(tiled, make_variables(shapes, "float64"), steps)
+    assert [loop is not None for loop in loops] == [True, True]  # the dense step's kernel, and the pass's
     expected = train(plain, make_variables(shapes, "float64"), dense_steps)
     assert_close(got + values(slots(tiled)), expected + values(slots(plain)), 1e-10)
 

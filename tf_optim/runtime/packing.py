@@ -37,7 +37,7 @@ def create_packs(parameters: Sequence[Parameter]) -> dict[Parameter, Place]:
         for members in _first_fit(kind):
             blocks = sum(blocks_for(member.config.size) for member in members)
             model = members[0]
-            if is_compiled or model.config.quantized:
+            if is_compiled or model.config.quantized:  # int8 state is compiled at any size
                 blocks = math.ceil(blocks / SIZE_STEP) * SIZE_STEP
             assert model.config.packed
             pack = Pack(model.config.packed.slots, blocks, len(members), model.strategy, model.value.device)

@@ -89,7 +89,10 @@ class KernelInputs(NamedTuple):
         slots = {slot.name: rest.pop(0) for slot in spec.config.slots}
         segments = None
         if spec.packed:
-            segments = Segments(rest.pop(0), rest.pop(0), rest.pop(0) if spec.config.uneven_blocks else None)
+            firsts = rest.pop(0)
+            counts = rest.pop(0)
+            widths = rest.pop(0) if spec.config.uneven_blocks else None
+            segments = Segments(firsts, counts, widths)
         tile = rest.pop(0) if spec.tiled else None
         gradient: Gradient | None = None
         if spec.gradient == "rows":

@@ -93,6 +93,7 @@ class RowUpdate:
         self._mode = spec.mode.uncompiled
         self._handles = {name: [table.handles[name] for table in tables] for name in tables[0].handles}
         rows = [table.config.shape[0] for table in tables]
+        # The slots that `for_any_rows` has left out.
         history = [slot for slot in tables[0].config.for_any_table.slots if slot not in spec.config.slots]
         batch = _Batch(_with_chunks(spec, sum(rows)), tuple(history))
         with tf.device(device):

@@ -46,8 +46,8 @@ def tile_size(weights: int) -> int | None:
     """The divisor of `weights` that is nearest to `TILE`. None if that is far off, or the tensor is small."""
     if weights < TILED_FROM:
         return None
-    divisors = [each for each in range(TILE // 16, TILE * 16) if weights % each == 0]
-    return min(divisors, key=lambda each: max(each / TILE, TILE / each), default=None)
+    divisors = [size for size in range(TILE // 16, TILE * 16) if weights % size == 0]
+    return min(divisors, key=lambda size: max(size / TILE, TILE / size), default=None)
 
 
 def _pass_order(old: State, new: State) -> list[str] | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from ..mode import Mode
-from ..update.config import IN_CHUNKS_FROM
+from ..update.config import IN_CHUNKS_FROM, StaticConfig
 from . import budget, kernels, tiles
 from .launch import Body
 from .spec import KernelSpec
@@ -29,7 +29,7 @@ def for_pack(body: Body, spec: KernelSpec, blocks: int, packed_weights: int) -> 
     """Returns the spec for a pack of so many blocks, in a step with so many weights in all packs."""
     if body in _RARE and spec.mode.dynamic:
         return spec._replace(mode=spec.mode.uncompiled)
-    if spec.config.quantized:  # see `_mode`
+    if spec.config.quantized:  # too slow as plain operations, however small the step
         return spec._replace(mode=budget.within_budget(spec.mode, (body, spec), blocks))
     return spec._replace(mode=budget.for_pack(spec.mode, packed_weights, (body, spec), blocks))
 
@@ -64,7 +64,7 @@ def _for_catching_up(spec: KernelSpec, workload: Workload) -> KernelSpec:
     if spec.mode.dynamic and tf.executing_eagerly() and config.size < CATCH_UP_TRACED_FROM:
         return spec._replace(mode=spec.mode.inline)
     if spec.mode.dynamic and not spec.sharded:
-        chunk_rows = max(1, CATCH_UP_WEIGHTS * config.shape[0] // config.size)
+        chunk_rows = _rows_with(CATCH_UP_WEIGHTS, config)
         return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled, chunk_rows=chunk_rows)
     spec = spec._replace(mode=_mode(kernels.catch_up_all_rows, spec, workload))
     if spec.may_use_chunks and config.shape[0] > CATCH_UP_ROWS:
@@ -102,4 +102,9 @@ def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
     large = config.quantized and config.size >= IN_CHUNKS_FROM
     if not (loops and large and moves_all_rows and spec.may_use_chunks):  # the last may compile a probe
         return spec
-    return spec._replace(chunk_rows=max(1, CHUNK_WEIGHTS * config.shape[0] // config.size))
+    return spec._replace(chunk_rows=_rows_with(CHUNK_WEIGHTS, config))
+
+
+def _rows_with(weights: int, config: StaticConfig) -> int:
+    """Returns how many of the variable's rows hold about so many weights, and at least one."""
+    return max(1, weights * config.shape[0] // config.size)

@@ -46,7 +46,7 @@ class _Decoded:
             codes = tf.cast(np.asarray(self.codes), tf.float32)
             layout = EvenLayout(tuple(codes.shape), by_rows)
             q = layout.arranged(codes)
-            scales = tf.reshape(np.asarray(self.scales, np.float32), (-1, self.scales.shape[-1], 1))
+            scales = layout.spread(np.asarray(self.scales, np.float32))
             fractions = tf.where(scales > 0, q / (254.0 - tf.abs(q)), tf.square((q + 128.0) / 255.0))
             return np.array(layout.restored(tf.abs(scales) * fractions), dtype)
 

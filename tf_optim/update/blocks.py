@@ -18,9 +18,19 @@ _LARGEST_BLOCK = 2 * SCALE_BLOCK
 _IN_PACK_ROW = segments.BLOCK // SCALE_BLOCK
 
 
+def width_of(shape: Shape, by_rows: bool) -> int:
+    """Returns the number of values that are divided into blocks: those of one row, or all."""
+    return math.prod(shape[1:] if by_rows else shape)
+
+
+def _count(width: int) -> int:
+    return max(1, width // SCALE_BLOCK)
+
+
 def scales_shape(shape: Shape, by_rows: bool) -> Shape:
     """Returns the shape of a slot's scales. Blocks `by_rows` never span two rows."""
-    return (*shape[:by_rows], max(1, math.prod(shape[by_rows:]) // SCALE_BLOCK))
+    count = _count(width_of(shape, by_rows))
+    return (shape[0], count) if by_rows else (count,)
 
 
 def layout_of(x: Tensor, by_rows: bool) -> EvenLayout | UnevenLayout:
@@ -36,8 +46,8 @@ class EvenLayout:
 
     def __init__(self, shape: Shape, by_rows: bool) -> None:
         self._shape = shape
-        self._width = math.prod(shape[by_rows:])
-        (self._count,) = scales_shape((self._width,), by_rows=False)
+        self._width = width_of(shape, by_rows)
+        self._count = _count(self._width)
         self._size = math.ceil(self._width / self._count)
         self._padding = self._count * self._size - self._width
 

@@ -16,7 +16,7 @@ def global_norm(norms: Tensor, of_float64: bool) -> Tensor:
     """
     if of_float64:
         return norm64(norms)
-    return tf.sqrt(2.0 * tf.nn.l2_loss(norms))
+    return tf.sqrt(2.0 * tf.nn.l2_loss(norms))  # half the sum of squares, in one operation
 
 
 def clip_factor(norm: Tensor, limit: Tensor) -> Tensor:

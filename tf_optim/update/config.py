@@ -179,7 +179,7 @@ class StaticConfig:
         It is 0 if there is no such slot, or if a pack cannot hold them.
         """
         coded = [slot for slot in self.rule_slots if slot.quantized]
-        widths = {math.prod(slot.shape[1:] if slot.per_row else slot.shape) for slot in coded}
+        widths = {blocks.width_of(slot.shape, slot.per_row) for slot in coded}
         # A narrower row has more scales than a pack has room for.
         if len(widths) != 1 or min(widths) < blocks.SCALE_BLOCK:
             return 0
