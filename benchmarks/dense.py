@@ -114,7 +114,7 @@ def time_tiles() -> dict[str, float]:
     shapes = WORKLOADS["transformer"]()
     steps = {"ours": tensorflow_step(LIBRARIES["ours"], ADAMW, shapes)}
     for key, limit in (("no tiles", 0), ("all tiled", math.inf)):
-        with mock.patch("tf_optim.runtime.tiles.largest_tiled", return_value=limit):
+        with mock.patch("tf_optim._runtime.tiles.largest_tiled", return_value=limit):
             steps[key] = tensorflow_step(LIBRARIES["ours"], ADAMW, shapes)
             steps[key]()
     return timing.race({**steps, "limit": contenders.bandwidth_step(sum(map(math.prod, shapes)))}, 15)

@@ -124,7 +124,7 @@ def transformer(width: int, length: int, post_norm: bool) -> keras.Model:
         return layers.Dense(width)(layers.Dense(4 * width, "relu")(x))
 
     for branch in (attend, feed_forward, attend, feed_forward):
-        if post_norm:  # noqa: SIM108
+        if post_norm:
             x = layers.LayerNormalization()(x + branch(x))
         else:
             x = x + branch(layers.LayerNormalization()(x))

@@ -10,7 +10,7 @@ from helpers import make_variables
 from tensorflow.python.framework import kernels
 
 import tf_optim
-from tf_optim import devices
+from tf_optim._utils import devices
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 ON_HOST = ("Const", "Shape", "ShapeN", "Size", "Rank")  # the host knows their results without asking the device

@@ -35,7 +35,7 @@ def members():
         for base in filter(_is_ours, getattr(cls, "__mro__", ())):
             for name, x in vars(base).items():
                 is_member = isinstance(x, property | classmethod | staticmethod) or inspect.isfunction(x)
-                is_field = name in inspect.get_annotations(base) or (cls is rule.Rule and name in ("pool", "rests"))
+                is_field = name in inspect.get_annotations(base)
                 if is_member and not is_field and not name.startswith("_"):
                     found.setdefault((base, name), (f"{owner}.{name}", getattr(cls, name)))
     return dict(found.values())
@@ -55,3 +55,17 @@ def example_of(x):
     """All of a docstring's code but its formula."""
     formula = code_of(section(x, "Update rule"))
     return code_of(inspect.cleandoc(x.__doc__ or "")).replace(formula, "").strip()
+
+
+def entries(docstring):
+    """The text of each entry under `Args:` and `Other Args:`, on one line."""
+    sections = re.findall(
+        r"^(?:Other )?Args:\n((?:(?: +.*)?(?:\n|\Z))*)", inspect.cleandoc(docstring or ""), re.MULTILINE
+    )
+    found = re.findall(r"^ {4}(\*{0,2}\w+):(.*(?:\n+ {5}.*)*)", "\n".join(sections), re.MULTILINE)
+    return {name: " ".join(text.split()) for name, text in found}
+
+
+def label(parameter):
+    """The name of an argument's entry, with the stars of `*args` or `**kwargs`."""
+    return str(parameter.replace(annotation=parameter.empty, default=parameter.empty))

@@ -3,7 +3,7 @@
 import saved_runs
 from helpers import TESTS
 
-from tf_optim.versions import FORMAT_VERSION
+from tf_optim._utils.versions import FORMAT_VERSION
 
 KINDS = ("everything", "scaled", "Prodigy", "mixed", "catch_up", "scheduled", "int8")
 

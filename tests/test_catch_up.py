@@ -27,7 +27,7 @@ from problems import embedding_model, id_data, make
 
 import tf_optim
 from tf_optim import registry
-from tf_optim.runtime.tuning import CATCH_UP_ROWS
+from tf_optim._runtime.tuning import CATCH_UP_ROWS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 STEPS = [[slices([i], [[1.0, -2.0, 0.5]])] for i in (0, 5)] + sparse_gradients(10, rows=3)
@@ -131,8 +131,8 @@ def test_a_table_that_joins_late_makes_up_only_for_later_steps():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_large_table_catches_up_in_chunks_and_trains_on(mode, monkeypatch):
-    monkeypatch.setattr("tf_optim.runtime.tuning.CATCH_UP_WEIGHTS", 3 * CATCH_UP_ROWS)
-    monkeypatch.setattr("tf_optim.runtime.tuning.CATCH_UP_TRACED_FROM", 0)
+    monkeypatch.setattr("tf_optim._runtime.tuning.CATCH_UP_WEIGHTS", 3 * CATCH_UP_ROWS)
+    monkeypatch.setattr("tf_optim._runtime.tuning.CATCH_UP_TRACED_FROM", 0)
     shapes, rng = {"table/embeddings": (2 * CATCH_UP_ROWS + 7, 3)}, np.random.default_rng(0)
     edges = [0, CATCH_UP_ROWS - 1, CATCH_UP_ROWS, 2 * CATCH_UP_ROWS + 6]
     steps = [[slices([edges[i % 4], 1 + i], rng.normal(size=(2, 3)))] for i in range(7)]

@@ -12,8 +12,8 @@ from problems import NAMES, make
 from programs import large_instructions, step_program
 
 import tf_optim
+from tf_optim._runtime import launch
 from tf_optim.rule import Rule, keeps
-from tf_optim.runtime import launch
 
 
 def xla_functions(function, *arguments):
@@ -23,7 +23,7 @@ def xla_functions(function, *arguments):
 
 @pytest.mark.parametrize("jit_compile", [True, False])
 def test_large_weights_are_written_inside_xla_unless_it_is_off(jit_compile, monkeypatch):
-    monkeypatch.setattr("tf_optim.devices.cpu_threads", lambda: (1, 1))  # both are tiled, with different sizes
+    monkeypatch.setattr("tf_optim._utils.devices.cpu_threads", lambda: (1, 1))  # both are tiled, with different sizes
     optimizer = tf_optim.AdamW(jit_compile=jit_compile)
     variables = make_variables({"a/kernel": (401, 409), "b/kernel": (3, 419, 421)})
     step = tf.function(lambda grads: optimizer.apply(grads, variables))
@@ -85,7 +85,7 @@ def test_a_kernel_outlives_the_model_that_traced_it():
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_any_number_of_ids_compiles_few_kernels_on_a_gpu(mode, monkeypatch):
-    monkeypatch.setattr("tf_optim.devices.is_cpu", lambda _: False)
+    monkeypatch.setattr("tf_optim._utils.devices.is_cpu", lambda _: False)
     sizes = []
 
     def spy(w, g, s, h):
@@ -132,7 +132,7 @@ STAGES = {
 
 
 def assert_copies_no_slot(optimizer, dtype="float32"):
-    with mock.patch("tf_optim.runtime.packing.SMALL", 0):  # the tensor stands for a large one
+    with mock.patch("tf_optim._runtime.packing.SMALL", 0):  # the tensor stands for a large one
         program = step_program(optimizer, SHAPE, dtype)
     if optimizer.rule.refresh:  # that runs in a branch, and outside XLA unless the caller compiles the whole step
         program = program[program.index("\nENTRY") :]

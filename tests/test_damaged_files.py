@@ -87,7 +87,7 @@ def capped(function, *arguments):
     try:
         return function(*arguments)
     except ValueError as error:
-        assert type(error).__name__ in ("ValueError", "InvalidConfigError")  # noqa: PT017
+        assert type(error) is ValueError  # noqa: PT017
         assert len(re.findall(r"[A-Za-z]+", str(error))) > 4  # noqa: PT017
         return error
     finally:

@@ -21,8 +21,8 @@ from helpers import (
 )
 
 import tf_optim
-from tf_optim import devices
-from tf_optim.runtime import launch
+from tf_optim._runtime import launch
+from tf_optim._utils import devices
 
 
 def traced(optimizer, variables, grads):

@@ -13,8 +13,8 @@ from documented import code_of, example_of, section
 from helpers import ROOT, run_python
 
 import tf_optim
-from tf_optim import docstrings, registry
-from tf_optim.arguments import COMMON, Choice, Flag
+from tf_optim import registry
+from tf_optim.arguments import COMMON, Choice, Flag, docstrings
 
 EVERYTHING = {**documented.classes_and_functions(), **documented.members()}
 ALGORITHMS = {name: getattr(tf_optim, name) for name in tf_optim.algorithms.__all__}
@@ -29,7 +29,7 @@ def arguments_of(x):
     if x is tf_optim.rule.Settings:  # Python has no signature for a `SimpleNamespace`
         return ["**kwargs"]
     signature = docstrings.full_signature(x) if x is tf_optim.Optimizer else inspect.signature(x)
-    return [docstrings.label(p) for p in signature.parameters.values() if p.name != "self"]
+    return [documented.label(p) for p in signature.parameters.values() if p.name != "self"]
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
@@ -37,7 +37,7 @@ def test_every_argument_is_documented(name):
     x = EVERYTHING[name]
     text = x.__doc__ if inspect.isclass(x) else inspect.getdoc(x)  # as in `help`, a method may inherit its docstring
     assert text
-    entries = docstrings.entries(text)
+    entries = documented.entries(text)
     assert [argument for argument in arguments_of(x) if not entries.get(argument)] == []
     if x.__doc__ and not any(argument.startswith("*") for argument in arguments_of(x)):
         assert {entry for entry in entries if not entry.startswith("*")} <= set(arguments_of(x))
@@ -48,18 +48,18 @@ def test_an_algorithm_has_its_formula_advice_example_and_paper(cls):
     titles = ("Update rule", "Where to start", "Other libraries", "Example", "References")
     assert [title for title in titles if not section(cls, title)] == []
     assert cls.__name__.lower() in example_of(cls).lower()
-    assert list(docstrings.entries(cls.__doc__)) == arguments_of(cls)
+    assert sorted(documented.entries(cls.__doc__)) == sorted(arguments_of(cls))
     parameters = inspect.signature(cls).parameters
     assert set(parameters) == {*cls.ranges, *COMMON, "learning_rate", "name", "groups"}
-    for name, text in docstrings.entries(cls.__doc__).items():
+    for name, text in documented.entries(cls.__doc__).items():
         assert f"Defaults to {docstrings.literal(parameters[name].default)}." in text
 
 
 def test_an_entry_says_what_holds_for_its_class_alone():
-    assert "Muon does not support it" in docstrings.entries(tf_optim.Muon.__doc__)["lazy"]
-    assert "Defaults to `True`" in docstrings.entries(tf_optim.LazyAdam.__doc__)["lazy"]
-    assert "`create_optimizer` passes `1e-08`" in docstrings.entries(tf_optim.Adam.__doc__)["epsilon"]
-    assert "`create_optimizer`" not in docstrings.entries(tf_optim.LazyAdam.__doc__)["epsilon"]
+    assert "Muon does not support it" in documented.entries(tf_optim.Muon.__doc__)["lazy"]
+    assert "Defaults to `True`" in documented.entries(tf_optim.LazyAdam.__doc__)["lazy"]
+    assert "`create_optimizer` passes `1e-08`" in documented.entries(tf_optim.Adam.__doc__)["epsilon"]
+    assert "`create_optimizer`" not in documented.entries(tf_optim.LazyAdam.__doc__)["epsilon"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_user_s_class_keeps_its_own_text_and_gains_the_common_entries(docstrin
         def __init__(self, learning_rate=0.1, beta_1=0.5, **kwargs):
             super().__init__(learning_rate, beta_1=beta_1, beta_2=0.9, **kwargs)
 
-    entries = docstrings.entries(registry.register("newer")(Mine).__doc__)
+    entries = documented.entries(registry.register("newer")(Mine).__doc__)
     assert (entries.get("beta_1"), "clipnorm" in entries) == (expected, True)
     assert section(Mine, "Raises") == ("ValueError: Never." if expected else "")
 

@@ -162,7 +162,7 @@ def test_scalar_empty_and_other_types_of_variable(name):
 @every()
 def test_every_number_is_checked(name):
     cls = getattr(tf_optim, name)
-    ranges = {**{key: kind for key, (kind, _) in COMMON.items()}, **cls.ranges, "learning_rate": Number()}
+    ranges = {**{key: argument.range for key, argument in COMMON.items()}, **cls.ranges, "learning_rate": Number()}
     for key, kind in ranges.items():
         outside = [float("nan"), float("inf"), 1 if kind.low < 0 else -1] if isinstance(kind, Number) else []
         for bad in [*outside, "wrong"]:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from helpers import assert_close, in_mode, make_gradients, make_variables, slices, train, values
 
 import tf_optim
-from tf_optim.runtime import budget
+from tf_optim._runtime import budget
 
 counts_programs = pytest.mark.skipif(
     sys.platform != "linux" or bool(tf.config.list_physical_devices("GPU")), reason="it reads a CPU's code in /proc"

@@ -8,8 +8,8 @@ import tensorflow as tf
 from helpers import assert_close, assert_same, make_gradients, make_variables, named, slices, train, values
 
 import tf_optim
-from tf_optim.mode import Mode
-from tf_optim.runtime import sparse
+from tf_optim._runtime import sparse
+from tf_optim._utils.mode import Mode
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 SIZES = {"large/kernel": (40, 5), "small/bias": (3,)}

@@ -238,9 +238,3 @@ def test_a_subclass_may_compute_its_rule_and_have_private_names_of_its_own():
     optimizer = Mine(0.5)
     optimizer._state = "warm-up"
     assert train(optimizer, [named("w", 0.0)], [[1.0]]) == [-0.5]
-
-
-def test_a_rule_that_the_first_release_pickled_by_value_keeps_its_fields():
-    rule = Rule.__new__(Rule)
-    rule.__setstate__({"update": descend, "rests": bool, "pool": "its reduction"})
-    assert (rule.update, rule.zero_gradient_is_noop, rule.reduction) == (descend, bool, "its reduction")

@@ -13,8 +13,8 @@ from helpers import MODES, assert_close, assert_same, make_gradients, make_varia
 from problems import NAMES, make
 
 import tf_optim
+from tf_optim._state.packs import PackedSlot
 from tf_optim.rule import Rule, elementwise, keeps, packable, rms
-from tf_optim.state.packs import PackedSlot
 
 # Some end inside a block and one at its edge. With `LARGER`, a step is large enough for XLA and for two packs.
 SHAPES = {"a/kernel": (7, 37), "a/bias": (37,), "b/kernel": (2, 8, 8), "b/bias": (1,), "table/embeddings": (50, 3)}
@@ -42,7 +42,7 @@ def packed_and_alone(create, monkeypatch, shapes=SHAPES, dtype="float32", mode="
     results = []
     for packs in (True, False):
         if not packs:
-            monkeypatch.setattr("tf_optim.runtime.packing.SMALL", 0)
+            monkeypatch.setattr("tf_optim._runtime.packing.SMALL", 0)
         optimizer, variables = create(), make_variables(shapes, dtype)
         with pytest.warns(UserWarning, match="Gradients do not exist"):
             train(optimizer, variables, irregular_steps(shapes), mode)
@@ -131,7 +131,7 @@ def test_int8_state_of_unlisted_rows_is_not_encoded_again_in_a_pack(width):
 
 @pytest.mark.parametrize("small", [0, 1000])
 def test_unlisted_rows_fade_also_where_int8_blocks_span_rows(small, monkeypatch):
-    monkeypatch.setattr("tf_optim.runtime.packing.SMALL", small)
+    monkeypatch.setattr("tf_optim._runtime.packing.SMALL", small)
     optimizer = tf_optim.AdaBelief(beta_2=0.5, epsilon=0.0, unlisted_rows="skip_weights", state_dtype="int8")
     variables = make_variables({"a/kernel": (16, 4)})
     train(optimizer, variables, [[np.ones((16, 4), "float32")]])
@@ -192,7 +192,7 @@ def test_a_run_resumes_bit_for_bit_in_other_packs(shapes):
 def test_a_setting_that_needs_the_shape_takes_effect_after_the_build(monkeypatch):
     results = []
     for small in (1 << 17, 0):
-        monkeypatch.setattr("tf_optim.runtime.packing.SMALL", small)
+        monkeypatch.setattr("tf_optim._runtime.packing.SMALL", small)
         optimizer, variables, steps = tf_optim.Adam(0.1), make_variables(SHAPES), make_gradients(4, SHAPES)
         train(optimizer, variables, steps[:2])
         held = slots(optimizer)

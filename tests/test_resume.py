@@ -11,7 +11,7 @@ from helpers import TESTS, assert_close, assert_same, compiled, fit, run_python,
 from problems import backed_up_fit
 
 import tf_optim
-from tf_optim.versions import FORMAT_VERSION
+from tf_optim._utils.versions import FORMAT_VERSION
 
 FIXTURES = sorted((TESTS / "data").glob("format_*/*"))
 

@@ -27,8 +27,8 @@ from helpers import (
 )
 
 import tf_optim
-from tf_optim.structure.identity import Identity
-from tf_optim.structure.matching import match
+from tf_optim._structure.identity import Identity
+from tf_optim._structure.matching import match
 
 ONE = [np.float32(1)]
 TWINS = {"a/kernel": (6, 3), "b/kernel": (6, 3)}

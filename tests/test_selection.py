@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tf_optim
-from tf_optim.groups import selection
+from tf_optim._groups import selection
 
 NAMES = ("stem", "body", "head")
 

@@ -23,10 +23,10 @@ from problems import NAMES, make
 from programs import step_program
 
 import tf_optim
-from tf_optim import devices
+from tf_optim._runtime import launch, tiles
+from tf_optim._runtime.tiles import tile_size
+from tf_optim._utils import devices
 from tf_optim.rule import Rule, elementwise, keeps
-from tf_optim.runtime import launch, tiles
-from tf_optim.runtime.tiles import tile_size
 
 pytestmark = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="tiles are for CPUs")
 

@@ -13,8 +13,8 @@ from helpers import assert_close, compiled
 
 import tf_optim
 from tf_optim.arguments import DECAY
-from tf_optim.engine.rule import Rule, keeps
 from tf_optim.registry import register
+from tf_optim.rule import Rule, keeps
 
 
 def heavy_ball(w, g, s, h):

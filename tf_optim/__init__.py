@@ -1,17 +1,17 @@
 """Optimizers for TensorFlow and Keras: fused by XLA, sparse-aware, grouped, and safe to resume."""
 
-from . import _backend  # noqa: F401  (first, so that its message comes before any other failure)
+from tf_optim._keras import backend as _backend  # noqa: F401  (first, so that its message comes before any other failure)
 
 # isort: split
-from . import algorithms, callbacks, distribute, ops, schedules
-from ._keras import hooks as _hooks  # noqa: F401  (they install themselves)
-from .algorithms import *  # noqa: F403
-from .convert import from_keras
-from .factory import create_optimizer
-from .loss_scale import LossScaleOptimizer
-from .optimizer import Optimizer
-from .rate_finder import find_learning_rate
-from .registry import list_optimizers
+from tf_optim import algorithms, callbacks, distribute, ops, schedules
+from tf_optim._keras import hooks as _hooks  # noqa: F401  (they install themselves)
+from tf_optim._keras.convert import from_keras
+from tf_optim.algorithms import *  # noqa: F403
+from tf_optim.factory import create_optimizer
+from tf_optim.loss_scale import LossScaleOptimizer
+from tf_optim.optimizer import Optimizer
+from tf_optim.rate_finder import find_learning_rate
+from tf_optim.registry import list_optimizers
 
 __version__ = "0.2.0"
 

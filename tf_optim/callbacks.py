@@ -8,12 +8,12 @@ from typing import Any
 
 import keras
 
-from ._keras.fitting import Logs, current_fit
-from ._keras.serving import Serving
-from .loss_scale import LossScaleOptimizer, unwrapped
-from .multi_optimizer import USE_GROUPS, is_multi_optimizer
-from .optimizer import Optimizer
-from .structure.layers import all_layers
+from tf_optim._keras.fitting import Logs, current_fit
+from tf_optim._keras.multi_optimizer import USE_GROUPS, is_multi_optimizer
+from tf_optim._keras.serving import Serving
+from tf_optim._structure.layers import all_layers
+from tf_optim.loss_scale import LossScaleOptimizer, unwrapped
+from tf_optim.optimizer import Optimizer
 
 __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
 

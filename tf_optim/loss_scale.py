@@ -9,18 +9,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .arguments import COMMON, COUNT, POSITIONAL, POSITIVE, InvalidArgumentError, unknown
-from .attributes import check_new_attribute
-from .optimizer import KERAS_S_NAMES, Optimizer
-from .runtime.loss_scaling import DynamicLossScale, scaled_by
-from .runtime.replicas import Replicas
-from .runtime.sparse import map_values
-from .saving import wrappers
-from .saving.checkpoint import CheckpointState
-from .schema import InvalidConfigError
-from .scopes import current_strategy
-from .state.variables import Scalars, common_name, default_device
-from .structure.variables import is_overwritten
+from tf_optim._runtime.loss_scaling import DynamicLossScale, scaled_by
+from tf_optim._runtime.replicas import Replicas
+from tf_optim._runtime.sparse import map_values
+from tf_optim._state.variables import Scalars, common_name, default_device
+from tf_optim._structure.variables import is_overwritten
+from tf_optim._utils.scopes import current_strategy
+from tf_optim.arguments import COUNT, POSITIVE
+from tf_optim.arguments.common import DEFAULTS, POSITIONAL
+from tf_optim.arguments.messages import unknown
+from tf_optim.optimizer import Optimizer
+from tf_optim.optimizer.attributes import check_new_attribute
+from tf_optim.optimizer.base import KERAS_S_NAMES
+from tf_optim.saving import wrappers
+from tf_optim.saving.checkpoint import CheckpointState
 
 # The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.
 LOWEST_SCALE, HIGHEST_SCALE = 2.0**-24, 2.0**100
@@ -32,7 +34,7 @@ _FORWARDED = (
 )
 
 # Older versions of Keras put these into the wrapper's config. Any other value belongs to the inner optimizer.
-_BASE_DEFAULTS = {name: COMMON[name][1] for name in POSITIONAL if name in COMMON}
+_BASE_DEFAULTS = {name: DEFAULTS[name] for name in POSITIONAL if name in DEFAULTS}
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -44,16 +46,12 @@ def _check_keras_s_keywords(given: Mapping[str, Any]) -> None:
     for name, value in given.items():
         if name == "dynamic":
             if not value:
-                raise InvalidArgumentError(
-                    "For `dynamic=False`, use the inner optimizer alone, with `loss_scale_factor`."
-                )
+                raise ValueError("For `dynamic=False`, use the inner optimizer alone, with `loss_scale_factor`.")
         elif name not in _BASE_DEFAULTS:
             known = ("inner_optimizer", "initial_scale", "dynamic_growth_steps", "name")
-            raise InvalidArgumentError(unknown("argument of LossScaleOptimizer:", name, known))
+            raise ValueError(unknown("argument of LossScaleOptimizer:", name, known))
         elif value != _BASE_DEFAULTS[name]:
-            raise InvalidArgumentError(
-                f"LossScaleOptimizer does not support `{name}`. Set it on the `inner_optimizer`."
-            )
+            raise ValueError(f"LossScaleOptimizer does not support `{name}`. Set it on the `inner_optimizer`.")
 
 
 def _in_a_checkpoint(scalars: Scalars) -> Mapping[str, CheckpointState]:
@@ -111,7 +109,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     ) -> None:
         _check_keras_s_keywords(kwargs)
         if not isinstance(inner_optimizer, Optimizer):
-            raise InvalidArgumentError(
+            raise ValueError(
                 f"`inner_optimizer` must be a tf_optim optimizer; got {type(inner_optimizer).__name__}. "
                 "tf_optim.from_keras converts one of Keras's."
             )
@@ -119,9 +117,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             initial_scale = POSITIVE.check("initial_scale", initial_scale)
             dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
         except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(error) from None
+            raise ValueError(error) from None
         if not isinstance(name, str | None):
-            raise InvalidArgumentError(f"`name` must be a string; got {name!r}.")
+            raise ValueError(f"`name` must be a string; got {name!r}.")
         inner_optimizer.loss_scale_factor = None  # the dynamic scale replaces it
         with common_name():
             super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name=name)
@@ -301,7 +299,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             inner = keras.saving.deserialize_keras_object(arguments.pop("inner_optimizer"), custom_objects)
             return cls(inner, **arguments)
         except (TypeError, AttributeError, ImportError, LookupError, RecursionError) as error:
-            raise InvalidConfigError(f"The config of a LossScaleOptimizer cannot be read: {error!r}") from error
+            raise ValueError(f"The config of a LossScaleOptimizer cannot be read: {error!r}") from error
 
     def get_weights(self) -> list[Any]:
         """Returns the inner optimizer's arrays, then the count of good steps and the scale."""

@@ -10,10 +10,9 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import keras
 
-from . import docstrings
-from .arguments import COMMON, unknown
-from .rates import first_value
-from .update.algorithm import CUSTOM, Algorithm
+from tf_optim._utils.rates import first_value
+from tf_optim.arguments import COMMON, docstrings
+from tf_optim.arguments.messages import unknown
 
 OptimizerClass: TypeAlias = type[Any]  # a subclass of `Optimizer`, which imports this module
 Class = TypeVar("Class", bound=OptimizerClass)
@@ -108,22 +107,11 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
                 stacklevel=2,
             )
         cls.__signature__ = docstrings.full_signature(cls)
-        docstrings.optimizer_class(cls, _remarks(REGISTRY[name]) if hasattr(cls, "rule") else {}, is_built_in(cls))
+        docstrings.document_class(cls, _remarks(REGISTRY[name]) if hasattr(cls, "rule") else {})
         keras.saving.register_keras_serializable(package)(cls)
         return cls
 
     return enter
-
-
-def algorithm_of(optimizer: Any) -> Algorithm:
-    """A subclass shares the saved state of the class that it has its rule from."""
-    cls, rule = type(optimizer), optimizer.rule
-    ancestor: Any = next(filter(is_built_in, cls.__mro__), None)
-    if ancestor and ancestor.rule is rule:
-        name = ancestor.__name__
-    else:
-        name = CUSTOM + next((c for c in reversed(cls.__mro__) if vars(c).get("rule") is rule), cls).__name__
-    return Algorithm.of(name, (ancestor or cls).__name__, rule, optimizer.ranges)
 
 
 def class_for_config(cls: Class, config: Mapping[str, Any]) -> Class:

@@ -6,7 +6,7 @@ import pkgutil
 import griffe
 
 import tf_optim
-from tf_optim import docstrings
+from tf_optim.arguments import docstrings
 
 
 class RunTime(griffe.Extension):

@@ -75,7 +75,7 @@ def transfers(case, layers):
 
 @CASES
 def test_transfers_do_not_grow_with_the_variables(case, own_work, monkeypatch):
-    monkeypatch.setattr("tf_optim.runtime.packing.SMALL", 0)  # as if all were large
+    monkeypatch.setattr("tf_optim._runtime.packing.SMALL", 0)  # as if all were large
     assert 0 < transfers(case, 3) <= transfers(case, 2)
 
 

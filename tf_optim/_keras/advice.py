@@ -10,12 +10,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .. import rates
-from ..optimizer import Optimizer
-from ..runtime import skipping
-from ..state.optimizer_state import OptimizerState
-from ..structure.layers import all_layers
-from .optimizers import compiled_optimizers
+from tf_optim._keras.optimizers import compiled_optimizers
+from tf_optim._runtime import skipping
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._structure.layers import all_layers
+from tf_optim._utils import rates
+from tf_optim.optimizer import Optimizer
 
 _LORA_FACTORS = (("lora_kernel_a", "lora_kernel_b"), ("lora_embeddings_a", "lora_embeddings_b"))
 _DECAYED = 0.1  # of its highest value: a schedule that stays at or below this has ended

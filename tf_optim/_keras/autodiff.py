@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..rule import Tensor
+from tf_optim.rule import Tensor
 
 
 def current_graph() -> tf.Graph | None:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ..rule import Tensor
-from ..runtime.weighting import LossTerms
-from ..structure.variables import is_variable, key, storage
-from .autodiff import Recorder, current_graph
-from .patching import Method
-from .terms import Term
+from tf_optim._keras.autodiff import Recorder, current_graph
+from tf_optim._keras.patching import Method
+from tf_optim._keras.terms import Term
+from tf_optim._runtime.weighting import LossTerms
+from tf_optim._structure.variables import is_variable, key, storage
+from tf_optim.rule import Tensor
 
 
 class WeighedTerm(NamedTuple):

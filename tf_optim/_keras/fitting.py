@@ -8,10 +8,10 @@ from typing import Any
 
 import keras
 
-from ..optimizer import Optimizer
-from ..runtime import bad_rows
-from . import advice
-from .serving import Serving
+from tf_optim._keras import advice
+from tf_optim._keras.serving import Serving
+from tf_optim._runtime import bad_rows
+from tf_optim.optimizer import Optimizer
 
 Logs = dict[str, Any] | None
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..rule import Tensor
-from .terms import EXAMPLES, SUMS, Batch, Term, as_count
+from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count
+from tf_optim.rule import Tensor
 
 _SUM_OPS = ("Sum", "L2Loss")
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod")

@@ -11,14 +11,14 @@ from typing import Any
 
 import keras
 
-from ..loss_scale import LossScaleOptimizer
-from ..multi_optimizer import MULTI_OPTIMIZER
-from ..optimizer import Optimizer
-from . import serving, steps, wrappers
-from .fitting import Fit
-from .optimizers import all_optimizers, compiled_optimizers
-from .patching import Method, defining_class, patched, wrap
-from .state_tree import renamed
+from tf_optim._keras import serving, steps, wrappers
+from tf_optim._keras.fitting import Fit
+from tf_optim._keras.multi_optimizer import MULTI_OPTIMIZER
+from tf_optim._keras.optimizers import all_optimizers, compiled_optimizers
+from tf_optim._keras.patching import Method, defining_class, patched, wrap
+from tf_optim._keras.state_tree import renamed
+from tf_optim.loss_scale import LossScaleOptimizer
+from tf_optim.optimizer import Optimizer
 
 
 def _introduce(model: keras.Model) -> None:

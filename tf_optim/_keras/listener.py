@@ -15,11 +15,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..rule import Tensor
-from .autodiff import Recorder, current_graph
-from .graph_reader import GraphReader
-from .patching import Method, patched
-from .terms import EXAMPLES, Batch, Term, as_count, of_loss_object
+from tf_optim._keras.autodiff import Recorder, current_graph
+from tf_optim._keras.graph_reader import GraphReader
+from tf_optim._keras.patching import Method, patched
+from tf_optim._keras.terms import EXAMPLES, Batch, Term, as_count, of_loss_object
+from tf_optim.rule import Tensor
 
 # Patches are seen by all threads, and each replica runs in a thread of its own.
 current_listener = contextvars.ContextVar["Listener | None"]("listener", default=None)

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
-from ..multi_optimizer import is_multi_optimizer
-from ..optimizer import Optimizer
-from ..structure.layers import all_layers, held_by
-from .patching import overrides
+from tf_optim._keras.multi_optimizer import is_multi_optimizer
+from tf_optim._keras.patching import overrides
+from tf_optim._structure.layers import all_layers, held_by
+from tf_optim.optimizer import Optimizer
 
 
 def parts_of(optimizer: Any) -> Iterator[Any]:

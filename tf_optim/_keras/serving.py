@@ -14,16 +14,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .. import building
-from ..optimizer import Optimizer
-from ..runtime import all_rows, evaluation
-from ..scopes import detached, spans_workers
-from ..state.optimizer_state import OptimizerState
-from ..state.parameter import Parameter
-from ..structure.layers import all_layers
-from ..structure.variables import key, weights_of
-from .optimizers import all_optimizers, compiled_optimizers
-from .patching import Method, patched
+from tf_optim._keras.optimizers import all_optimizers, compiled_optimizers
+from tf_optim._keras.patching import Method, patched
+from tf_optim._runtime import all_rows, evaluation
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._state.parameter import Parameter
+from tf_optim._structure.layers import all_layers
+from tf_optim._structure.variables import key, weights_of
+from tf_optim._utils.scopes import detached, spans_workers
+from tf_optim.optimizer import Optimizer, building
 
 # The methods of a layer or a model that read or replace its weights. Serving costs a pass over them, so
 # between two batches it waits for one of these. All of Keras's files go through `*_own_variables`, and

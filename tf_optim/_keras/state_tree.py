@@ -13,11 +13,11 @@ from typing import Any
 
 import keras
 
-from ..optimizer import Optimizer
-from ..registry import REGISTRY
-from ..saving.loader import warn_of_other_state
-from ..saving.variables import EXTRA_STATE
-from .optimizers import parts_of
+from tf_optim._keras.optimizers import parts_of
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import REGISTRY
+from tf_optim.saving.loader import warn_of_other_state
+from tf_optim.saving.variables import EXTRA_STATE
 
 
 def _split(name: str) -> tuple[str, int]:

@@ -16,13 +16,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..rule import Tensor
-from ..scopes import spans_workers
-from ..structure.layers import all_layers
-from .listener import Listener, current_listener
-from .optimizers import all_optimizers
-from .patching import Method, defining_class, patched
-from .weigher import Weigher
+from tf_optim._keras.listener import Listener, current_listener
+from tf_optim._keras.optimizers import all_optimizers
+from tf_optim._keras.patching import Method, defining_class, patched
+from tf_optim._keras.weigher import Weigher
+from tf_optim._structure.layers import all_layers
+from tf_optim._utils.scopes import spans_workers
+from tf_optim.rule import Tensor
 
 _SEED_STRIDE = 0x3C6EF372  # between replicas: far from the small differences between the seeds that users give
 

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..rule import Tensor
+from tf_optim.rule import Tensor
 
 EXAMPLES = "examples"
 SUMS = "sums"

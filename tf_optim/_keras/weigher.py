@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from ..rule import Tensor
-from ..structure.layers import all_layers
-from .autodiff import Recorder, current_graph, with_gradients
-from .backward import BackwardPasses, WeighedTerm
-from .listener import Listener, current_listener
-from .patching import Method, overrides
-from .terms import EXAMPLES, SUMS, Batch, Term, as_count
+from tf_optim._keras.autodiff import Recorder, current_graph, with_gradients
+from tf_optim._keras.backward import BackwardPasses, WeighedTerm
+from tf_optim._keras.listener import Listener, current_listener
+from tf_optim._keras.patching import Method, overrides
+from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count
+from tf_optim._structure.layers import all_layers
+from tf_optim.rule import Tensor
 
 
 class Share(NamedTuple):

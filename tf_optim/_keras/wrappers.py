@@ -11,10 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..optimizer import Optimizer
-from ..saving import wrappers
-from .optimizers import ours_in
-from .patching import Method
+from tf_optim._keras.optimizers import ours_in
+from tf_optim._keras.patching import Method
+from tf_optim.optimizer import Optimizer
+from tf_optim.saving import wrappers
 
 _WAITING = "_tf_optim_scale"  # the attribute that holds a loaded scale until `build` has made its variables
 

@@ -3,28 +3,28 @@
 A rule's formula is in the docstring of its class. tests/test_docstrings.py runs that formula against the rule.
 """
 
-from .adabelief import AdaBelief
-from .adadelta import Adadelta
-from .adafactor import Adafactor
-from .adagrad import Adagrad, RowWiseAdagrad
-from .adam import Adam, AdamW, LazyAdam, RowWiseAdam
-from .adamax import Adamax
-from .adan import Adan
-from .ademamix import AdEMAMix
-from .ftrl import Ftrl
-from .layerwise import Lamb, Lars
-from .lion import Lion
-from .muon import Muon
-from .nadam import Nadam
-from .prodigy import Prodigy
-from .proximal import ProximalAdagrad, ProximalGradientDescent
-from .radam import RAdam
-from .rmsprop import RMSprop
-from .schedule_free import ScheduleFreeAdamW
-from .sgd import SGD, Momentum
-from .sign import AddSign, PowerSign
-from .soap import Soap
-from .yogi import Yogi
+from tf_optim.algorithms.adabelief import AdaBelief
+from tf_optim.algorithms.adadelta import Adadelta
+from tf_optim.algorithms.adafactor import Adafactor
+from tf_optim.algorithms.adagrad import Adagrad, RowWiseAdagrad
+from tf_optim.algorithms.adam import Adam, AdamW, LazyAdam, RowWiseAdam
+from tf_optim.algorithms.adamax import Adamax
+from tf_optim.algorithms.adan import Adan
+from tf_optim.algorithms.ademamix import AdEMAMix
+from tf_optim.algorithms.ftrl import Ftrl
+from tf_optim.algorithms.layerwise import Lamb, Lars
+from tf_optim.algorithms.lion import Lion
+from tf_optim.algorithms.muon import Muon
+from tf_optim.algorithms.nadam import Nadam
+from tf_optim.algorithms.prodigy import Prodigy
+from tf_optim.algorithms.proximal import ProximalAdagrad, ProximalGradientDescent
+from tf_optim.algorithms.radam import RAdam
+from tf_optim.algorithms.rmsprop import RMSprop
+from tf_optim.algorithms.schedule_free import ScheduleFreeAdamW
+from tf_optim.algorithms.sgd import SGD, Momentum
+from tf_optim.algorithms.sign import AddSign, PowerSign
+from tf_optim.algorithms.soap import Soap
+from tf_optim.algorithms.yogi import Yogi
 
 __all__ = [
     "SGD",

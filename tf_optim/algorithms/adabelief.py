@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise
-from .adam import MOMENT_RANGES, direction, moment_slots, with_amsgrad
-from .radam import THRESHOLD, rectified_step, rectifier
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES, direction, moment_slots, with_amsgrad
+from tf_optim.algorithms.radam import THRESHOLD, rectified_step, rectifier
+from tf_optim.arguments import FLAG
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, State, Tensor, elementwise
 
 
 @elementwise
@@ -73,13 +73,21 @@ class AdaBelief(Optimizer):
         ```
 
     Args:
-        beta_2: The decay factor of the moving average of the gradient's squared deviation from the
-            first moment.
-        epsilon: A small constant that is added to the second moment in each step, and to the
-            denominator.
-        rectify: Whether to start with momentum steps and fade the adaptive ones in, as `RAdam`
-            does.
-        rectify_threshold: With `rectify`, the value of `rho` above which the steps are adaptive.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the moving average
+            of the gradient's squared deviation from the first moment. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that is added to the second
+            moment in each step, and to the denominator. Defaults to `1e-16`.
+        amsgrad: Boolean. Whether to divide by the largest second moment so far (AMSGrad), which
+            takes another slot of state. Defaults to `False`.
+        rectify: Boolean. Whether to start with momentum steps and fade the adaptive ones in, as
+            `RAdam` does. Defaults to `False`.
+        rectify_threshold: Float >= 4. With `rectify`, the value of `rho` above which the steps are
+            adaptive. Defaults to `5.0`.
+        {{common_arguments}}
 
     References:
         - Zhuang et al., 2020, "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed

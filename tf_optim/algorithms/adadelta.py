@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import DECAY, NON_NEGATIVE
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
+from tf_optim._utils.rates import Rate
+from tf_optim.arguments import DECAY, NON_NEGATIVE
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 
 
 @elementwise
@@ -51,8 +51,13 @@ class Adadelta(Optimizer):
         ```
 
     Args:
-        rho: The decay factor of the moving averages of squared gradients and squared steps.
-        epsilon: A small constant under both square roots. It also sets the size of the first steps.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        rho: Float in `[0, 1)`, a schedule or a callable. The decay factor of the moving averages of
+            squared gradients and squared steps. Defaults to `0.95`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant under both square roots. It
+            also sets the size of the first steps. Defaults to `1e-07`.
+        {{common_arguments}}
 
     References:
         - Zeiler, 2012, "ADADELTA: An Adaptive Learning Rate Method". <https://arxiv.org/abs/1212.5701>

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, NON_NEGATIVE, NON_POSITIVE, POSITIVE
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Decay, Result, Rule, Settings, Shape, Slot, State, Tensor, rms
+from tf_optim._utils.rates import Rate
+from tf_optim.arguments import FLAG, NON_NEGATIVE, NON_POSITIVE, POSITIVE
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Decay, Result, Rule, Settings, Shape, Slot, State, Tensor, rms
 
 
 def adafactor(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
@@ -73,11 +73,19 @@ class Adafactor(Optimizer):
         ```
 
     Args:
-        beta_2_decay: The exponent by which the second moment's decay factor rises towards 1.
-        epsilon_1: A small constant that is added to the squared gradient.
-        epsilon_2: The least size assumed for the weights, so that those which start at zero can move.
-        clip_threshold: The limit on the root mean square of the scaled gradient.
-        relative_step: Whether to cap the learning rate at `1 / sqrt(t)`.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_2_decay: Float <= 0, a schedule or a callable. The exponent by which the second
+            moment's decay factor rises towards 1. Defaults to `-0.8`.
+        epsilon_1: Float >= 0, a schedule or a callable. A small constant that is added to the
+            squared gradient. Defaults to `1e-30`.
+        epsilon_2: Float >= 0, a schedule or a callable. The least size assumed for the weights, so
+            that those which start at zero can move. Defaults to `0.001`.
+        clip_threshold: Float > 0, a schedule or a callable. The limit on the root mean square of
+            the scaled gradient. Defaults to `1.0`.
+        relative_step: Boolean. Whether to cap the learning rate at `1 / sqrt(t)`. Defaults to
+            `True`.
+        {{common_arguments}}
 
     References:
         - Shazeer and Stern, 2018, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost".

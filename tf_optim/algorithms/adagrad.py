@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, NON_NEGATIVE, static
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
+from tf_optim._utils.rates import Rate
+from tf_optim.arguments import FLAG, NON_NEGATIVE, static
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def adagrad_step(w: Tensor, g: Tensor, a: Tensor, h: Settings) -> Tensor:
@@ -68,8 +68,16 @@ class Adagrad(Optimizer):
         ```
 
     Args:
-        epsilon_outside_root: Whether `epsilon` is added after the square root, as in torch and
-            TensorFlow's kernel, or under it, as in Keras.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        initial_accumulator_value: Float >= 0. The value that the sum of squared gradients starts
+            from. Defaults to `0.1`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`. `create_optimizer` passes `0.0` by default.
+        epsilon_outside_root: Boolean. Whether `epsilon` is added after the square root, as in torch
+            and TensorFlow's kernel, or under it, as in Keras. Defaults to `False`.
+            `create_optimizer` passes `True` by default.
+        {{common_arguments}}
 
     References:
         - Duchi, Hazan and Singer, 2011, "Adaptive Subgradient Methods for Online Learning and
@@ -125,6 +133,17 @@ class RowWiseAdagrad(Adagrad):
         model.compile(optimizer=optimizer, loss="mse")
         model.fit(x, y)
         ```
+
+    Args:
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        initial_accumulator_value: Float >= 0. The value that the sum of squared gradients starts
+            from. Defaults to `0.1`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`.
+        epsilon_outside_root: Boolean. Whether `epsilon` is added after the square root, as in torch
+            and TensorFlow's kernel, or under it, as in Keras. Defaults to `False`.
+        {{common_arguments}}
 
     References:
         - Duchi, Hazan and Singer, 2011, "Adaptive Subgradient Methods for Online Learning and

@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import DECAY, FLAG, NON_NEGATIVE
-from ..optimizer import Optimizer
-from ..rates import Rate, value_after
-from ..registry import register
-from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
+from tf_optim._utils.rates import Rate, value_after
+from tf_optim.arguments import DECAY, FLAG, NON_NEGATIVE
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def moments(g: Tensor, s: State, h: Settings) -> tuple[Tensor, Tensor]:
@@ -163,6 +163,23 @@ class Adam(Optimizer):
         model.fit(x, y)
         ```
 
+    Args:
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`. `create_optimizer` passes `1e-08` by default.
+        amsgrad: Boolean. Whether to divide by the largest second moment so far (AMSGrad), which
+            takes another slot of state. Defaults to `False`.
+        nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
+        epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
+            the second moment, as in torch and optax, or before it, as in Keras. Defaults to
+            `False`.
+        {{common_arguments}}
+
     References:
         - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
           <https://arxiv.org/abs/1412.6980>
@@ -228,6 +245,24 @@ class AdamW(Optimizer):
         model.compile(optimizer=optimizer, loss="mse")
         model.fit(x, y)
         ```
+
+    Args:
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        weight_decay: Float >= 0, a schedule, a callable or `None`. The strength of the weight
+            decay, which `weight_decay_mode` describes. Defaults to `0.004`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`. `create_optimizer` passes `1e-08` by default.
+        amsgrad: Boolean. Whether to divide by the largest second moment so far (AMSGrad), which
+            takes another slot of state. Defaults to `False`.
+        epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
+            the second moment, as in torch and optax, or before it, as in Keras. Defaults to
+            `False`. `create_optimizer` passes `True` by default.
+        {{common_arguments}}
 
     References:
         - Loshchilov and Hutter, 2019, "Decoupled Weight Decay Regularization".
@@ -295,6 +330,23 @@ class LazyAdam(Adam):
         model.fit(x, y)
         ```
 
+    Args:
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`.
+        amsgrad: Boolean. Whether to divide by the largest second moment so far (AMSGrad), which
+            takes another slot of state. Defaults to `False`.
+        nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
+        epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
+            the second moment, as in torch and optax, or before it, as in Keras. Defaults to
+            `False`.
+        {{common_arguments}}
+
     References:
         - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
           <https://arxiv.org/abs/1412.6980>
@@ -332,6 +384,23 @@ class RowWiseAdam(Adam):
         model.compile(optimizer=optimizer, loss="mse")
         model.fit(x, y)
         ```
+
+    Args:
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`.
+        amsgrad: Boolean. Whether to divide by the largest second moment so far (AMSGrad), which
+            takes another slot of state. Defaults to `False`.
+        nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
+        epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
+            the second moment, as in torch and optax, or before it, as in Keras. Defaults to
+            `False`.
+        {{common_arguments}}
 
     References:
         - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".

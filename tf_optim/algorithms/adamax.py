@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
-from .adam import MOMENT_RANGES
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 
 
 @elementwise
@@ -48,7 +48,15 @@ class Adamax(Optimizer):
         ```
 
     Args:
-        beta_2: The decay factor of the running maximum.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the running
+            maximum. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`.
+        {{common_arguments}}
 
     References:
         - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import DECAY
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
-from .adam import MOMENT_RANGES
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES
+from tf_optim.arguments import DECAY
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
 
 @elementwise
@@ -60,8 +60,17 @@ class Adan(Optimizer):
         ```
 
     Args:
-        beta_2: The decay factor of the moving average of the gradient's change.
-        beta_3: The decay factor of the second moment.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.98`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the moving average
+            of the gradient's change. Defaults to `0.92`.
+        beta_3: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment.
+            Defaults to `0.99`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-08`.
+        {{common_arguments}}
 
     References:
         - Xie, Zhou, Li, Lin and Yan, 2022, "Adan: Adaptive Nesterov Momentum Algorithm for Faster

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import DECAY, NON_NEGATIVE, STEPS
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
-from .adam import MOMENT_RANGES, direction, moments
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES, direction, moments
+from tf_optim.arguments import DECAY, NON_NEGATIVE, STEPS
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
 
 def _warm_up(h: Settings) -> State:
@@ -66,11 +66,23 @@ class AdEMAMix(Optimizer):
         ```
 
     Args:
-        beta_3: The decay factor of the slow momentum.
-        alpha: The weight of the slow momentum in the step.
-        alpha_warmup_steps: The number of steps over which that weight rises linearly from 0 to `alpha`.
-        beta_3_warmup_steps: The number of steps over which the slow momentum's half-life rises
-            linearly, from that of `beta_1` to that of `beta_3`.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        beta_3: Float in `[0, 1)`, a schedule or a callable. The decay factor of the slow momentum.
+            Defaults to `0.9999`.
+        alpha: Float >= 0, a schedule or a callable. The weight of the slow momentum in the step.
+            Defaults to `5.0`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-08`.
+        alpha_warmup_steps: Integer >= 0. The number of steps over which that weight rises linearly
+            from 0 to `alpha`. Defaults to `0`.
+        beta_3_warmup_steps: Integer >= 0. The number of steps over which the slow momentum's
+            half-life rises linearly, from that of `beta_1` to that of `beta_3`. Defaults to `0`.
+        {{common_arguments}}
 
     References:
         - Pagliardini, Ablin and Grangier, 2024, "The AdEMAMix Optimizer: Better, Faster, Older".

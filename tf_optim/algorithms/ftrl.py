@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import NON_NEGATIVE, NON_POSITIVE, constant, static
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
+from tf_optim._utils.rates import Rate
+from tf_optim.arguments import NON_NEGATIVE, NON_POSITIVE, constant, static
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, Slot, State, Tensor, elementwise
 
 
 @elementwise
@@ -63,13 +63,22 @@ class Ftrl(Optimizer):
         ```
 
     Args:
-        learning_rate_power: The power of the accumulator by which each weight's learning rate falls. 0
-            keeps it fixed.
-        l2_regularization_strength: The strength of the L2 penalty in the denominator, which stabilizes
-            the weights.
-        l2_shrinkage_regularization_strength: The strength of an L2 penalty that is added to the
-            gradient, and so shrinks the weights.
-        beta: The paper's beta, which limits the first steps.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        learning_rate_power: Float <= 0. The power of the accumulator by which each weight's
+            learning rate falls. 0 keeps it fixed. Defaults to `-0.5`.
+        initial_accumulator_value: Float >= 0. The value that the sum of squared gradients starts
+            from. Defaults to `0.1`.
+        l1_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L1
+            penalty, which sets small weights to exactly zero. Defaults to `0.0`.
+        l2_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L2
+            penalty in the denominator, which stabilizes the weights. Defaults to `0.0`.
+        l2_shrinkage_regularization_strength: Float >= 0, a schedule or a callable. The strength of
+            an L2 penalty that is added to the gradient, and so shrinks the weights. Defaults to
+            `0.0`.
+        beta: Float >= 0, a schedule or a callable. The paper's beta, which limits the first steps.
+            Defaults to `0.0`.
+        {{common_arguments}}
 
     References:
         - McMahan et al., 2013, "Ad Click Prediction: a View from the Trenches", KDD.

@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, keeps, norm, packable
-from .adam import MOMENT_RANGES, direction, moments
-from .sgd import momentum
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES, direction, moments
+from tf_optim.algorithms.sgd import momentum
+from tf_optim.arguments import FLAG, FRACTION, NON_NEGATIVE, POSITIVE
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, State, Tensor, keeps, norm, packable
 
 
 @packable
@@ -69,8 +69,18 @@ class Lamb(Optimizer):
         ```
 
     Args:
-        trust_ratio: Whether to scale the step to the variable's norm. Without that, it is AdamW's
-            step. Turn it off in a group, for biases and normalization layers.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-06`.
+        trust_ratio: Boolean. Whether to scale the step to the variable's norm. Without that, it is
+            AdamW's step. Turn it off in a group, for biases and normalization layers. Defaults to
+            `True`.
+        {{common_arguments}}
 
     References:
         - You et al., 2020, "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes".
@@ -134,8 +144,16 @@ class Lars(Optimizer):
         ```
 
     Args:
-        momentum: The decay factor of the momentum buffer.
-        trust_coefficient: The norm of the scaled gradient, as a fraction of the variable's norm.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `1.0`.
+        momentum: Float in `[0, 1]`, a schedule or a callable. The decay factor of the momentum
+            buffer. Defaults to `0.9`.
+        nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
+        trust_coefficient: Float > 0, a schedule or a callable. The norm of the scaled gradient, as
+            a fraction of the variable's norm. Defaults to `0.001`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-08`.
+        {{common_arguments}}
 
     References:
         - You, Gitman and Ginsburg, 2017, "Large Batch Training of Convolutional Networks".

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from .. import mode
-from ..rule import Tensor
+from tf_optim._utils import mode
+from tf_optim.rule import Tensor
 
 TF32_BITS = -(1 << 13)  # a mask: the sign, the exponent and 10 bits
 OFF_DIAGONAL, MOST_SWEEPS = 1e-12, 10

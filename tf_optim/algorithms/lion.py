@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import DECAY, Number
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
+from tf_optim._utils.rates import Rate
+from tf_optim.arguments import DECAY, Number
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
 
 @elementwise
@@ -48,8 +48,13 @@ class Lion(Optimizer):
         ```
 
     Args:
-        beta_1: The weight of the momentum, against the new gradient, in the direction of the step.
-        beta_2: The decay factor of the momentum.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1]`, a schedule or a callable. The weight of the momentum, against the
+            new gradient, in the direction of the step. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the momentum.
+            Defaults to `0.99`.
+        {{common_arguments}}
 
     References:
         - Chen et al., 2023, "Symbolic Discovery of Optimization Algorithms".

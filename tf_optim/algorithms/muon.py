@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import COUNT, DECAY, FLAG, Choice, Flag, optional, static
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import ParameterInfo, Result, Rule, Settings, Slot, State, Tensor, norm
-from .adam import MOMENT_RANGES, adam
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES, adam
+from tf_optim.arguments import COUNT, DECAY, FLAG, Choice, Flag, optional, static
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import ParameterInfo, Result, Rule, Settings, Slot, State, Tensor, norm
 
 QUINTIC = (3.4445, -4.775, 2.0315)
 
@@ -93,17 +93,27 @@ class Muon(Optimizer):
         ```
 
     Args:
-        momentum: The decay factor of the hidden matrices' momentum.
-        nesterov: Whether the hidden matrices use Nesterov momentum.
-        ns_steps: The number of Newton-Schulz iterations.
-        scaling: How the step depends on the shape of the matrix. `"match_adamw"` gives it about the
-            size of an AdamW step, so that one learning rate serves the whole model. `"aspect"` is the
-            original scaling.
-        beta_1: The decay factor of the first moment, for the variables that get AdamW.
-        beta_2: The decay factor of the second moment, for the variables that get AdamW.
-        epsilon: AdamW's small constant, which is added after the bias correction.
-        use_muon: Set it in a group: `True` gives that group's matrices Muon, and `False` gives them
-            AdamW. `None` gives Muon to hidden matrices.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        momentum: Float in `[0, 1)`, a schedule or a callable. The decay factor of the hidden
+            matrices' momentum. Defaults to `0.95`.
+        nesterov: Boolean. Whether the hidden matrices use Nesterov momentum. Defaults to `True`.
+        ns_steps: Integer >= 1. The number of Newton-Schulz iterations. Defaults to `5`.
+        scaling: `"match_adamw"` or `"aspect"`. How the step depends on the shape of the matrix.
+            `"match_adamw"` gives it about the size of an AdamW step, so that one learning rate
+            serves the whole model. `"aspect"` is the original scaling. Defaults to `"match_adamw"`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            for the variables that get AdamW. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            for the variables that get AdamW. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. AdamW's small constant, which is added after
+            the bias correction. Defaults to `1e-08`.
+        use_muon: Boolean or `None`. Set it in a group: `True` gives that group's matrices Muon, and
+            `False` gives them AdamW. `None` gives Muon to hidden matrices. Defaults to `None`.
+        input_axes: Integer >= 1 or `None`. How many leading axes of a kernel are its inputs, when
+            it is viewed as a matrix. `None` infers the view. Set it in a group, for the kernels
+            whose view is wrong. Defaults to `None`.
+        {{common_arguments}}
 
     References:
         - Jordan et al., 2024, "Muon: An optimizer for hidden layers in neural networks".

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import NON_NEGATIVE
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, Slot, State, Tensor, elementwise, scalar_slot
-from .adam import MOMENT_RANGES, moments
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES, moments
+from tf_optim.arguments import NON_NEGATIVE
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, Slot, State, Tensor, elementwise, scalar_slot
 
 
 def _schedule(h: Settings) -> State:
@@ -63,7 +63,18 @@ class Nadam(Optimizer):
         ```
 
     Args:
-        momentum_decay: How fast the momentum's weight rises. 1 is Keras's value, and 0.004 is torch's.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`. `create_optimizer` passes `1e-08` by default.
+        momentum_decay: Float >= 0, a schedule or a callable. How fast the momentum's weight rises.
+            1 is Keras's value, and 0.004 is torch's. Defaults to `1.0`. `create_optimizer` passes
+            `0.004` by default.
+        {{common_arguments}}
 
     References:
         - Dozat, 2016, "Incorporating Nesterov Momentum into Adam", ICLR workshop.

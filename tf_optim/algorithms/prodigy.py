@@ -7,13 +7,24 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, NON_NEGATIVE, POSITIVE, Number, constant
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import GlobalReduction, Result, Rule, Settings, Slot, State, Tensor, elementwise, packable, scalar_slot
-from ..segments import reduce_sum
-from .adam import MOMENT_RANGES, moments
+from tf_optim._utils.rates import Rate
+from tf_optim._utils.segments import reduce_sum
+from tf_optim.algorithms.adam import MOMENT_RANGES, moments
+from tf_optim.arguments import FLAG, NON_NEGATIVE, POSITIVE, Number, constant
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import (
+    GlobalReduction,
+    Result,
+    Rule,
+    Settings,
+    Slot,
+    State,
+    Tensor,
+    elementwise,
+    packable,
+    scalar_slot,
+)
 
 
 def _derive(h: Settings) -> State:
@@ -129,12 +140,23 @@ class Prodigy(Optimizer):
         ```
 
     Args:
-        d0: The first estimate. It should be too small, since the estimate can only grow.
-        d_coef: A factor on the estimate.
-        safeguard_warmup: Whether to keep the learning rate out of the estimate's denominator, so that a
-            warm-up does not inflate the estimate.
-        use_bias_correction: Whether to correct the moments for their start at zero, as Adam does. Without
-            it the first steps are larger, and `d` tends to settle lower.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `1.0`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-08`.
+        d0: Float > 0. The first estimate. It should be too small, since the estimate can only grow.
+            Defaults to `1e-06`.
+        d_coef: Float > 0, a schedule or a callable. A factor on the estimate. Defaults to `1.0`.
+        safeguard_warmup: Boolean. Whether to keep the learning rate out of the estimate's
+            denominator, so that a warm-up does not inflate the estimate. Defaults to `False`.
+        use_bias_correction: Boolean. Whether to correct the moments for their start at zero, as
+            Adam does. Without it the first steps are larger, and `d` tends to settle lower.
+            Defaults to `True`.
+        {{common_arguments}}
 
     References:
         - Mishchenko and Defazio, 2024, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner".

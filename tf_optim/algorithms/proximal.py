@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import NON_NEGATIVE, static
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
-from .adagrad import accumulator
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adagrad import accumulator
+from tf_optim.arguments import NON_NEGATIVE, static
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
 
 def penalized(p: Tensor, rate: Tensor, h: Settings) -> Tensor:
@@ -63,6 +63,15 @@ class ProximalGradientDescent(Optimizer):
         model.compile(optimizer=optimizer, loss="mse")
         model.fit(x, y)
         ```
+
+    Args:
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.01`.
+        l1_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L1
+            penalty, which sets small weights to exactly zero. Defaults to `0.0`.
+        l2_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L2
+            penalty. Defaults to `0.0`.
+        {{common_arguments}}
 
     References:
         - Duchi and Singer, 2009, "Efficient Online and Batch Learning Using Forward Backward
@@ -120,6 +129,17 @@ class ProximalAdagrad(Optimizer):
         model.compile(optimizer=optimizer, loss="mse")
         model.fit(x, y)
         ```
+
+    Args:
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        initial_accumulator_value: Float >= 0. The value that the sum of squared gradients starts
+            from. Defaults to `0.1`.
+        l1_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L1
+            penalty, which sets small weights to exactly zero. Defaults to `0.0`.
+        l2_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L2
+            penalty. Defaults to `0.0`.
+        {{common_arguments}}
 
     References:
         - Duchi and Singer, 2009, "Efficient Online and Batch Learning Using Forward Backward

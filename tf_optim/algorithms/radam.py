@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, Number
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise
-from .adam import MOMENT_RANGES, moment_slots, moments, raw_epsilon, with_amsgrad
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES, moment_slots, moments, raw_epsilon, with_amsgrad
+from tf_optim.arguments import FLAG, Number
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, State, Tensor, elementwise
 
 # The rectifier is the root of a negative number where rho is between 2 and 4.
 THRESHOLD = Number(4.0, constant=True)
@@ -78,8 +78,22 @@ class RAdam(Optimizer):
         ```
 
     Args:
-        epsilon_after_correction: Whether `epsilon` is added after the bias correction of the
-            second moment, as in TensorFlow Addons, or before it, as in torch.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-08`.
+        amsgrad: Boolean. Whether to divide by the largest second moment so far (AMSGrad), which
+            takes another slot of state. Defaults to `False`.
+        epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
+            the second moment, as in TensorFlow Addons, or before it, as in torch. Defaults to
+            `False`.
+        rectify_threshold: Float >= 4. The value of `rho` above which the steps are adaptive.
+            Defaults to `5.0`.
+        {{common_arguments}}
 
     References:
         - Liu et al., 2020, "On the Variance of the Adaptive Learning Rate and Beyond".

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import DECAY, FLAG, FRACTION, NON_NEGATIVE, static
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
-from .sgd import buffer_drift
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.sgd import buffer_drift
+from tf_optim.arguments import DECAY, FLAG, FRACTION, NON_NEGATIVE, static
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 @elementwise
@@ -70,11 +70,20 @@ class RMSprop(Optimizer):
         ```
 
     Args:
-        rho: The decay factor of the moving average of the squared gradient.
-        momentum: The decay factor of the momentum buffer. With 0 there is no buffer.
-        centered: Whether to divide by the gradient's standard deviation instead of its root mean
-            square. That takes another slot of state, and cannot be combined with `state_dtype="int8"`.
-        initial_mean_square: The value that the average of the squared gradient starts from.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.001`.
+        rho: Float in `[0, 1)`, a schedule or a callable. The decay factor of the moving average of
+            the squared gradient. Defaults to `0.9`.
+        momentum: Float in `[0, 1]`, a schedule or a callable. The decay factor of the momentum
+            buffer. With 0 there is no buffer. Defaults to `0.0`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-07`. `create_optimizer` passes `1e-10` by default.
+        centered: Boolean. Whether to divide by the gradient's standard deviation instead of its
+            root mean square. That takes another slot of state, and cannot be combined with
+            `state_dtype="int8"`. Defaults to `False`.
+        initial_mean_square: Float >= 0. The value that the average of the squared gradient starts
+            from. Defaults to `0.0`. `create_optimizer` passes `1.0` by default.
+        {{common_arguments}}
 
     References:
         - Tieleman and Hinton, 2012, "Lecture 6.5: RMSprop", in the course Neural Networks for Machine

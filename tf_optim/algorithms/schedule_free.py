@@ -11,13 +11,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import STEPS, Number
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, Shape, Slot, State, Tensor, packable, scalar_slot
-from ..update.precision import add_unbiased
-from .adam import MOMENT_RANGES
+from tf_optim._update.precision import add_unbiased
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES
+from tf_optim.arguments import STEPS, Number
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, Shape, Slot, State, Tensor, packable, scalar_slot
 
 
 def _gap(s: State, h: Settings) -> Tensor:
@@ -98,9 +98,17 @@ class ScheduleFreeAdamW(Optimizer):
         ```
 
     Args:
-        beta_1: The weight of the average in the point where gradients are taken. It plays the part of
-            momentum.
-        warmup_steps: The number of steps over which the learning rate rises linearly from 0.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.0025`.
+        beta_1: Float in `(0, 1)`. The weight of the average in the point where gradients are taken.
+            It plays the part of momentum. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment,
+            which is the moving average of the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-08`.
+        warmup_steps: Integer >= 0. The number of steps over which the learning rate rises linearly
+            from 0. Defaults to `0`.
+        {{common_arguments}}
 
     References:
         - Defazio et al., 2024, "The Road Less Scheduled". <https://arxiv.org/abs/2405.15682>

@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, FRACTION
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
+from tf_optim._utils.rates import Rate
+from tf_optim.arguments import FLAG, FRACTION
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Drift, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 def velocity_step(g: Tensor, velocity: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,12 @@ class SGD(Optimizer):
         ```
 
     Args:
-        momentum: The decay factor of the momentum buffer. With 0 there is no buffer.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.01`.
+        momentum: Float in `[0, 1]`, a schedule or a callable. The decay factor of the momentum
+            buffer. With 0 there is no buffer. Defaults to `0.0`.
+        nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
+        {{common_arguments}}
 
     References:
         - Sutskever, Martens, Dahl and Hinton, 2013, "On the Importance of Initialization and Momentum
@@ -133,9 +138,15 @@ class Momentum(Optimizer):
         ```
 
     Args:
-        momentum: The decay factor of the momentum buffer. With 0 there is no buffer.
-        nesterov: Whether to use Nesterov momentum. It needs `dampening=0`.
-        dampening: The fraction of each new gradient that is left out of the buffer.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.01`.
+        momentum: Float in `[0, 1]`, a schedule or a callable. The decay factor of the momentum
+            buffer. With 0 there is no buffer. Defaults to `0.9`.
+        nesterov: Boolean. Whether to use Nesterov momentum. It needs `dampening=0`. Defaults to
+            `False`.
+        dampening: Float in `[0, 1]`, a schedule or a callable. The fraction of each new gradient
+            that is left out of the buffer. Defaults to `0.0`.
+        {{common_arguments}}
 
     References:
         - Polyak, 1964, "Some Methods of Speeding Up the Convergence of Iteration Methods".

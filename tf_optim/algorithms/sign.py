@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import DECAY, NON_NEGATIVE
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
+from tf_optim._utils.rates import Rate
+from tf_optim.arguments import DECAY, NON_NEGATIVE
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import Result, Rule, Settings, State, Tensor, elementwise, keeps
 
 
 def _agreement(g: Tensor, s: State, h: Settings) -> tuple[Tensor, State]:
@@ -60,9 +60,15 @@ class AddSign(Optimizer):
         ```
 
     Args:
-        alpha: The factor on the gradient before the agreement is added.
-        sign_decay: How much the agreement of the signs counts. 0 turns it off.
-        beta: The decay factor of the moving average of the gradient.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.1`.
+        alpha: Float >= 0, a schedule or a callable. The factor on the gradient before the agreement
+            is added. Defaults to `1.0`.
+        sign_decay: Float >= 0, a schedule or a callable. How much the agreement of the signs
+            counts. 0 turns it off. Defaults to `1.0`.
+        beta: Float in `[0, 1)`, a schedule or a callable. The decay factor of the moving average of
+            the gradient. Defaults to `0.9`.
+        {{common_arguments}}
 
     References:
         - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement Learning".
@@ -108,9 +114,15 @@ class PowerSign(Optimizer):
         ```
 
     Args:
-        logbase: The natural logarithm of the factor: 1 for e.
-        sign_decay: How much the agreement of the signs counts. 0 turns it off.
-        beta: The decay factor of the moving average of the gradient.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.1`.
+        logbase: Float >= 0, a schedule or a callable. The natural logarithm of the factor: 1 for e.
+            Defaults to `1.0`.
+        sign_decay: Float >= 0, a schedule or a callable. How much the agreement of the signs
+            counts. 0 turns it off. Defaults to `1.0`.
+        beta: Float in `[0, 1)`, a schedule or a callable. The decay factor of the moving average of
+            the gradient. Defaults to `0.9`.
+        {{common_arguments}}
 
     References:
         - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement Learning".

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import COUNT, FRACTION, optional, static
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import REFRESH_IN, ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
-from . import linalg
-from .adam import MOMENT_RANGES, direction, moments
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms import linalg
+from tf_optim.algorithms.adam import MOMENT_RANGES, direction, moments
+from tf_optim.arguments import COUNT, FRACTION, optional, static
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import REFRESH_IN, ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
 
 SIDES, MATRIX_AXES = ("left", "right"), (-2, -1)  # an axis in front of these is a stack
 # Where a factor is singular its eigenvectors are arbitrary, and rounding would pick them. These small terms,
@@ -154,12 +154,25 @@ class Soap(Optimizer):
         ```
 
     Args:
-        beta_2: The decay factor of the second moment and of the preconditioners `L` and `R`.
-        precondition_frequency: The number of steps between refreshes of the bases.
-        max_precondition_dim: The longest side of a matrix that is rotated. A side of length `n` takes
-            `2 * n**2` floats of state.
-        noise_floor: Directions whose gradient is below this fraction of the typical one hold only
-            rounding noise, and are not amplified to a full step. 0 gives the paper's rule.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.003`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.95`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the second moment
+            and of the preconditioners `L` and `R`. Defaults to `0.95`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `1e-08`.
+        precondition_frequency: Integer >= 1. The number of steps between refreshes of the bases.
+            Defaults to `10`.
+        max_precondition_dim: Integer >= 1. The longest side of a matrix that is rotated. A side of
+            length `n` takes `2 * n**2` floats of state. Defaults to `2048`.
+        noise_floor: Float in `[0, 1]`, a schedule or a callable. Directions whose gradient is below
+            this fraction of the typical one hold only rounding noise, and are not amplified to a
+            full step. 0 gives the paper's rule. Defaults to `0.001`.
+        input_axes: Integer >= 1 or `None`. How many leading axes of a kernel are its inputs, when
+            it is viewed as a matrix. `None` infers the view. Set it in a group, for the kernels
+            whose view is wrong. Defaults to `None`.
+        {{common_arguments}}
 
     References:
         - Vyas et al., 2024, "SOAP: Improving and Stabilizing Shampoo using Adam".

@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arguments import FLAG, NON_NEGATIVE, Choice, static
-from ..optimizer import Optimizer
-from ..rates import Rate
-from ..registry import register
-from ..rule import ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
-from .adam import MOMENT_RANGES, direction, raw_epsilon, step_size
-from .proximal import PENALTIES, penalized
+from tf_optim._utils.rates import Rate
+from tf_optim.algorithms.adam import MOMENT_RANGES, direction, raw_epsilon, step_size
+from tf_optim.algorithms.proximal import PENALTIES, penalized
+from tf_optim.arguments import FLAG, NON_NEGATIVE, Choice, static
+from tf_optim.optimizer import Optimizer
+from tf_optim.registry import register
+from tf_optim.rule import ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
 
 
 @elementwise
@@ -84,14 +84,28 @@ class Yogi(Optimizer):
         ```
 
     Args:
-        beta_2: How slowly the second moment changes: it moves by `1 - beta_2` times the squared
-            gradient.
-        epsilon_after_correction: Whether `epsilon` is added after the bias correction of the
-            second moment, as in optax, or before it, as in TensorFlow Addons.
-        initial_momentum: The value that the first moment starts from.
-        initial_accumulator_value: The value that the second moment starts from.
-        activation: The function that tells whether the second moment rises or falls. `"tanh"` is
-            a smooth form of `"sign"`.
+        learning_rate: Float, schedule, callable, list or variable. The learning rate;
+            `tf_optim.Optimizer` describes these forms. Defaults to `0.01`.
+        beta_1: Float in `[0, 1)`, a schedule or a callable. The decay factor of the first moment,
+            which is the moving average of the gradient. Defaults to `0.9`.
+        beta_2: Float in `[0, 1)`, a schedule or a callable. How slowly the second moment changes:
+            it moves by `1 - beta_2` times the squared gradient. Defaults to `0.999`.
+        epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
+            away from zero. Defaults to `0.001`.
+        epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
+            the second moment, as in optax, or before it, as in TensorFlow Addons. Defaults to
+            `True`.
+        initial_momentum: Float >= 0. The value that the first moment starts from. Defaults to
+            `1e-06`.
+        initial_accumulator_value: Float >= 0. The value that the second moment starts from.
+            Defaults to `1e-06`.
+        l1_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L1
+            penalty, which sets small weights to exactly zero. Defaults to `0.0`.
+        l2_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L2
+            penalty. Defaults to `0.0`.
+        activation: `"sign"` or `"tanh"`. The function that tells whether the second moment rises or
+            falls. `"tanh"` is a smooth form of `"sign"`. Defaults to `"sign"`.
+        {{common_arguments}}
 
     References:
         - Zaheer, Reddi, Sachan, Kale and Kumar, 2018, "Adaptive Methods for Nonconvex Optimization",

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .._keras.patching import Method, wrap
-from .._keras.steps import CorrectsAnyOptimizer, corrected
+from tf_optim._keras.patching import Method, wrap
+from tf_optim._keras.steps import CorrectsAnyOptimizer, corrected
 
 
 @functools.cache

@@ -9,7 +9,7 @@ computed in float32.
 checked before anything is written; the ranges of settings are not.
 """
 
-from .adaptive import (
+from tf_optim.ops.adaptive import (
     apply_adadelta,
     apply_adagrad,
     apply_adam,
@@ -19,7 +19,7 @@ from .adaptive import (
     apply_proximal_adagrad,
     apply_rmsprop,
 )
-from .descent import (
+from tf_optim.ops.descent import (
     apply_add_sign,
     apply_gradient_descent,
     apply_momentum,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..algorithms import adadelta, adagrad, adam, adamax, ftrl, proximal, rmsprop
-from ..rule import Result, Settings, State, Tensor
-from .shared import Grad, Jit, Scalar, Variable, documented, run_rule
+from tf_optim.algorithms import adadelta, adagrad, adam, adamax, ftrl, proximal, rmsprop
+from tf_optim.ops.shared import Grad, Jit, Scalar, Variable, documented, run_rule
+from tf_optim.rule import Result, Settings, State, Tensor
 
 
 @documented
@@ -46,13 +46,22 @@ def apply_adam(
         ```
 
     Args:
+        var: Variable. The weights to update.
+        m: Variable. The moving average of the gradient.
         v: Variable. The moving average of the squared gradient.
         grad: Tensor, array or `tf.IndexedSlices`. The gradient. Rows that a sparse one repeats are
             summed, and `lazy` says what happens to those that it does not list.
+        lr: Scalar. The learning rate.
+        beta1_power: Scalar. `beta1**t`, where `t` is the number of this step from 1.
         beta2_power: Scalar. `beta2**t`, where `t` is the number of this step from 1.
-        beta2: Scalar. The decay factor of `v`.
+        beta1: Scalar. The decay factor of `m`. Defaults to `0.9`.
+        beta2: Scalar. The decay factor of `v`. Defaults to `0.999`.
+        epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
+            `1e-08`.
+        nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
         lazy: Boolean. Whether a sparse gradient updates only the rows that it lists. Otherwise the
-            other rows are updated with a gradient of zero.
+            other rows are updated with a gradient of zero. Defaults to `False`.
+        {{common_arguments}}
     """
     slots = {"m": ("momentum", m), "v": ("velocity", v)}
     flags = {"nesterov": nesterov, "lazy": lazy, "epsilon_after_correction": False}
@@ -93,8 +102,17 @@ def apply_adamax(
         ```
 
     Args:
+        var: Variable. The weights to update.
+        m: Variable. The moving average of the gradient.
         v: Variable. The decaying maximum of the gradient's absolute value.
-        beta2: Scalar. The decay factor of `v`.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        beta1_power: Scalar. `beta1**t`, where `t` is the number of this step from 1.
+        beta1: Scalar. The decay factor of `m`. Defaults to `0.9`.
+        beta2: Scalar. The decay factor of `v`. Defaults to `0.999`.
+        epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
+            `1e-08`.
+        {{common_arguments}}
     """
     betas = {"beta1": beta1, "beta2": beta2, "beta1_power": beta1_power}
     run_rule(
@@ -134,10 +152,14 @@ def apply_adadelta(
         ```
 
     Args:
+        var: Variable. The weights to update.
         accum: Variable. The moving average of the squared gradient.
         accum_update: Variable. The moving average of the squared step.
-        rho: Scalar. The decay factor of both averages.
-        epsilon: Scalar. A small constant under both square roots.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        rho: Scalar. The decay factor of both averages. Defaults to `0.95`.
+        epsilon: Scalar. A small constant under both square roots. Defaults to `1e-06`.
+        {{common_arguments}}
     """
     slots = {"accum": ("accumulated_grad", accum), "accum_update": ("accumulated_delta", accum_update)}
     run_rule(adadelta.adadelta, var, slots, grad, jit_compile, lr=lr, rho=rho, epsilon=epsilon)
@@ -177,8 +199,14 @@ def apply_adagrad(
         ```
 
     Args:
+        var: Variable. The weights to update.
         accum: Variable. The sum of squared gradients.
-        update_slots: Boolean. Whether `accum` is updated, or only read.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
+            `0.0`.
+        update_slots: Boolean. Whether `accum` is updated, or only read. Defaults to `True`.
+        {{common_arguments}}
     """
     rule = adagrad.adagrad if update_slots else _frozen_adagrad
     flags = {"update_slots": update_slots, "epsilon_outside_root": True}
@@ -217,7 +245,14 @@ def apply_proximal_adagrad(
         ```
 
     Args:
+        var: Variable. The weights to update.
         accum: Variable. The sum of squared gradients.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        l1: Scalar. The strength of the L1 penalty, which sets small weights to exactly zero.
+            Defaults to `0.0`.
+        l2: Scalar. The strength of the L2 penalty. Defaults to `0.0`.
+        {{common_arguments}}
     """
     run_rule(proximal.proximal_adagrad, var, {"accum": ("accumulator", accum)}, grad, jit_compile, lr=lr, l1=l1, l2=l2)
 
@@ -254,7 +289,16 @@ def apply_rmsprop(
         ```
 
     Args:
-        decay: Scalar. The decay factor of `mean_square`.
+        var: Variable. The weights to update.
+        mean_square: Variable. The moving average of the squared gradient.
+        moment: Variable. The momentum buffer, which holds past steps with their learning rates.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        decay: Scalar. The decay factor of `mean_square`. Defaults to `0.9`.
+        momentum: Scalar. The decay factor of the momentum buffer. Defaults to `0.0`.
+        epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
+            `1e-10`.
+        {{common_arguments}}
     """
     slots = {"mean_square": ("velocity", mean_square), "moment": ("momentum", moment)}
     run_rule(rmsprop.rmsprop, var, slots, grad, jit_compile, lr=lr, decay=decay, momentum=momentum, epsilon=epsilon)
@@ -294,8 +338,17 @@ def apply_centered_rmsprop(
         ```
 
     Args:
+        var: Variable. The weights to update.
         mean_grad: Variable. The moving average of the gradient.
-        decay: Scalar. The decay factor of `mean_grad` and `mean_square`.
+        mean_square: Variable. The moving average of the squared gradient.
+        moment: Variable. The momentum buffer, which holds past steps with their learning rates.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        decay: Scalar. The decay factor of `mean_grad` and `mean_square`. Defaults to `0.9`.
+        momentum: Scalar. The decay factor of the momentum buffer. Defaults to `0.0`.
+        epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
+            `1e-10`.
+        {{common_arguments}}
     """
     slots = {
         "mean_grad": ("average_gradient", mean_grad),
@@ -341,11 +394,19 @@ def apply_ftrl(
         ```
 
     Args:
+        var: Variable. The weights to update.
         accum: Variable. The sum of squared gradients.
         linear: Variable. The sum of corrected gradients, from which the weights are computed.
-        lr_power: Scalar. The power of `accum` by which each weight's learning rate falls. 0 keeps it
-            fixed.
-        l2_shrinkage: Scalar. The strength of an L2 penalty that is added to the gradient.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        l1: Scalar. The strength of the L1 penalty, which sets small weights to exactly zero.
+            Defaults to `0.0`.
+        l2: Scalar. The strength of the L2 penalty. Defaults to `0.0`.
+        lr_power: Scalar. The power of `accum` by which each weight's learning rate falls. 0 keeps
+            it fixed. Defaults to `-0.5`.
+        l2_shrinkage: Scalar. The strength of an L2 penalty that is added to the gradient. Defaults
+            to `0.0`.
+        {{common_arguments}}
     """
     slots = {"accum": ("accumulator", accum), "linear": ("linear", linear)}
     flags = {"square_root": isinstance(lr_power, float) and lr_power == -0.5}

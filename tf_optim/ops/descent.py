@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..algorithms import proximal, sgd, sign
-from ..rule import Result, Settings, State, Tensor
-from ..runtime.inplace import RESULT, run
-from .shared import Grad, Jit, Scalar, Variable, documented, for_rule, run_rule
+from tf_optim._runtime.inplace import RESULT, run
+from tf_optim.algorithms import proximal, sgd, sign
+from tf_optim.ops.shared import Grad, Jit, Scalar, Variable, documented, for_rule, run_rule
+from tf_optim.rule import Result, Settings, State, Tensor
 
 
 @documented
@@ -29,6 +29,12 @@ def apply_gradient_descent(var: Variable, grad: Grad, *, lr: Scalar, jit_compile
         tf_optim.ops.apply_gradient_descent(var, grad, lr=0.5)
         assert var.numpy().tolist() == [0.75, 2.25]
         ```
+
+    Args:
+        var: Variable. The weights to update.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        {{common_arguments}}
     """
     run_rule(sgd.sgd, var, {}, grad, jit_compile, lr=lr)
 
@@ -52,6 +58,15 @@ def apply_proximal_gradient_descent(
         var, grad = tf.Variable([1.0, 2.0]), tf.constant([0.5, -0.5])
         tf_optim.ops.apply_proximal_gradient_descent(var, grad, lr=0.1, l1=0.01)
         ```
+
+    Args:
+        var: Variable. The weights to update.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        l1: Scalar. The strength of the L1 penalty, which sets small weights to exactly zero.
+            Defaults to `0.0`.
+        l2: Scalar. The strength of the L2 penalty. Defaults to `0.0`.
+        {{common_arguments}}
     """
     run_rule(proximal.proximal_gradient_descent, var, {}, grad, jit_compile, lr=lr, l1=l1, l2=l2)
 
@@ -91,8 +106,15 @@ def apply_momentum(
         ```
 
     Args:
+        var: Variable. The weights to update.
         accum: Variable. The momentum buffer, which holds gradients without the learning rate.
-        gradient_scale: Scalar. The gradient is divided by it first, for example to undo a loss scale.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        momentum: Scalar. The decay factor of the momentum buffer. Defaults to `0.9`.
+        nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
+        gradient_scale: Scalar. The gradient is divided by it first, for example to undo a loss
+            scale. Defaults to `1.0`.
+        {{common_arguments}}
     """
     settings = {"lr": lr, "momentum": momentum, "dampening": 0.0, "gradient_scale": gradient_scale}
     flags = {"nesterov": nesterov, "first": False}
@@ -143,11 +165,19 @@ def apply_sgd(
         ```
 
     Args:
+        var: Variable. The weights to update.
         accum: Variable. The momentum buffer, which holds gradients without the learning rate.
         stat: Variable. Where it is positive, `accum` restarts from the gradient. Start it at 1.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        momentum: Scalar. The decay factor of the momentum buffer. Defaults to `0.0`.
         dampening: Scalar. The fraction of each new gradient that is left out of the buffer.
-        weight_decay: Scalar. The multiple of the weights that is added to the gradient.
-        nesterov: Boolean. Whether to use Nesterov momentum. It needs `dampening=0`.
+            Defaults to `0.0`.
+        weight_decay: Scalar. The multiple of the weights that is added to the gradient. Defaults to
+            `0.0`.
+        nesterov: Boolean. Whether to use Nesterov momentum. It needs `dampening=0`. Defaults to
+            `False`.
+        {{common_arguments}}
     """
     known = tf.get_static_value(dampening)
     if nesterov and known is not None and known != 0:
@@ -196,6 +226,12 @@ def apply_momentum_sgd(
 
     Args:
         var: Variable or `None`. The weights to update. With `None`, only `moment` changes.
+        moment: Variable. The momentum buffer, which holds past steps with their learning rates.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        momentum: Scalar. The decay factor of the momentum buffer. Defaults to `0.9`.
+        nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
+        {{common_arguments}}
 
     Returns:
         The adjusted gradient, which is what `var` loses. For a sparse `grad` it is `tf.IndexedSlices`
@@ -235,7 +271,16 @@ def apply_add_sign(
         ```
 
     Args:
+        var: Variable. The weights to update.
+        m: Variable. The moving average of the gradient.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
         alpha: Scalar. The factor on the gradient before the agreement of the signs is added.
+            Defaults to `1.0`.
+        sign_decay: Scalar. How much the agreement of the signs of `grad` and `m` counts. Defaults
+            to `1.0`.
+        beta: Scalar. The decay factor of `m`. Defaults to `0.9`.
+        {{common_arguments}}
     """
     settings = {"lr": lr, "alpha": alpha, "sign_decay": sign_decay, "beta": beta}
     run_rule(sign.add_sign, var, {"m": ("momentum", m)}, grad, jit_compile, **settings)
@@ -271,7 +316,15 @@ def apply_power_sign(
         ```
 
     Args:
-        logbase: Scalar. The natural logarithm of the base: 1 for e.
+        var: Variable. The weights to update.
+        m: Variable. The moving average of the gradient.
+        grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
+        lr: Scalar. The learning rate.
+        logbase: Scalar. The natural logarithm of the base: 1 for e. Defaults to `1.0`.
+        sign_decay: Scalar. How much the agreement of the signs of `grad` and `m` counts. Defaults
+            to `1.0`.
+        beta: Scalar. The decay factor of `m`. Defaults to `0.9`.
+        {{common_arguments}}
     """
     settings = {"lr": lr, "logbase": logbase, "sign_decay": sign_decay, "beta": beta}
     run_rule(sign.power_sign, var, {"m": ("momentum", m)}, grad, jit_compile, **settings)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import tensorflow as tf
 
-from .. import docstrings
-from ..rule import Decay, Result, Settings, State, Tensor
-from ..runtime.inplace import Update, run
+from tf_optim._runtime.inplace import Update, run
+from tf_optim.arguments import docstrings
+from tf_optim.rule import Decay, Result, Settings, State, Tensor
 
 Variable: TypeAlias = Any  # keras.Variable or tf.Variable
 Grad: TypeAlias = Any  # a tensor, an array or tf.IndexedSlices
@@ -18,30 +18,6 @@ Scalar: TypeAlias = Any  # a number, or a tensor of shape () or (1,)
 Jit: TypeAlias = bool | Literal["auto"]
 _Rule: TypeAlias = Callable[[Tensor, Tensor, State, Settings], Result]
 
-documented = docstrings.shared_arguments(
-    {
-        "var": """`tf.Variable` or `keras.Variable`. The weights to update. The other variables must have its shape
-            and type.""",
-        "grad": """Tensor, array or `tf.IndexedSlices`. The gradient. A sparse one changes only the rows that it lists,
-            and rows that it repeats are summed.""",
-        "m": "Variable. The moving average of the gradient.",
-        "mean_square": "Variable. The moving average of the squared gradient.",
-        "moment": "Variable. The momentum buffer, which holds past steps with their learning rates.",
-        "lr": "Scalar. The learning rate. A scalar is a number, or a tensor of shape `()` or `(1,)`.",
-        "beta": "Scalar. The decay factor of `m`.",
-        "beta1": "Scalar. The decay factor of `m`.",
-        "beta1_power": "Scalar. `beta1**t`, where `t` is the number of this step from 1.",
-        "epsilon": "Scalar. A small constant that keeps the denominator away from zero.",
-        "momentum": "Scalar. The decay factor of the momentum buffer.",
-        "nesterov": "Boolean. Whether to use Nesterov momentum.",
-        "sign_decay": "Scalar. How much the agreement of the signs of `grad` and `m` counts.",
-        "l1": "Scalar. The strength of the L1 penalty, which sets small weights to exactly zero.",
-        "l2": "Scalar. The strength of the L2 penalty.",
-        "jit_compile": f'Boolean or `"auto"`. {docstrings.COMMON_ARGUMENTS["jit_compile"]}',
-    },
-    raises="""TypeError: If the variables and the gradient differ in type, or a setting has the wrong type.
-ValueError: If they differ in shape, or one variable is given twice.""",
-)
 
 # The rules' names for the settings that the ops spell differently.
 _SPELLING = {
@@ -57,13 +33,33 @@ _SPELLING = {
 _DECAYS = ("beta1", "beta2", "beta", "rho", "decay")
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_COMMON_DOC = f"""{docstrings.entry("jit_compile", "auto")}
+
+Raises:
+    TypeError: If the variables and the gradient differ in type, or a setting has the wrong type.
+    ValueError: If they differ in shape, or one variable is given twice."""
+
+
+def documented(function: _Function) -> _Function:
+    """Puts `jit_compile` and the errors that all ops share into a function's docstring."""
+    docstrings.fill_placeholder(function, _COMMON_DOC)
+    return function
+
+
 def for_rule(h: Settings) -> Settings:
-    """The op's float64 scalars in the form and the type that rules read."""
+    """Returns the op's float64 scalars in the form and the type that rules read."""
+
+    def cast(x: Any) -> Any:
+        return tf.cast(x, h.dtype) if tf.is_tensor(x) else x
+
     values = dict(vars(h))
     for name in values.keys() & _DECAYS:
-        values[name] = Decay.of(values[name], values.get(f"{name}_power", tf.zeros_like(values[name])))
-    cast = functools.partial(tf.nest.map_structure, lambda x: tf.cast(x, h.dtype) if tf.is_tensor(x) else x)
-    return Settings(**{_SPELLING.get(name, name): cast(value) for name, value in values.items()})
+        power = values.get(f"{name}_power", tf.zeros_like(values[name]))
+        values[name] = Decay.of(values[name], power)
+    values = tf.nest.map_structure(cast, values)
+    return Settings(**{_SPELLING.get(name, name): value for name, value in values.items()})
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """`find_learning_rate`: a range test proposes a rate, and short real runs decide."""
 
-from .finder import find_learning_rate
-from .result import RangeTest, Trial
+from tf_optim.rate_finder.finder import find_learning_rate
+from tf_optim.rate_finder.result import RangeTest, Trial
 
 __all__ = ["RangeTest", "Trial", "find_learning_rate"]
 

@@ -11,17 +11,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ..arguments import COUNT, POSITIVE, Number
-from ..loss_scale import unwrapped
-from ..multi_optimizer import USE_GROUPS, is_multi_optimizer
-from .batches import HELD_OUT_BATCHES, read_batches, split
-from .optimizers import default_rate
-from .result import RangeTest, smoothed
-from .runner import Runner
-from .sandbox import Sandbox
-from .search import MAX_TRIALS, Search
-from .sweep import proposal, sweep
-from .trials import Trials
+from tf_optim._keras.multi_optimizer import USE_GROUPS, is_multi_optimizer
+from tf_optim.arguments import COUNT, POSITIVE, Number
+from tf_optim.loss_scale import unwrapped
+from tf_optim.rate_finder.batches import HELD_OUT_BATCHES, read_batches, split
+from tf_optim.rate_finder.optimizers import default_rate
+from tf_optim.rate_finder.result import RangeTest, smoothed
+from tf_optim.rate_finder.runner import Runner
+from tf_optim.rate_finder.sandbox import Sandbox
+from tf_optim.rate_finder.search import MAX_TRIALS, Search
+from tf_optim.rate_finder.sweep import proposal, sweep
+from tf_optim.rate_finder.trials import Trials
 
 TRIAL_STEPS_PER_RATE = 3
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from ..loss_scale import LossScaleOptimizer, unwrapped
-from ..optimizer import Optimizer
+from tf_optim.loss_scale import LossScaleOptimizer, unwrapped
+from tf_optim.optimizer import Optimizer
 
 
 def default_rate(optimizer: Any) -> float | None:

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from .._keras.patching import overrides
-from ..loss_scale import unwrapped
-from .optimizers import resetter
-from .sandbox import Sandbox
+from tf_optim._keras.patching import overrides
+from tf_optim.loss_scale import unwrapped
+from tf_optim.rate_finder.optimizers import resetter
+from tf_optim.rate_finder.sandbox import Sandbox
 
 
 class Runner:

@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..scopes import uninterrupted
-from ..structure.layers import all_layers, held_by
-from ..structure.variables import storage
-from .optimizers import fresh_copy
+from tf_optim._structure.layers import all_layers, held_by
+from tf_optim._structure.variables import storage
+from tf_optim._utils.scopes import uninterrupted
+from tf_optim.rate_finder.optimizers import fresh_copy
 
 # With Keras's 0.99, moving statistics need more steps to settle than a trial has.
 NORMALIZATION_MOMENTUM = 0.9

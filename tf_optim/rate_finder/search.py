@@ -10,7 +10,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from .result import Trial
+from tf_optim.rate_finder.result import Trial
 
 MAX_TRIALS = 8
 STRIDE = math.sqrt(10)  # the factor between rates while the best one is not yet enclosed

@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from .batches import Batch
-from .result import smoothed
-from .runner import Runner
+from tf_optim.rate_finder.batches import Batch
+from tf_optim.rate_finder.result import smoothed
+from tf_optim.rate_finder.runner import Runner
 
 # The test ends when the loss has risen above its lowest by this many times its start.
 DIVERGED = 3.0

@@ -7,10 +7,10 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from .batches import Batch
-from .optimizers import final_weights
-from .result import Trial
-from .runner import Runner
+from tf_optim.rate_finder.batches import Batch
+from tf_optim.rate_finder.optimizers import final_weights
+from tf_optim.rate_finder.result import Trial
+from tf_optim.rate_finder.runner import Runner
 
 # The weights jitter from step to step, so a trial is measured several times near its end.
 CHECKS = 6

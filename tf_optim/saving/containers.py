@@ -8,13 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..state.optimizer_state import OptimizerState
-from . import loader, packing, saver, wrappers
-from . import weights as weight_lists
-from .checkpoint import CheckpointState
-from .loader import warn_of_other_state
-from .snapshot import MANIFEST, SavedState
-from .variables import VariableList
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim.saving import loader, packing, saver, wrappers
+from tf_optim.saving import weights as weight_lists
+from tf_optim.saving.checkpoint import CheckpointState
+from tf_optim.saving.loader import warn_of_other_state
+from tf_optim.saving.snapshot import MANIFEST, SavedState
+from tf_optim.saving.variables import VariableList
 
 
 class SavesState:

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..devices import HOST
-from ..rule import Tensor
-from ..update import quantization
-from ..update.config import SlotSpec
-from ..update.precision import COMPENSATION, round_stochastically
-from ..update.quantization import SCALES, is_quantized
+from tf_optim._update import quantization
+from tf_optim._update.config import SlotSpec
+from tf_optim._update.precision import COMPENSATION, round_stochastically
+from tf_optim._update.quantization import SCALES, is_quantized
+from tf_optim._utils.devices import HOST
+from tf_optim.rule import Tensor
 
 
 def converted(saved: Mapping[str, Any], name: str, specs: Mapping[str, SlotSpec]) -> dict[str, Tensor]:

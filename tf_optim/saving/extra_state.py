@@ -16,16 +16,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..rates import VariableRate
-from ..rule import Shape
-from ..schema import validated
-from ..scopes import detached
-from ..state.optimizer_state import OptimizerState
-from ..state.parameter_state import ParameterState
-from . import int8_format_2, loader, packing, saver
-from .manifest import Counters
-from .snapshot import Snapshot
-from .validation import check_shared_scalars
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._state.parameter_state import ParameterState
+from tf_optim._utils.rates import VariableRate
+from tf_optim._utils.schema import validated
+from tf_optim._utils.scopes import detached
+from tf_optim.rule import Shape
+from tf_optim.saving import int8_format_2, loader, packing, saver
+from tf_optim.saving.manifest import Counters
+from tf_optim.saving.snapshot import Snapshot
+from tf_optim.saving.validation import check_shared_scalars
 
 _WORD = np.dtype("<i8")
 

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..devices import HOST
-from ..scopes import detached
-from ..state.parameter_state import ParameterState
-from ..update import quantization
-from ..update.blocks import EvenLayout
-from ..update.quantization import SCALES, is_quantized
-from .snapshot import Snapshot
+from tf_optim._state.parameter_state import ParameterState
+from tf_optim._update import quantization
+from tf_optim._update.blocks import EvenLayout
+from tf_optim._update.quantization import SCALES, is_quantized
+from tf_optim._utils.devices import HOST
+from tf_optim._utils.scopes import detached
+from tf_optim.saving.snapshot import Snapshot
 
 _MARK = 127
 

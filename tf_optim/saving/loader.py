@@ -9,23 +9,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ..rates import VariableRate
-from ..runtime.frozen import replay_missed_steps
-from ..scopes import detached
-from ..state.listed_rows import LISTED
-from ..state.optimizer_state import OptimizerState
-from ..state.parameter import DeferredParameter, Parameter
-from ..state.parameter_state import Mark, ParameterState, WeightBackup
-from ..state.settings import change_settings
-from ..structure.identity import fingerprint
-from ..update.config import SlotSpec
-from ..update.quantization import without_scales
-from . import int8_format_2, views
-from .conversion import converted
-from .migration import limit_first_steps, migrate, warn_of_inherited_rates
-from .saver import deferred_record
-from .snapshot import Record, SavedState, Snapshot
-from .validation import AFRESH, check_backup, check_record, check_snapshot, match_added, match_variables
+from tf_optim._runtime.frozen import replay_missed_steps
+from tf_optim._state.listed_rows import LISTED
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._state.parameter import DeferredParameter, Parameter
+from tf_optim._state.parameter_state import Mark, ParameterState, WeightBackup
+from tf_optim._state.settings import change_settings
+from tf_optim._structure.identity import fingerprint
+from tf_optim._update.config import SlotSpec
+from tf_optim._update.quantization import without_scales
+from tf_optim._utils.rates import VariableRate
+from tf_optim._utils.scopes import detached
+from tf_optim.saving import int8_format_2, views
+from tf_optim.saving.conversion import converted
+from tf_optim.saving.migration import limit_first_steps, migrate, warn_of_inherited_rates
+from tf_optim.saving.saver import deferred_record
+from tf_optim.saving.snapshot import Record, SavedState, Snapshot
+from tf_optim.saving.validation import AFRESH, check_backup, check_record, check_snapshot, match_added, match_variables
 
 
 def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:

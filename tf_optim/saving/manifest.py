@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, TypeAlias, get_args
 import pydantic_core
 from pydantic import Field
 
-from ..rate_variable import ROUNDING
-from ..schema import LARGEST_COUNT, Count, Flag, Items, Name, SavedShape, Schema, validated
-from ..structure.identity import SavedIdentity, SavedLayout
-from ..versions import check_version
+from tf_optim._structure.identity import SavedIdentity, SavedLayout
+from tf_optim._utils.rate_variable import ROUNDING
+from tf_optim._utils.schema import LARGEST_COUNT, Count, Flag, Items, Name, SavedShape, Schema, validated
+from tf_optim._utils.versions import check_version
 
 LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 350
 WHAT = "The manifest of the saved optimizer state"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 
-from ..groups import ParameterGroups
-from ..update.algorithm import Algorithm
-from .manifest import Manifest
-from .snapshot import Snapshot
+from tf_optim._groups import ParameterGroups
+from tf_optim._update.algorithm import Algorithm
+from tf_optim.saving.manifest import Manifest
+from tf_optim.saving.snapshot import Snapshot
 
 
 def migrate(manifest: Manifest, reader: Algorithm) -> Manifest:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .manifest import PACKED_TYPES, WHAT, Manifest, parse
-from .snapshot import SavedState, Snapshot
+from tf_optim.saving.manifest import PACKED_TYPES, WHAT, Manifest, parse
+from tf_optim.saving.snapshot import SavedState, Snapshot
 
 # A checkpoint that lacks one of the keys cannot be read, so int8 has none: its bytes lead the int64 tensor.
 _KEYS = tuple(dtype for dtype in PACKED_TYPES if dtype != "int8")

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from ..runtime.skipping import warn_if_stuck
-from ..state.optimizer_state import OptimizerState
-from ..state.parameter import DeferredParameter, Parameter
-from ..state.parameter_state import ParameterState
-from ..structure.identity import Identity, identify
-from .snapshot import Record, Snapshot
+from tf_optim._runtime.skipping import warn_if_stuck
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._state.parameter import DeferredParameter, Parameter
+from tf_optim._state.parameter_state import ParameterState
+from tf_optim._structure.identity import Identity, identify
+from tf_optim.saving.snapshot import Record, Snapshot
 
 Reader: TypeAlias = Callable[[ParameterState, str], Any]
 PARTLY_RESTORED = "The last load failed after it had written a part of the optimizer's state. Load again."

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..schema import validated
-from ..state.added import AddedRecord
-from ..structure.identity import Identity
-from ..versions import FORMAT_VERSION
-from .manifest import ARRAY_TYPES, Counters, Manifest, SavedAddedVariable, parse
+from tf_optim._state.added import AddedRecord
+from tf_optim._structure.identity import Identity
+from tf_optim._utils.schema import validated
+from tf_optim._utils.versions import FORMAT_VERSION
+from tf_optim.saving.manifest import ARRAY_TYPES, Counters, Manifest, SavedAddedVariable, parse
 
 MANIFEST = "tf_optim"
 

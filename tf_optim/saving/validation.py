@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..rule import REFRESH_IN, Shape
-from ..state.added import AddedRecord, AddedVariables
-from ..state.listed_rows import LISTED
-from ..state.optimizer_state import OptimizerState
-from ..state.parameter import Parameter
-from ..structure.identity import Identity, identify
-from ..structure.matching import match
-from ..update import averaging, history, lookahead
-from ..update.algorithm import CUSTOM
-from ..update.blocks import scales_shape
-from ..update.quantization import SCALES, is_quantized, without_scales
-from .snapshot import Record, Snapshot
+from tf_optim._state.added import AddedRecord, AddedVariables
+from tf_optim._state.listed_rows import LISTED
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._state.parameter import Parameter
+from tf_optim._structure.identity import Identity, identify
+from tf_optim._structure.matching import match
+from tf_optim._update import averaging, history, lookahead
+from tf_optim._update.algorithm import CUSTOM
+from tf_optim._update.blocks import scales_shape
+from tf_optim._update.quantization import SCALES, is_quantized, without_scales
+from tf_optim.rule import REFRESH_IN, Shape
+from tf_optim.saving.snapshot import Record, Snapshot
 
 AFRESH = "To start afresh from these weights, load them before `compile`, or call `optimizer.reset_state()`."
 # The built-in algorithms' slots that hold magnitudes, and those that do not depend on any gradient.

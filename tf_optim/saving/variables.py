@@ -15,14 +15,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ..arguments import STEPS
-from ..rule import Shape
-from ..scopes import detached, scope, spans_workers
-from ..state.optimizer_state import OptimizerState
-from ..state.parameter import DeferredParameter, Parameter
-from ..state.parameter_state import ParameterState
-from ..state.variables import common_name, valid_name
-from . import extra_state, int8_format_2
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._state.parameter import DeferredParameter, Parameter
+from tf_optim._state.parameter_state import ParameterState
+from tf_optim._state.variables import common_name, valid_name
+from tf_optim._utils.scopes import detached, scope, spans_workers
+from tf_optim.arguments import STEPS
+from tf_optim.rule import Shape
+from tf_optim.saving import extra_state, int8_format_2
 
 # Orbax sorts a state tree's keys, and this variable must be assigned after the slots, which it may update.
 EXTRA_STATE = "~extra_state"

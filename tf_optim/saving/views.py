@@ -10,13 +10,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from ..groups import Assignment
-from ..parameter_info import HEAD
-from ..state.optimizer_state import OptimizerState
-from ..state.parameter import Parameter
-from ..update.quantization import without_scales
-from .snapshot import Record, Snapshot
-from .validation import slots_fit
+from tf_optim._groups import Assignment
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._state.parameter import Parameter
+from tf_optim._update.quantization import without_scales
+from tf_optim.rule.parameter_info import HEAD
+from tf_optim.saving.snapshot import Record, Snapshot
+from tf_optim.saving.validation import slots_fit
 
 Views = Mapping[Parameter, tuple[Assignment, Parameter]]  # what takes the place of each parameter
 

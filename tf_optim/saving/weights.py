@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import STEPS
-from ..state.optimizer_state import OptimizerState
-from ..update.quantization import SCALES, without_scales
-from . import extra_state, loader, saver, views
-from .manifest import parse
-from .snapshot import SavedState, Snapshot, as_array
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._update.quantization import SCALES, without_scales
+from tf_optim.arguments import STEPS
+from tf_optim.saving import extra_state, loader, saver, views
+from tf_optim.saving.manifest import parse
+from tf_optim.saving.snapshot import SavedState, Snapshot, as_array
 
 _EXTRA = "extra_state"
 

@@ -23,11 +23,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ..arguments import POSITIVE, Number
-from ..schema import LARGEST_COUNT
-from ..versions import FORMAT_VERSION, check_version
-from .checkpoint import CheckpointState
-from .weights import Weights
+from tf_optim._utils.schema import LARGEST_COUNT
+from tf_optim._utils.versions import FORMAT_VERSION, check_version
+from tf_optim.arguments import POSITIVE, Number
+from tf_optim.saving.checkpoint import CheckpointState
+from tf_optim.saving.weights import Weights
 
 SCALE = ("step_counter", "dynamic_scale")
 INNER = "inner_optimizer"

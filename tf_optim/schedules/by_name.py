@@ -9,9 +9,9 @@ from typing import Any, ParamSpec
 import keras
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
-from .. import docstrings
-from ..arguments import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, STEPS, Number, unknown
-from .classes import Cyclic, OneCycle, RateList, WarmUp, WarmupStableDecay
+from tf_optim.arguments import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, STEPS, Number
+from tf_optim.arguments.messages import unknown
+from tf_optim.schedules.classes import Cyclic, OneCycle, RateList, WarmUp, WarmupStableDecay
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -126,7 +126,6 @@ def _refuses_unused_options(create: Callable[_Arguments, Schedule]) -> Callable[
 
 
 @_refuses_unused_options
-@docstrings.shared_arguments({})
 def create_schedule(
     name: str,
     lr: float = 0.01,
@@ -180,31 +179,44 @@ def create_schedule(
 
     Args:
         name: String. A name from the table, in any letter case.
-        lr: Float >= 0. The highest learning rate.
+        lr: Float >= 0. The highest learning rate. Defaults to `0.01`.
         steps_per_epoch: Integer >= 1. The number of batches in an epoch. Lengths in epochs need it.
-        total_steps: Integer. The length of the run, with the warm-up. `"warmup_stable_decay"` needs it.
-        num_epochs: Float. The length of the run in epochs, instead of `total_steps`.
-        warmup_steps: Integer >= 0. The length of a linear warm-up.
+            Defaults to `None`.
+        total_steps: Integer. The length of the run, with the warm-up. `"warmup_stable_decay"` needs
+            it. Defaults to `None`.
+        num_epochs: Float. The length of the run in epochs, instead of `total_steps`. Defaults to
+            `None`.
+        warmup_steps: Integer >= 0. The length of a linear warm-up. Defaults to `None`.
         warmup_epochs: Float >= 0. The length of the warm-up in epochs, instead of `warmup_steps`.
-        warmup_factor: Float in `[0, 1]`. The warm-up starts at this fraction of `lr`.
-        decay_steps: Integer >= 1. The length of the fall, or of one cycle. `None` is the rest of the
-            run after the warm-up. `"exponential_decay"` and `"step_decay"` need it: there it is the
-            number of steps for each factor of `decay_rate`.
-        decay_epochs: Float. That length in epochs, instead of `decay_steps`.
-        min_lr: Float in `[0, lr]`. The last learning rate, or the lowest of `"cyclic"`. `None` is 0.
-            For `"one_cycle"` it must be above 0, and `None` is `lr / div_factor / 1e4`.
-        decay_rate: Float in `[0, 1]`. The factor by which the learning rate falls.
-        staircase: Boolean. Whether `"exponential_decay"` drops at intervals, as `"step_decay"` does.
-        milestones: List. The times of the drops, counted from the end of the warm-up. They are epochs
-            if `steps_per_epoch` is given, and otherwise steps.
-        power: Float > 0. The power of the polynomial. 1 gives a linear decay.
-        pct_start: Float in `[0, 1)`. The fraction of `"one_cycle"` in which the learning rate rises.
-        div_factor: Float > 0. `"one_cycle"` starts at `lr` divided by this.
+            Defaults to `None`.
+        warmup_factor: Float in `[0, 1]`. The warm-up starts at this fraction of `lr`. Defaults to
+            `0.0`.
+        decay_steps: Integer >= 1. The length of the fall, or of one cycle. `None` is the rest of
+            the run after the warm-up. `"exponential_decay"` and `"step_decay"` need it: there it is
+            the number of steps for each factor of `decay_rate`. Defaults to `None`.
+        decay_epochs: Float. That length in epochs, instead of `decay_steps`. Defaults to `None`.
+        min_lr: Float in `[0, lr]`. The last learning rate, or the lowest of `"cyclic"`. `None` is
+            0. For `"one_cycle"` it must be above 0, and `None` is `lr / div_factor / 1e4`. Defaults
+            to `None`.
+        decay_rate: Float in `[0, 1]`. The factor by which the learning rate falls. Defaults to
+            `0.9`.
+        staircase: Boolean. Whether `"exponential_decay"` drops at intervals, as `"step_decay"`
+            does. Defaults to `False`.
+        milestones: List. The times of the drops, counted from the end of the warm-up. They are
+            epochs if `steps_per_epoch` is given, and otherwise steps. Defaults to `None`.
+        power: Float > 0. The power of the polynomial. 1 gives a linear decay. Defaults to `1.0`.
+        pct_start: Float in `[0, 1)`. The fraction of `"one_cycle"` in which the learning rate
+            rises. Defaults to `0.3`.
+        div_factor: Float > 0. `"one_cycle"` starts at `lr` divided by this. Defaults to `25.0`.
         anneal: `"cosine"` or `"linear"`. The shape of the rise and the fall of `"one_cycle"`.
-        mode: How the height of `"cyclic"` changes. `"triangular"` keeps it, `"triangular2"` halves it
-            after each cycle, and `"exp_range"` multiplies it by `gamma**step`.
-        gamma: Float in `(0, 1]`. With `mode="exp_range"`, the factor for each step.
+            Defaults to `"cosine"`.
+        mode: How the height of `"cyclic"` changes. `"triangular"` keeps it, `"triangular2"` halves
+            it after each cycle, and `"exp_range"` multiplies it by `gamma**step`. Defaults to
+            `"triangular"`.
+        gamma: Float in `(0, 1]`. With `mode="exp_range"`, the factor for each step. Defaults to
+            `1.0`.
         decay: `"linear"`, `"cosine"` or `"sqrt"`. The shape of the fall of `"warmup_stable_decay"`.
+            Defaults to `"linear"`.
         **arguments: Any other keyword raises an error that names the nearest option.
 
     Returns:

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
-from ..arguments import COUNT, NON_NEGATIVE, POSITIVE, STEPS, Choice, Number
+from tf_optim.arguments import COUNT, NON_NEGATIVE, POSITIVE, STEPS, Choice, Number
 
 _SHAPES: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "linear": lambda x: x,

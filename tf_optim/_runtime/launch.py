@@ -1,0 +1,162 @@
+"""Compiles functions of tensors once and calls them from any context: eager, graph or XLA.
+
+Kernels take resource handles, never variables. A traced kernel therefore refers to no variable and can
+serve every optimizer in the process, and `tf.function` cannot mistake one mirrored variable for another.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_optim._utils.devices import float64_on_host
+from tf_optim._utils.mode import Mode, using
+from tf_optim._utils.scopes import detached
+from tf_optim.rule import Shape, Tensor
+
+Body: TypeAlias = Callable[..., Any]  # (static, *tensors) -> tensors
+Signature: TypeAlias = tuple[tuple[tf.DType, tuple[int | None, ...] | None], ...]
+
+
+def read(handle: Tensor, dtype: tf.DType, shape: Shape | None) -> Tensor:
+    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+    value.set_shape(shape)
+    return value
+
+
+def write(handle: Tensor, value: Tensor) -> None:
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def when(condition: Tensor | None, action: Callable[..., Any]) -> Callable[..., Any]:
+    """`action`, made to run only if `condition` holds or is None.
+
+    Choosing between old and new values with `tf.where` instead makes XLA copy the state.
+    """
+
+    def guarded(*arguments: Any) -> None:
+        def run() -> None:
+            action(*arguments)
+
+        tf.cond(condition, run, lambda: None)
+
+    return action if condition is None else guarded
+
+
+def once_if(condition: Tensor | None, action: Callable[[], Any]) -> Tensor:
+    """Runs `action`, which writes to tables, if `condition` holds or is None. Returns False, but only afterwards.
+
+    It is a loop of at most one turn. Where XLA copies a table for a branch, it does so even if the branch is not taken.
+    """
+
+    def turn(_: Tensor) -> list[Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    return (turn(None) if condition is None else tf.while_loop(tf.identity, turn, [condition]))[0]
+
+
+def _signature(tensors: Sequence[Tensor], any_length: bool) -> Signature:
+    def shape(x: Tensor) -> tuple[int | None, ...] | None:
+        if x.dtype is tf.resource:  # some operations take a handle's shape for its variable's
+            return None
+        if any_length and x.shape.rank:
+            return (None, *x.shape[1:])
+        return tuple(x.shape)
+
+    return tuple((x.dtype, shape(x)) for x in tensors)
+
+
+@functools.lru_cache(maxsize=512)
+def traced(body: Body, static: Hashable, signature: Signature, mode: Mode) -> Any:
+    """Returns `body` as a concrete function of its tensors."""
+
+    def kernel(*tensors: Tensor) -> Any:
+        with using(mode), float64_on_host(not mode.float64):
+            return body(static, *tensors)
+
+    kernel.__name__ = f"tf_optim_{body.__name__.lstrip('_')}"
+    function = tf.function(kernel, jit_compile=(mode.runs_as == "xla") or None, autograph=False)
+    specs = [tf.TensorSpec(shape, dtype) for dtype, shape in signature]
+    return detached(lambda: function.get_concrete_function(*specs))
+
+
+def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode, any_length: bool = False) -> Any:
+    """`body(static, *tensors)`, traced once for each `static` and each set of shapes.
+
+    Args:
+        any_length: whether one trace serves any length of each tensor's first axis.
+    """
+    if mode.runs_as == "python":
+        with using(mode):
+            return body(static, *tensors)
+    return traced(body, static, _signature(tensors, any_length), mode)(*tensors)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Stands for a body whose arguments are structures of tensors, and takes those as a flat list."""
+
+    body: Body
+    description: str  # of the structure, which is not hashable itself
+    structure: Any = field(compare=False)
+
+    @classmethod
+    def of(cls, body: Body, arguments: Sequence[Any]) -> Nest:
+        structure = tf.nest.map_structure(lambda _: 0, arguments)
+        return cls(body, repr(structure), structure)
+
+    @property
+    def __name__(self) -> str:
+        return self.body.__name__
+
+    def __call__(self, static: Hashable, *tensors: Tensor) -> Any:
+        return self.body(static, *tf.nest.pack_sequence_as(self.structure, tensors))
+
+
+def launch_nested(body: Body, static: Hashable, arguments: Sequence[Any], mode: Mode) -> Any:
+    """`launch` for structures of tensors, with one trace for any length of their first axes."""
+    tensors = tf.nest.flatten(arguments)
+    return launch(Nest.of(body, arguments), static, tensors, mode, any_length=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One launch of a kernel."""
+
+    static: Hashable
+    tensors: Sequence[Tensor]
+    device: str
+    size: int  # the weights that it works on
+    mode: Mode
+    owner: int | None = None  # of a shard: its replica, which may be another worker's
+    any_shape: bool = False  # one trace serves all shapes of the last tensor
+    any_length: bool = False  # as for `launch`
+
+    @property
+    def signature(self) -> Signature:
+        *others, last = _signature(self.tensors, self.any_length)
+        return (*others, (last[0], None) if self.any_shape else last)
+
+
+def zero_outputs(body: Body, job: Job) -> Any:
+    """What the job would return, as zeros. An axis whose length only a run can tell is empty."""
+    outputs = traced(body, job.static, job.signature, job.mode._replace(runs_as="graph")).structured_outputs
+    return tf.nest.map_structure(lambda x: x if x is None else tf.zeros([n or 0 for n in x.shape], x.dtype), outputs)
+
+
+def launch_all(body: Body, jobs: Sequence[Job]) -> list[Any]:
+    """The result of `body` for each job. Unless in Python, all are traced first: an error then leaves all unwritten."""
+    kernels = {job: traced(body, job.static, job.signature, job.mode) for job in jobs if job.mode.runs_as != "python"}
+    results = {}
+    for job in sorted(jobs, key=lambda job: (job in kernels, -job.size)):  # no long one starts last
+        with tf.device(job.device):
+            if job in kernels:
+                results[job] = kernels[job](*job.tensors)
+            else:
+                results[job] = launch(body, job.static, job.tensors, job.mode)
+    return [results[job] for job in jobs]

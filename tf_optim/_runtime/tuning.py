@@ -1,0 +1,110 @@
+"""Picks the fastest form of a kernel, counting the time that it takes to compile. No form changes the maths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_optim._runtime import budget, kernels, tiles
+from tf_optim._runtime.launch import Body
+from tf_optim._runtime.spec import KernelSpec
+from tf_optim._update.config import IN_CHUNKS_FROM, StaticConfig
+from tf_optim._utils.mode import Mode
+
+CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
+# How much of a table catches up at a time when all rows must. A step that XLA compiles whole allocates that pass's
+# temporary memory whether it runs or not, and on a CPU a large allocation doubles the step's time.
+CATCH_UP_ROWS = 1000
+CATCH_UP_WEIGHTS = 1 << 18  # without XLA; the temporaries stay in the cache
+# Weights. Between steps, TensorFlow optimizes even a shared trace again for each shape, in a tenth of a second.
+CATCH_UP_TRACED_FROM = 1 << 21
+
+# These run too seldom to repay a program.
+_RARE = (kernels.evaluate, kernels.resume, kernels.refresh)
+
+
+def for_pack(body: Body, spec: KernelSpec, blocks: int, packed_weights: int) -> KernelSpec:
+    """Returns the spec for a pack of so many blocks, in a step with so many weights in all packs."""
+    if body in _RARE and spec.mode.dynamic:
+        return spec._replace(mode=spec.mode.uncompiled)
+    if spec.config.quantized:  # too slow as plain operations, however small the step
+        return spec._replace(mode=budget.within_budget(spec.mode, (body, spec), blocks))
+    return spec._replace(mode=budget.for_pack(spec.mode, packed_weights, (body, spec), blocks))
+
+
+class Workload(NamedTuple):
+    """What the choice for one variable must know about the others in its step."""
+
+    largest_tiled: int = 0  # see `tiles.largest_tiled`
+    large_shapes: int = 1  # how many different ones there are
+
+    @classmethod
+    def of(cls, specs: Sequence[KernelSpec], packed_weights: int) -> Workload:
+        """`specs` are those of the variables with their own slots."""
+        passes = [spec.config.size for spec in specs if spec.gradient in ("dense", "empty")]
+        shapes = {spec.config.shape for spec in specs if spec.config.size >= budget.SMALL}
+        return cls(tiles.largest_tiled(packed_weights + sum(passes)), len(shapes))
+
+
+def for_variable(body: Body, spec: KernelSpec, workload: Workload) -> KernelSpec:
+    """Returns the spec for a variable with its own slots."""
+    if body is kernels.catch_up_all_rows:
+        return _for_catching_up(spec, workload)
+    spec = spec._replace(mode=_mode(body, spec, workload))
+    if body is kernels.update:
+        return _with_loops(spec, may_tile=spec.config.size <= workload.largest_tiled)
+    return spec
+
+
+def _for_catching_up(spec: KernelSpec, workload: Workload) -> KernelSpec:
+    """Lets the pass over all rows take a chunk at a time, and on a CPU share one uncompiled trace with other tables."""
+    config = spec.config
+    if spec.mode.dynamic and tf.executing_eagerly() and config.size < CATCH_UP_TRACED_FROM:
+        return spec._replace(mode=spec.mode.inline)
+    if spec.mode.dynamic and not spec.sharded:
+        chunk_rows = _rows_with(CATCH_UP_WEIGHTS, config)
+        return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled, chunk_rows=chunk_rows)
+    spec = spec._replace(mode=_mode(kernels.catch_up_all_rows, spec, workload))
+    if spec.may_use_chunks and config.shape[0] > CATCH_UP_ROWS:
+        return spec._replace(chunk_rows=CATCH_UP_ROWS)
+    return spec
+
+
+def _mode(body: Body, spec: KernelSpec, workload: Workload) -> Mode:
+    mode = spec.mode
+    config = spec.config
+    if spec.gradient == "rows":
+        # On a CPU, the number of rows differs from step to step. Elsewhere, only XLA writes rows in place.
+        return mode.inline if mode.dynamic else mode
+    if mode.dynamic and body in _RARE:
+        return mode.uncompiled
+    if config.quantized:  # its hundreds of operations are too slow one by one, at any size
+        return budget.within_budget(mode, (body, config.family), spec, workload.large_shapes)
+    return budget.for_tensor(mode, config.size, (body, config.family), spec, workload.large_shapes)
+
+
+def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
+    """Lets an update share its trace with other shapes, and walk a large tensor in tiles or chunks."""
+    config = spec.config
+    if spec.mode.runs_as == "python" or spec.sharded:
+        return spec
+    loops = spec.orders_writes and not spec.monitored  # the monitor needs all the old weights beside the new ones
+    treats_rows_alike = spec.gradient == "dense" or (spec.gradient == "empty" and not spec.masks_rows)
+    if config.for_any_shape and treats_rows_alike:
+        tiled = loops and may_tile and tiles.tile_size(config.size) is not None
+        return spec._replace(config=config.for_any_shape, tiled=tiled)
+
+    moves_all_rows = config.rowwise
+    if spec.gradient == "rows":
+        moves_all_rows = spec.by_rows and not spec.lazy
+    large = config.quantized and config.size >= IN_CHUNKS_FROM
+    if not (loops and large and moves_all_rows and spec.may_use_chunks):  # the last may compile a probe
+        return spec
+    return spec._replace(chunk_rows=_rows_with(CHUNK_WEIGHTS, config))
+
+
+def _rows_with(weights: int, config: StaticConfig) -> int:
+    """Returns how many of the variable's rows hold about so many weights, and at least one."""
+    return max(1, weights * config.shape[0] // config.size)

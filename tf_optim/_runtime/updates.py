@@ -1,0 +1,174 @@
+"""The stages of an update step that launch kernels. `step.apply_step` calls them in order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tf_optim._runtime import kernels
+from tf_optim._runtime.dispatch import Dispatcher, Sums, Task, run_without_gradients
+from tf_optim._runtime.frozen import frozen_config
+from tf_optim._runtime.launch import Job, launch_all, read, when
+from tf_optim._runtime.replicas import Gradients, Replicas
+from tf_optim._runtime.sparse import Masked, Rows
+from tf_optim._runtime.spec import KernelInputs
+from tf_optim._runtime.step_numbers import StepNumbers
+from tf_optim._runtime.tuning import Workload
+from tf_optim._state.optimizer_state import OptimizerState, by_algorithm
+from tf_optim._state.parameter import Parameter
+from tf_optim._update import results
+from tf_optim._update.config import StaticConfig
+from tf_optim.rule import REFRESH_IN, Tensor
+
+
+class UpdateStep:
+    """One update of the weights, given the gradients summed over replicas and micro-batches.
+
+    A variable that is `possibly_unused` is updated only if its gradient is not zero. The averages of variables
+    without a gradient move too, as in Keras.
+    """
+
+    def __init__(
+        self,
+        state: OptimizerState,
+        replicas: Replicas,
+        gradients: Gradients,
+        numbers: StepNumbers,
+        norms: Tensor | None,
+        possibly_unused: Collection[Parameter],
+    ) -> None:
+        self.state = state
+        self.replicas = replicas
+        self.gradients = gradients
+        self.numbers = numbers
+        self.norms = norms
+        self.dispatcher = Dispatcher(state, replicas, numbers)
+        self.sums: Sums = {}  # for the monitor
+        self._remaining: dict[Parameter, StaticConfig] = {}  # what `update_other_averages` has left to do
+        self._used: dict[Parameter, Tensor] = {}  # for each that is possibly unused
+        if norms is not None:
+            for index, parameter in enumerate(gradients):
+                if parameter in possibly_unused:
+                    self._used[parameter] = norms[index] > 0
+
+    def reduce_globally(self) -> None:
+        """Moves each algorithm's shared scalars, by sums over the variables that this algorithm trains."""
+        dispatcher, replicas = self.dispatcher, self.replicas
+        for algorithm, members in by_algorithm(self.gradients).items() if self.state.shared_scalars else ():
+            if not algorithm.rule.reduction:
+                continue
+            scalars = {key: self.state.scalars[x.name].value for key, x in self.state.shared_scalars[algorithm].items()}
+            old = {key: replicas.read(scalar) for key, scalar in scalars.items()}
+            self.numbers.share(algorithm, old)
+            tasks = [dispatcher.task(parameter, self.gradients[parameter]) for parameter in members]
+            terms = dispatcher.run(kernels.measure, tasks, copies=1)
+            sums = tf.unstack(tf.reduce_sum(tf.stack([terms[parameter][0] for parameter in members]), 0))
+            new = algorithm.rule.reduction.combine(sums, self.numbers.settings(members[0]))
+            for key, value in results.checked_state(algorithm, "combine", new, old).items():
+                replicas.assign(scalars[key], value)
+            self.numbers.share(algorithm, {f"next_{key}": value for key, value in new.items()})
+
+    def refresh_preconditioners(self) -> None:
+        """One branch on each device tells whether any is due there, so that an ordinary step waits for it once."""
+        by_device: dict[str, list[tuple[Tensor, Job]]] = {}
+        for parameter, gradients in self.gradients.items():
+            slots = parameter.state.shards.get(parameter.shards[0], {})
+            if not parameter.config.rule.refresh or REFRESH_IN not in slots:
+                continue
+            task = self.dispatcher.task(parameter, gradients)
+            for job in self.dispatcher.jobs(kernels.refresh, task, Workload()):
+                if job.owner is None or job.owner in self.replicas.local:
+                    countdown = KernelInputs.unflatten(task.spec._replace(gradient=None), job.tensors).slots[REFRESH_IN]
+                    with tf.device(job.device):
+                        due = read(countdown, slots[REFRESH_IN].value.dtype, ()) <= 0
+                        due = due & self._used[parameter] if parameter in self._used else due
+                    by_device.setdefault(job.device, []).append((due, replace(job, mode=job.mode.uncompiled)))
+        for device, refreshes in by_device.items():
+            with tf.device(device):
+                when(tf.reduce_any([due for due, _ in refreshes]), _refresh)(refreshes)
+
+    def update_weights(self) -> None:
+        dispatcher = self.dispatcher
+        tasks = []
+        starting = []
+        unused = {}
+        for parameter, gradients in self.gradients.items():
+            config = parameter.config
+            # The average needs all rows, after the constraint. If this kernel cannot give that, it comes later.
+            if config.average:
+                spec = dispatcher.task(parameter, gradients).spec
+                if parameter in self._used or parameter.constraint or (spec.lazy and spec.by_rows):
+                    self._remaining[parameter] = replace(config, lookahead=False)
+                    config = replace(config, average=False)
+                    if config.average_from_initial:  # by then, the initial weights would be gone
+                        starting.append(dispatcher.task(parameter))
+            if parameter in self._used:
+                unused[parameter] = config
+                continue
+            if parameter.options.settings["lazy"] or parameter.options.settings["catch_up"]:
+                self._warn_if_all_rows_are_touched(parameter)
+            tasks.append(dispatcher.task(parameter, gradients, config, self.state.monitor is not None))
+        dispatcher.run(kernels.start_average, starting)
+        self.sums = dispatcher.run(kernels.update, tasks)
+        for parameter, config in unused.items():
+            self._update_if(self._used[parameter], dispatcher.task(parameter, self.gradients[parameter], config))
+            if config.lookahead:
+                self._update_if(~self._used[parameter], dispatcher.task(parameter, None, config))
+
+    def _update_if(self, condition: Tensor, task: Task) -> None:
+        when(condition, self.dispatcher.run)(kernels.update, [task])
+        self.numbers.forget_rows()
+
+    def apply_constraints(self) -> None:
+        for parameter in self.gradients:
+            if parameter.constraint:
+                when(self._used.get(parameter), _constrain)(self.replicas, parameter)
+
+    def update_other_averages(self) -> None:
+        """Those that `update_weights` has left, and those of variables without a gradient."""
+        tasks = [self.dispatcher.task(parameter, None, config) for parameter, config in self._remaining.items()]
+        self.dispatcher.run(kernels.update, tasks)
+        others = (each for each in self.state.parameters.values() if each not in self.gradients)
+        idle = (each for each in others if each.config.average or each.config.lookahead)
+        configs = {each: each.config if each.variable.trainable else frozen_config(each) for each in idle}
+        run_without_gradients(self.state, self.replicas, kernels.update, configs, configs.get)
+
+    def _warn_if_all_rows_are_touched(self, parameter: Parameter) -> None:
+        causes = [f"of {cause}" for cause in parameter.config.touches_all_rows]
+        if parameter.constraint:
+            causes.append("of its constraint")
+        if not isinstance(self.gradients[parameter][0], Rows | Masked):
+            if not parameter.info.is_embedding or parameter.info.is_position:
+                return
+            causes.append("its gradient is dense (from a regularizer, or from output weights tied to it)")
+        elif parameter.options.settings["catch_up"] and not parameter.info.may_be_table:
+            causes.append("it has the name of a layer's dense weight. Give it another name")
+        for cause in causes:
+            self.state.warn_once(f"{parameter.info.path} is lazy, but every step touches all its rows because {cause}.")
+
+
+def _refresh(refreshes: Iterable[tuple[Tensor, Job]]) -> None:
+    for due, job in refreshes:
+        when(due, launch_all)(kernels.refresh, [job])
+
+
+def _constrain(replicas: Replicas, parameter: Parameter) -> None:
+    """A constraint is the user's code: it need not compile, and it runs once so that copies stay equal."""
+    dtype, wide = parameter.value.dtype, parameter.config.compute_dtype
+
+    def constrained(x: Tensor) -> Tensor:
+        return tf.ensure_shape(tf.cast(parameter.constraint(tf.cast(x, dtype)), dtype), parameter.info.shape)
+
+    with tf.device(replicas.copies(parameter.value)[0].device):
+        free = replicas.read(parameter.value)
+        w = constrained(free)
+        replicas.assign(parameter.value, w)
+        for name in parameter.config.rule.offsets:
+            slots = [(shard.span, own[name].value) for shard, own in parameter.state.shards.items()]
+            parts = [tf.cast(replicas.read(slot), wide) for _, slot in slots]
+            other = tf.cast(free, wide) + (tf.concat(parts, 0) if len(parts) > 1 else parts[0])
+            offset = tf.cast(constrained(other), wide) - tf.cast(w, wide)
+            for span, slot in slots:
+                replicas.assign(slot, tf.cast(offset[slice(*span)] if span else offset, slot.dtype))

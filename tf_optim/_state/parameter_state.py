@@ -1,0 +1,187 @@
+"""One variable's slots and accumulators, in whatever shards and copies they are stored."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_optim._state.listed_rows import LISTED, ListedRows
+from tf_optim._state.packs import PackedSlot, PackedVariable, Place
+from tf_optim._state.variables import new_variable, without_broadcast
+from tf_optim._update.config import SlotSpec
+from tf_optim._utils import devices
+from tf_optim._utils.scopes import Strategy, local_replicas, scope, spans_workers
+from tf_optim.rule import Shape, Tensor
+
+ACCUMULATOR = "gradient_accumulator"
+WEIGHTS = "weights"  # in a backup
+
+
+class Shard(NamedTuple):
+    """Where a part of one variable's slots lives."""
+
+    owner: int | None = None  # a replica, counted over all workers; None: every replica has a copy
+    span: tuple[int, int] | None = None  # rows; None: all
+
+    def shape_of(self, slot: SlotSpec) -> Shape:
+        return (self.span[1] - self.span[0], *slot.shape[1:]) if self.span and slot.per_row else slot.shape
+
+
+class WeightBackup(NamedTuple):
+    """The training values, kept while the model holds averaged weights."""
+
+    values: dict[str, Any]
+    step: int  # the update steps taken when it was made
+    # Of the averaged weights that took their place. Formats 1 and 2 have only the fingerprint.
+    fingerprint: int | None = None
+    checksum: int | None = None
+
+
+class Mark(NamedTuple):
+    """Identifies the training weights that the state belongs to, while the user can replace them."""
+
+    checksum: int
+    step: int  # the update steps taken when it was made
+
+
+def _summed_on_read(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+    arguments.update(synchronization=tf.VariableSynchronization.ON_READ, aggregation=tf.VariableAggregation.SUM)
+    return create(**arguments)
+
+
+class ParameterState:
+    """Creates its variables at once. Construct it and call `write` detached."""
+
+    def __init__(
+        self,
+        path: str,
+        slots: Sequence[SlotSpec],
+        accumulators: Sequence[SlotSpec] = (),
+        shards: Sequence[Shard] = (Shard(),),
+        strategy: Strategy = None,
+        device: str = "CPU:0",
+        per_replica_accumulators: bool = True,
+        place: Place | None = None,
+    ) -> None:
+        self.specs = {slot.name: slot for slot in (*slots, *accumulators)}
+        self.strategy = strategy
+        self.place = place  # of the slots, if they are in a pack
+        self.first_step = 0  # the update steps that the optimizer had taken before it met this variable
+        self.last_step: int | None = None  # the last update step that reached this state; None: every step does
+        self.backup: WeightBackup | None = None
+        self.mark: Mark | None = None
+
+        def create(specs: Sequence[SlotSpec], shard: Shard) -> dict[str, keras.Variable]:
+            variables = {}
+            for slot in specs:
+                # A state tree goes by these names, and must not take codes for values.
+                name = f"{path}_{slot.name}" + "_codes" * slot.quantized + (f"_{shard.owner}" if shard.span else "")
+                shape = shard.shape_of(slot)
+                if slot.name == LISTED and slot in accumulators:
+                    variables[slot.name] = ListedRows(name, shape[0], strategy)
+                    continue
+                if place and slot in slots:
+                    variables[slot.name] = PackedVariable(name, PackedSlot(place, slot))
+                    continue
+                on_host = slot.dtype == tf.float64 and strategy is None and not devices.has_float64(device)
+                with tf.device(devices.HOST) if on_host else contextlib.nullcontext():
+                    variables[slot.name] = new_variable(name, shape, slot.dtype, slot.initial)
+            return variables
+
+        self.all_shards, local = tuple(shards), local_replicas(strategy)
+        self.shards: dict[Shard, dict[str, keras.Variable]] = {}  # those on this worker
+        for shard in shards:
+            if strategy is None or shard.owner is None:
+                placing = scope(strategy, device)
+            elif shard.owner in local:
+                placing = scope(None, strategy.extended.worker_devices[local.index(shard.owner)])
+            else:
+                continue
+            with without_broadcast(), placing:
+                self.shards[shard] = create(slots, shard)
+        with scope(strategy, device):
+            if strategy is not None and per_replica_accumulators:
+                with tf.variable_creator_scope(_summed_on_read):
+                    self.accumulators = create(accumulators, Shard())
+            else:
+                self.accumulators = create(accumulators, Shard())
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*(v for slots in self.shards.values() for v in slots.values()), *self.accumulators.values()]
+
+    @property
+    def unsaved_variables(self) -> list[tf.Variable]:
+        listed = self.accumulators.get(LISTED)
+        return [] if listed is None else [listed.ids, listed.count]
+
+    @property
+    def storage(self) -> list[Any]:
+        """The variables whose handles a step uses. A pack's belong to other states too."""
+        if self.place is None:
+            return [*self.variables, *self.unsaved_variables]
+        return [*self.place.pack.buffers.values(), *self.accumulators.values(), *self.unsaved_variables]
+
+    def leave_pack(self) -> None:
+        """Gives each slot a variable of its own. Call it detached."""
+        for name, variable in self.shards[Shard()].items():
+            slot = self.specs[name]
+            with without_broadcast(), scope(self.strategy, variable.value.device):
+                storage = new_variable(name, slot.shape, slot.dtype, slot.initial).value
+            variable.move_to(storage)
+        self.place = None
+
+    def read(self, name: str) -> Tensor:
+        """A slot's value as one device would hold it. Accumulators and shards take all workers to read."""
+        if name in self.accumulators:
+            with scope(self.strategy):
+                total = tf.convert_to_tensor(self.accumulators[name].value)
+            return tf.minimum(total, 1.0) if name == LISTED else total
+        shards = self.all_shards if self.specs[name].per_row else self.all_shards[:1]
+        parts = [self._read_shard(shard, self.specs[name]) for shard in shards]
+        return tf.concat(parts, 0) if len(parts) > 1 else parts[0]
+
+    def _read_shard(self, shard: Shard, slot: SlotSpec) -> Tensor:
+        own = tf.convert_to_tensor(self.shards[shard][slot.name].value) if shard in self.shards else None
+        if self.strategy is None or shard.owner is None or not spans_workers(self.strategy):
+            return own
+        wide = tf.float64 if slot.dtype == tf.float64 else tf.float32
+        with self.strategy.scope(), tf.device("CPU:0"):  # the whole state may not fit on an accelerator
+            summand = tf.zeros(shard.shape_of(slot), wide) if own is None else tf.cast(own, wide)
+            return tf.cast(self.strategy.reduce("SUM", tf.identity(summand), axis=None), slot.dtype)
+
+    def write(self, name: str, value: Any) -> None:
+        """The inverse of `read`."""
+        slot = self.specs[name]
+        if isinstance(value, tf.Tensor):  # the variable takes over its memory where it can
+            whole = tf.cast(value, slot.dtype)
+        else:
+            whole = np.broadcast_to(np.asarray(value).astype(slot.dtype.as_numpy_dtype, copy=False), slot.shape)
+        if name in self.accumulators:
+            with scope(self.strategy):
+                self.accumulators[name].value.assign(whole)
+            if name == LISTED:
+                self.accumulators[name].find_ids(whole)
+            return
+        for shard, slots in self.shards.items():
+            slots[name].value.assign(whole[slice(*shard.span)] if shard.span and slot.per_row else whole)
+
+    def marked_checksum(self, steps: int) -> int | None:
+        """Returns the mark's checksum, unless an update step has come since."""
+        if self.mark is None or self.mark.step != steps:
+            return None
+        return self.mark.checksum
+
+    def reset(self, first_step: int) -> None:
+        """Becomes the state of a variable that the optimizer meets after `first_step` update steps."""
+        self.first_step = first_step
+        self.last_step = None
+        self.backup = None
+        self.mark = None
+        for name, slot in self.specs.items():
+            self.write(name, slot.initial)

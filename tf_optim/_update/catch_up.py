@@ -1,0 +1,94 @@
+"""`catch_up`: a row makes up for the steps that it has missed, before its own update.
+
+The model has read the row by then, so its gradient would be taken at old weights. Therefore an update also moves the
+row in advance, for as many steps as it has just missed, and the next one takes that back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_optim._update import history
+from tf_optim._update.coefficients import Coefficients
+from tf_optim._update.config import StaticConfig
+from tf_optim._update.history import VISITS, Ring, Since, Span, Step
+from tf_optim._update.stages import by_row, decay_fraction, rule_state, update_parameter
+from tf_optim.rule import Drift, Result, Settings, State, Tensor
+
+
+def _drift(config: StaticConfig) -> Drift:
+    assert config.rule.drift
+    return config.rule.drift
+
+
+def _prepared(config: StaticConfig, sums: Tensor) -> Tensor:
+    return tf.stack(list(_drift(config).prepare(tf.unstack(sums, axis=-1))), -1)
+
+
+def _distance(config: StaticConfig, slots: State, numbers: Sequence[Tensor], w: Tensor) -> Tensor:
+    return _drift(config).distance(rule_state(config, slots), [by_row(x, w) for x in numbers])
+
+
+def missed_numbers(config: StaticConfig, since: Since) -> Tensor:
+    """Returns a row of numbers for `missed_steps` for each place."""
+    span = since.span
+    one_step = since.one_step
+    shrinkage = 1.0 - span.products[:, :1]
+    decays = span.products[:, 1 + one_step.shape[-1] :]
+    numbers = tf.concat([shrinkage, _prepared(config, span.sums), one_step, decays], 1)
+    return tf.cast(numbers, config.compute_dtype)
+
+
+def missed_steps(config: StaticConfig, w: Tensor, slots: State, missed: Tensor) -> Result:
+    """Returns the weights and the rule's state, as if every step so far had updated these rows."""
+    drift = _drift(config)
+    shrinkage, *rest = tf.unstack(missed, axis=1)
+    count = len(history.series_of(drift))
+    moved = rest[:count]
+    paid = rest[count : 2 * count]
+    decays = dict(zip(drift.decays, rest[2 * count :], strict=True))
+
+    w = w - by_row(slots[VISITS][:, 1], w) * _distance(config, slots, paid, w)
+    w = w + (_distance(config, slots, moved, w) - by_row(shrinkage, w) * w)
+    return w, {name: slots[name] * by_row(x, slots[name]) for name, x in decays.items() if name in slots}
+
+
+def this_step(config: StaticConfig, h: Settings) -> Step:
+    """Returns what the present step does to a row without a gradient. `h` is in float64."""
+    shrinkage = decay_fraction(config, h)
+    if config.unlisted_rows == "skip_decay":
+        shrinkage = tf.zeros_like(shrinkage)
+    span = Span.of_step(_drift(config), h, shrinkage)
+    return Step(span, _prepared(config, span.sums))
+
+
+def update(
+    config: StaticConfig,
+    w: Tensor,
+    g: Tensor,
+    slots: State,
+    c: Coefficients,
+    h: Settings,
+    missed: Tensor,
+    step: Step,
+    ring: Ring,
+    swept: Tensor,
+) -> Result:
+    """`update_parameter` for rows that may be behind. `swept` marks those that are not in the batch."""
+    w, state = missed_steps(config, w, slots, missed)
+    listed = None if config.unlisted_rows == "update" else ~swept
+    w, changed = update_parameter(config, w, g, {**slots, **state}, c, h, listed)
+    changed = {**state, **changed}
+
+    advance = tf.zeros_like(slots[VISITS][:, 1])
+    if _drift(config).series:
+        gap = tf.cast((ring.now - history.places(slots[VISITS])) % ring.length, w.dtype)
+        ratio = tf.cast(step.span.ratios[0], w.dtype)
+        advance = tf.where(ratio < 1, (1.0 - ratio**gap) / (1.0 - ratio), gap)  # 1 + ratio + ratio² + …
+        advance = tf.where(swept, slots[VISITS][:, 1], advance)
+        advance = tf.cast(tf.cast(advance, tf.float32), w.dtype)  # as it is stored
+        numbers = tf.unstack(tf.cast(step.one_step, w.dtype))
+        w = w + by_row(advance, w) * _distance(config, {**slots, **changed}, numbers, w)
+    return w, {**changed, VISITS: history.visits(ring.next, advance)}

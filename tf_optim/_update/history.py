@@ -1,0 +1,231 @@
+"""For `catch_up`: what the steps since any recent one have done to a row without a gradient, as a few scalars.
+
+A stretch of steps is a `Span`, and two stretches in a row make another. The history is a ring of steps, in blocks.
+It has the span from each step to the end of its block, and from the end of each block to now. So a step changes two
+short lists, a row reads two entries, and no term is dropped, however slowly a momentum fades.
+
+Each step also updates a slice of the table, in turn, so that no row falls further behind than the ring is long.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_optim.rule import Drift, Settings, State, Tensor
+
+SLOTS = VISITS, CLOCK, PRODUCTS, SUMS = "catch_up_visits", "catch_up_clock", "catch_up_products", "catch_up_sums"
+# VISITS: for each row, the place in the ring of its last update, and how far it was then moved in advance.
+# CLOCK: the steps that rows could miss, which are those in which this variable had a sparse gradient.
+# PRODUCTS and SUMS: the spans, by block, with the blocks' own in the last. SUMS also has each step's `one_step`.
+
+SWEEP = 256  # rows a step. The ring is as long as that takes, which keeps a step's cost independent of the table.
+FEWEST_BLOCKS, MOST_BLOCKS = 17, 4096  # float32 must count the places
+
+
+class Size(NamedTuple):
+    blocks: int  # and steps in a block
+    sweep: int  # rows a step
+
+    @classmethod
+    def of(cls, rows: int) -> Size:
+        blocks = min(max(FEWEST_BLOCKS, math.isqrt(rows // SWEEP) + 2), MOST_BLOCKS)
+        return cls(blocks, math.ceil(rows / cls(blocks, 0).period))
+
+    @property
+    def length(self) -> int:
+        return self.blocks**2
+
+    @property
+    def period(self) -> int:
+        """Of the sweep. The oldest block is being overwritten, so no row may refer to it."""
+        return self.length - self.blocks
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.blocks + 1, self.blocks
+
+    @property
+    def changed(self) -> int:
+        """The entries that a step changes; see `Ring.changed`."""
+        return 2 * self.blocks + 1
+
+    def first_swept(self, clock: Tensor) -> Tensor:
+        return clock % self.period * self.sweep
+
+
+def series_of(drift: Drift) -> Sequence[Callable[[Settings], tuple[Tensor, Tensor]]]:
+    """At least one, so that no tensor is empty."""
+    return drift.series or [lambda h: (tf.zeros_like(h.lr), tf.zeros_like(h.lr))]
+
+
+class Span(NamedTuple):
+    """The last axis of `products` has weight decay's factor, each series' ratio, and each slot's decay."""
+
+    products: Tensor
+    sums: Tensor  # of each series
+
+    @classmethod
+    def of_step(cls, drift: Drift, h: Settings, shrinkage: Tensor) -> Span:
+        """Returns the span of one step, in which weight decay takes `shrinkage` of a row."""
+        gains, ratios = zip(*(each(h) for each in series_of(drift)), strict=True)
+        decays = (getattr(h, name) for name in drift.decays.values())
+        products = [1.0 - shrinkage, *ratios, *(getattr(x, "rate", x) for x in decays)]
+        return cls(tf.stack(products), tf.stack(gains) * tf.stack(ratios))
+
+    @property
+    def ratios(self) -> Tensor:
+        return self.products[..., 1 : 1 + self.sums.shape[-1]]
+
+    def then(self, later: Span) -> Span:
+        return Span(self.products * later.products, self.sums * later.products[..., :1] + self.ratios * later.sums)
+
+
+class Step(NamedTuple):
+    """What the history records of a step."""
+
+    span: Span
+    one_step: Tensor  # the numbers by which it moves rows in advance
+
+
+class Entries(NamedTuple):
+    """What PRODUCTS and SUMS hold at some indices."""
+
+    products: Tensor
+    sums: Tensor
+
+    @property
+    def span(self) -> Span:
+        return Span(self.products, self.sums[..., 0, :])
+
+
+def places(visits: Tensor) -> Tensor:
+    """Returns the place in the ring of each row's last update."""
+    return tf.cast(visits[:, 0], tf.int32)
+
+
+def visits(place: Tensor, advance: Tensor) -> Tensor:
+    return tf.stack([tf.zeros_like(advance) + tf.cast(place, advance.dtype), advance], 1)
+
+
+class Since(NamedTuple):
+    """What the history holds for some places: the entry of each, and the span of its block."""
+
+    own: Entries
+    block: Span
+
+    @property
+    def span(self) -> Span:
+        """From each place to now."""
+        return self.own.span.then(self.block)
+
+    @property
+    def one_step(self) -> Tensor:
+        return self.own.sums[:, 1]
+
+
+class Ring(NamedTuple):
+    """Where a history stands, in int32. To treat several tables at once, give a value for each row or entry."""
+
+    blocks: Tensor
+    now: Tensor
+
+    @classmethod
+    def at(cls, blocks: Tensor, clock: Tensor) -> Ring:
+        length = tf.cast(blocks * blocks, tf.int64)
+        return cls(blocks, tf.cast(clock % length, tf.int32))
+
+    @property
+    def length(self) -> Tensor:
+        return self.blocks * self.blocks
+
+    @property
+    def next(self) -> Tensor:
+        return (self.now + 1) % self.length
+
+    def indices(self, places: Tensor) -> Tensor:
+        """Returns the index of each place's entry."""
+        block = places // self.blocks
+        return tf.stack([block, places - block * self.blocks], -1)
+
+    def changed(self, numbers: Tensor) -> Tensor:
+        """Returns the indices of the entries that a step changes, which are numbered from 0 to 2 * `blocks`.
+
+        They are the steps of the present block, the blocks, and the next place.
+        """
+        is_step = numbers < self.blocks
+        is_next = numbers >= 2 * self.blocks
+        block = tf.where(is_step, self.now // self.blocks, self.blocks)
+        block = tf.where(is_next, self.next // self.blocks, block)
+        return tf.stack([block, tf.where(is_next, self.next, numbers) % self.blocks], -1)
+
+    def after_step(self, indices: Tensor, old: Entries, step: Step) -> Entries:
+        """Returns the new entries at the indices from `changed`. An index that is there twice gets one value."""
+        block, position = tf.unstack(indices, axis=1)
+        is_block = tf.equal(block, self.blocks)
+        # The present block's steps and the earlier blocks grow by the step.
+        grows = ~(is_block & tf.equal(position, self.now // self.blocks))[:, None]
+        grown = old.span.then(step.span)
+        products = tf.where(grows, grown.products, old.products)
+        sums = tf.where(grows, grown.sums, old.span.sums)
+        # The next place and its block start empty.
+        is_next_block = is_block & tf.equal(position, self.next // self.blocks)
+        is_empty = (is_next_block | tf.equal(block * self.blocks + position, self.next))[:, None]
+        products = tf.where(is_empty, tf.ones_like(products), products)
+        sums = tf.where(is_empty, tf.zeros_like(sums), sums)
+        return Entries(products, tf.stack([sums, tf.where(is_empty, step.one_step, old.sums[:, 1])], 1))
+
+
+class History:
+    """The history of one table, from the values of its slots. Without the number of `rows`, it cannot sweep."""
+
+    def __init__(self, rows: int | None, slots: State) -> None:
+        if rows is None:  # one trace serves all tables, so only the running kernel knows the blocks
+            self.size = Size(blocks=tf.shape(slots[PRODUCTS])[1], sweep=0)
+        else:
+            self.size = Size.of(rows)
+        self.slots = slots
+        self.clock = tf.cast(slots[CLOCK], tf.int64)
+        self.ring = Ring.at(tf.convert_to_tensor(self.size.blocks), self.clock)
+
+    def after(self, result: Tensor) -> History:
+        """The same, but XLA must compute `result` before it can write. Otherwise it copies what that reads."""
+        waits = tf.reduce_any(tf.math.is_nan(result))
+        later = copy.copy(self)
+        later.ring = self.ring._replace(now=tf.where(waits & (self.clock < 0), 0, self.ring.now))
+        return later
+
+    def has_rows_behind(self) -> Tensor:
+        """Or ahead."""
+        visits = self.slots[VISITS]
+        return tf.reduce_any(tf.not_equal(visits, tf.cast([self.ring.now, 0], visits.dtype)))
+
+    def swept_rows(self) -> Tensor:
+        """Those whose turn it is. The last may be beyond the table."""
+        return self.size.first_swept(self.clock) + tf.range(self.size.sweep, dtype=tf.int64)
+
+    def _entries(self, indices: Tensor) -> Entries:
+        return Entries(tf.gather_nd(self.slots[PRODUCTS], indices), tf.gather_nd(self.slots[SUMS], indices))
+
+    def since(self, places: Tensor) -> Since:
+        indices = self.ring.indices(places)
+        blocks = tf.stack([tf.zeros_like(places) + self.ring.blocks, indices[:, 0]], -1)
+        return Since(self._entries(indices), self._entries(blocks).span)
+
+    def since_each_place(self) -> Since:
+        """For a pass over all rows, of which there are far more than places."""
+        return self.since(tf.range(self.size.length))
+
+    def with_step(self, step: Step) -> State:
+        """Returns the slots after one more step."""
+        indices = self.ring.changed(tf.range(self.size.changed))
+        new = self.ring.after_step(indices, self._entries(indices), step)
+        return {
+            CLOCK: self.slots[CLOCK] + 1.0,
+            PRODUCTS: tf.tensor_scatter_nd_update(self.slots[PRODUCTS], indices, new.products),
+            SUMS: tf.tensor_scatter_nd_update(self.slots[SUMS], indices, new.sums),
+        }

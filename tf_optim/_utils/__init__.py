@@ -1,0 +1,1 @@
+"""Helpers that several layers share: devices, TensorFlow's scopes, learning rates and schemas."""

@@ -1,0 +1,121 @@
+"""Finds out what a device can do by trying it: a plug-in's name does not tell, nor does CUDA say what it lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_optim._utils.mode import Mode
+from tf_optim._utils.scopes import detached
+
+HOST = "CPU:0"
+_CALLS = ("PartitionedCall", "If", "While")  # also their stateful and stateless kinds
+
+
+def _kind(device: str) -> str:
+    return str(tf.DeviceSpec.from_string(device).device_type)
+
+
+def _succeeds(device: str, attempt: Callable[[], Any]) -> bool:
+    def run() -> bool:
+        try:
+            with tf.device(device):
+                return bool(attempt())
+        except tf.errors.OpError:
+            return False
+
+    return detached(run)
+
+
+@functools.cache
+def is_cpu(device: str) -> bool:
+    return _kind(device) == "CPU" if device else not tf.config.list_logical_devices("GPU")
+
+
+@functools.cache
+def has_xla(device: str) -> bool:
+    """The variable keeps the attempt on the device, and on a GPU the power needs CUDA's libdevice."""
+
+    def attempt() -> tf.Tensor:
+        x = tf.Variable(2.0, name="optimizer_state")
+        return tf.function(lambda: x**x, jit_compile=True, autograph=False)() > 0
+
+    return _succeeds(device, attempt)
+
+
+@functools.cache
+def has_float64(device: str) -> bool:
+    """TensorFlow runs an operation on the host if the device has no kernel for it."""
+    return is_cpu(device) or _succeeds(device, lambda: not is_cpu(tf.sqrt(tf.ones([2], tf.float64)).device))
+
+
+def has_tf32(device: str) -> bool:
+    """Whether matrix products lose the low bits of float32. A program can turn that on and off."""
+
+    def attempt() -> tf.Tensor:
+        x = tf.fill([128, 128], 1 + 2.0**-16)
+        return tf.reduce_any(tf.not_equal(tf.matmul(x, tf.eye(128)), x))
+
+    return _succeeds(device, attempt)
+
+
+def cpu_threads() -> tuple[int, int]:
+    """How many operations of a graph TensorFlow runs at once, and how many threads can share one operation."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def threads(setting: int, variable: str) -> int:
+        text = os.environ.get(variable, "")
+        return max(1, min(cores, setting or (int(text) if text.isdigit() else 0) or cores))
+
+    return (
+        threads(tf.config.threading.get_inter_op_parallelism_threads(), "TF_NUM_INTEROP_THREADS"),
+        threads(tf.config.threading.get_intra_op_parallelism_threads(), "TF_NUM_INTRAOP_THREADS"),
+    )
+
+
+def for_float64(device: str) -> str:
+    """Where to keep the float64 variables that serve a variable on `device`."""
+    return device if has_float64(device) else HOST
+
+
+def mode_of(jit_compile: bool | str, device: str) -> Mode:
+    """Without `tf32`. True does not raise where XLA is missing, because version 0.1 has saved it in every config."""
+    mode = Mode("python", is_cpu(device), has_float64(device))
+    if not jit_compile:
+        return mode
+    if jit_compile is True and not has_xla(device):
+        warnings.warn(f"`jit_compile=True`, but XLA does not work on {device}. The step runs without it.", stacklevel=2)
+    return mode._replace(runs_as="xla" if has_xla(device) else "graph")
+
+
+def _on_host_if_float64(operation: tf.Operation) -> str:
+    wide = any(x.dtype == tf.float64 for x in (*operation.inputs, *operation.outputs))
+    return f"/device:{HOST}" if wide and not operation.type.endswith(_CALLS) else str(operation.device)
+
+
+def float64_on_host(needed: bool) -> contextlib.AbstractContextManager[Any]:
+    """Inside, a trace puts its float64 operations on the host. Eager ones get there by TensorFlow's soft placement."""
+    if not needed or tf.executing_eagerly():
+        return contextlib.nullcontext()
+    placing: contextlib.AbstractContextManager[Any] = tf.compat.v1.get_default_graph().device(_on_host_if_float64)
+    return placing
+
+
+@functools.cache
+def scatters_bfloat16() -> bool:
+    """Whether XLA's CPU compiler writes rows of that type in place. TensorFlow 2.18's converts the table to float32."""
+
+    def attempt() -> bool:
+        put = tf.function(
+            lambda x, ids, rows: tf.tensor_scatter_nd_update(x, ids, rows), jit_compile=True, autograph=False
+        )
+        table, ids = tf.zeros((5, 3), tf.bfloat16), tf.constant([[0], [1]])
+        return "f32[5,3]" not in put.experimental_get_compiler_ir(table, ids, table[:2])("optimized_hlo")
+
+    return _succeeds(HOST, attempt)

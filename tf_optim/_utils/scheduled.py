@@ -1,0 +1,80 @@
+"""Weight decay, or a numeric setting of an algorithm, that follows a schedule."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
+
+from tf_optim._utils import rates
+from tf_optim.arguments import Number, Range
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScheduledSetting:
+    """Stands in the settings in place of a number. It is truthy, so state that a nonzero value needs is kept."""
+
+    name: str
+    allowed: Number
+    schedule: Callable[..., Any]
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        """The float64 value after `step` calls of `apply`."""
+        return rates.as_float64(rates.evaluate(self.schedule, step))
+
+    def __repr__(self) -> str:
+        return repr(self.schedule)
+
+    def __eq__(self, other: object) -> bool:
+        """Loading makes two objects of a schedule that two groups have shared."""
+        if not isinstance(other, ScheduledSetting):
+            return False
+        pair = self.schedule, other.schedule
+        if pair[0] is not pair[1] and all(isinstance(each, LearningRateSchedule) for each in pair):
+            with contextlib.suppress(NotImplementedError):  # a schedule without `get_config`
+                first, second = map(keras.saving.serialize_keras_object, pair)
+                return bool(first == second)
+        return pair[0] is pair[1]
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def assert_in_range(self, step: Any) -> Any:
+        value = self(step)
+        message = f"`{self.name}` must be {self.allowed}, but its schedule gives this value at this step:"
+        return tf.debugging.Assert(self.allowed.holds(value), [message, value, tf.convert_to_tensor(step)])
+
+
+def checked_setting(name: str, allowed: Range, value: Any) -> Any:
+    """`allowed.check`, which also takes a schedule, a callable, or a dict that describes a schedule, where it may."""
+    value = value.schedule if isinstance(value, ScheduledSetting) else value
+    if not isinstance(allowed, Number) or not (callable(value) or isinstance(value, Mapping)):
+        return allowed.check(name, value)
+    if not allowed.takes_schedule:
+        raise TypeError(f"`{name}` takes no schedule; it must be {allowed}. Got {value!r}.")
+    value = rates.deserialize(value, name)
+    if not callable(value):
+        return allowed.check(name, value)
+    try:
+        allowed.check(name, rates.first_value(value))
+    except (TypeError, ValueError, tf.errors.OpError) as error:
+        raise ValueError(f"The schedule for `{name}` fails at step 0: {error}") from error
+    return ScheduledSetting(name, allowed, value)
+
+
+def scheduled_in(settings: Mapping[str, Any]) -> dict[str, ScheduledSetting]:
+    return {name: value for name, value in settings.items() if isinstance(value, ScheduledSetting)}
+
+
+def to_config(settings: Mapping[str, Any], serialize: Callable[..., Any]) -> dict[str, Any]:
+    """`serialize` takes a schedule and its name, as `rates.serialize` does."""
+    return {**settings, **{name: serialize(x.schedule, f"`{name}`") for name, x in scheduled_in(settings).items()}}
+
+
+def value_at(setting: Any, step: Any) -> Any:
+    return setting(step) if isinstance(setting, ScheduledSetting) else setting

@@ -1,0 +1,28 @@
+"""Parts of the error messages for bad arguments."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+# YAML 1.1, which PyYAML follows, reads these as strings unless they have both a dot and a sign in the exponent.
+EXPONENT_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+def why_not_a_number(value: Any) -> str:
+    """Returns a sentence to end an error message with, if `value` is a string."""
+    if not isinstance(value, str):
+        return ""
+    if EXPONENT_NOTATION.fullmatch(value):
+        return " That is a string: YAML reads 1e-3 as one. Write 1.0e-3, or use `create_optimizer`, which converts it."
+    return " That is a string, not a number."
+
+
+def unknown(what: str, name: Any, known: Iterable[str]) -> str:
+    """Returns the message for a name that is not among `known`, with the nearest one that is."""
+    spellings = {spelling.lower(): spelling for spelling in known}
+    near = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=0.5)
+    hint = f" Did you mean {spellings[near[0]]!r}?" if near else ""
+    return f"Unknown {what} {name!r}.{hint} Allowed: {', '.join(spellings.values()) or 'none'}."

@@ -1,1 +1,0 @@
-"""Holds only `engine.rule`, an import path of release 0.1.0."""
