@@ -64,14 +64,6 @@ def test_a_file_that_was_saved_with_xla_trains_without_it(tmp_path, request):
     assert loaded.optimizer.get_config()["jit_compile"] == "auto"
 
 
-def test_without_xla_the_setting_of_the_first_release_warns_and_ops_work(without_xla):
-    with pytest.warns(UserWarning, match="XLA does not work on"):
-        assert train(tf_optim.SGD(0.5, jit_compile=True), [tf.Variable(1.0)], [[tf.ones([])]]) == [0.5]
-    w = tf.Variable([1.0])
-    tf_optim.ops.apply_gradient_descent(w, tf.ones([1]), lr=0.5)
-    assert w.numpy() == 0.5
-
-
 @pytest.mark.parametrize("options", [{"global_clipnorm": 1.0, "skip_nonfinite": True}, {"catch_up": True}], ids=str)
 def test_float64_stays_on_the_host_if_the_device_lacks_it(options, monkeypatch):
     steps = sparse_gradients(4)
@@ -145,3 +137,13 @@ def test_endless_skips_are_reported_by_the_end_of_a_compiled_fit():
     y[2:] = np.nan
     with pytest.warns(UserWarning, match=r"last steps \(30\) were skipped"):
         fit(model, data=(x, y), batch_size=1)
+
+
+def test_without_xla_true_raises_but_an_old_config_and_ops_work(without_xla):
+    with pytest.raises(ValueError, match="XLA does not work on"):
+        train(tf_optim.SGD(0.5, jit_compile=True), [tf.Variable(1.0)], [[tf.ones([])]])
+    of_format_1 = tf_optim.SGD.from_config({"learning_rate": 0.5, "jit_compile": True})
+    assert train(of_format_1, [tf.Variable(1.0)], [[tf.ones([])]]) == [0.5]
+    w = tf.Variable([1.0])
+    tf_optim.ops.apply_gradient_descent(w, tf.ones([1]), lr=0.5)
+    assert w.numpy() == 0.5

@@ -117,15 +117,13 @@ def test_unknown_state_from_any_other_function_is_named(hooks):
         run()
 
 
-@pytest.mark.parametrize(
-    "name", ["gradient_scale", "unscale", "clip_limit", "rate_index", "lr_scale", "first_step", "replace"]
-)
+@pytest.mark.parametrize("name", ["gradient_scale", "unscale", "clip_limit", "rate_index", "lr_scale", "first_step"])
 def test_a_setting_s_name_changes_no_other_stage(name):
     cls = optimizer_class(lambda w, g, s, h: (w - h.lr * g + getattr(h, name), {}), ranges={name: POSITIVE})
     assert_close(train(cls(1.0, clipnorm=1.0, **{name: 7.0}), [named("w", 0.0)], [[100.0]]), [7 - 1])
 
 
-@pytest.mark.parametrize("name", ["lr", "t", "first"])
+@pytest.mark.parametrize("name", ["lr", "t", "first", "replace"])
 def test_a_setting_cannot_hide_what_every_rule_is_given(name):
     with pytest.raises(ValueError, match=f"cannot be named '{name}'"):
         optimizer_class(descend, ranges={name: POSITIVE})(1.0, **{name: 1.0})
@@ -238,3 +236,12 @@ def test_a_subclass_may_compute_its_rule_and_have_private_names_of_its_own():
     optimizer = Mine(0.5)
     optimizer._state = "warm-up"
     assert train(optimizer, [named("w", 0.0)], [[1.0]]) == [-0.5]
+
+
+def test_a_group_of_format_2_keeps_a_setting_that_is_named_like_one_of_its_keys():
+    cls = optimizer_class(lambda w, g, s, h: (w - h.depth * g, {}), ranges={"depth": POSITIVE})
+    config = cls(1.0, depth=1.0, groups=[{"params": "w"}]).get_config()
+    config["groups"].update(format_version=2, groups=[{"name": "a", "params": ["w"], "depth": 3.0}])
+    loaded = cls.from_config(config)
+    for optimizer in (cls.from_config(loaded.get_config()), loaded):
+        assert train(optimizer, [named("w", 0.0)], [[1.0]]) == [-3]

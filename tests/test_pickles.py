@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import TESTS, assert_close, compiled, fit, small_model
+from helpers import TESTS, assert_close, compiled, fit, run_python, small_model
 
 import tf_optim
 
@@ -61,3 +61,10 @@ def test_pickled_callbacks_work_in_fit(folder):
 def test_pickles_name_modules_that_still_exist():
     for module, name in (("saving.weights", "Weights"), ("rate_finder", "RangeTest")):
         assert pickle.loads(f"ctf_optim.{module}\n{name}\n.".encode()).__name__ == name
+
+
+@pytest.mark.full
+def test_a_pickle_opens_in_a_program_that_has_not_imported_the_package():
+    for name in ("pickles_format_1/iterations", "pickles_format_2/iterations"):
+        code = f"import pickle; print(pickle.load(open({str(TESTS / 'data' / name)!r} + '.pickle', 'rb'))[0].numpy())"
+        assert run_python("-c", code).splitlines()[-1] == "3"

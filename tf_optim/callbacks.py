@@ -29,8 +29,6 @@ def _unwrapped(optimizer: Any, needs: str) -> Optimizer:
 class _OptimizerCallback(keras.callbacks.Callback):
     """Works on the optimizer that it is given, or else on the model's."""
 
-    _given_optimizer: Any = None
-
     def __init__(self, optimizer: Any = None) -> None:
         super().__init__()
         if optimizer is not None:
@@ -110,15 +108,18 @@ class AveragedWeights(_OptimizerCallback):
         ```
     """
 
-    _serving: Serving | None = None  # during training
-
     def __init__(self, batch_norm_data: Iterable[Any] | None = None, optimizer: Any = None) -> None:
         super().__init__(optimizer)
         self.batch_norm_data = batch_norm_data
         self._swapped = False
+        self._serving: Serving | None = None  # during training
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_serving": None}
+        return {name: value for name, value in vars(self).items() if name != "_serving"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        AveragedWeights.__init__(self)  # for the attributes that the pickle lacks
+        self.__dict__.update(state)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if not self._unwrapped_optimizer.has_averaged_weights:
@@ -214,12 +215,14 @@ class OptimizerMonitor(_OptimizerCallback):
         ```
     """
 
-    _log_prefix = ""
-    _unseen: _UnseenSkips | None = None
-
     def __init__(self, optimizer: Any = None, prefix: str = "") -> None:
         super().__init__(optimizer)
         self._log_prefix = prefix
+        self._unseen: _UnseenSkips | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        OptimizerMonitor.__init__(self)  # for the attributes that the pickle lacks
+        self.__dict__.update(state)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._unwrapped_optimizer.set_monitoring(True)

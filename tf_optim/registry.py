@@ -6,12 +6,12 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 
 from tf_optim._utils.rates import first_value
-from tf_optim.arguments import COMMON, docstrings
+from tf_optim.arguments import docstrings
 from tf_optim.arguments.messages import unknown
 
 OptimizerClass: TypeAlias = type[Any]  # a subclass of `Optimizer`, which imports this module
@@ -41,7 +41,6 @@ class Registration:
 REGISTRY: dict[str, Registration] = {}
 BUILT_IN: dict[str, Registration] = {}
 USUAL_RATE = 1e-3
-_SINCE_FORMAT_2 = ("RowWiseAdam",)
 
 
 def is_built_in(cls: OptimizerClass) -> bool:
@@ -112,19 +111,6 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
         return cls
 
     return enter
-
-
-def class_for_config(cls: Class, config: Mapping[str, Any]) -> Class:
-    """Format 1 saved a user's class under the name of the built-in one that it hid. Only its settings can tell."""
-    registration = REGISTRY.get(cls.__name__.lower())
-    if not is_built_in(cls) or registration is None or registration.cls.__name__ != cls.__name__:
-        return cls
-    if "catch_up" in config:  # which every later config has
-        return cls
-    if cls.__name__ in _SINCE_FORMAT_2:
-        return cast(Class, registration.cls)
-    own = config.keys() - {*COMMON, "name", "learning_rate", "groups"}
-    return cast(Class, registration.cls) if own == registration.cls.ranges.keys() != cls.ranges.keys() else cls
 
 
 def list_optimizers(**capabilities: bool) -> list[str]:

@@ -6,30 +6,47 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tf_optim._structure.claims import Claim, claim
 from tf_optim._structure.identity import Identity, identify
-from tf_optim._structure.matching import match
-from tf_optim._structure.variables import key, path_of
+from tf_optim._structure.names import Layout
+from tf_optim._structure.variables import key
 
 
 class Assignment(NamedTuple):
-    group: int | None = None
-    depth: int = 0  # for layer decay: 0 at the head, and 1 more for each depth toward the input
-    head: bool = False
-    excluded: bool = False  # by `exclude_from_weight_decay`
-    position: int | None = None  # in the gradients of `apply(grads)`
-    kind: str | None = None  # as in `ParameterInfo`
-    axes: str | None = None
+    """What the groups and the model have told of one variable."""
+
+    group: int | None
+    depth: int  # for layer decay: 0 at the head, and 1 more for each depth toward the input
+    head: bool
+    excluded: bool  # by `exclude_from_weight_decay`
+    position: int | None  # in the gradients of `apply(grads)`
+    layout: Layout
+
+    def excluding(self, excluded: bool = True) -> Assignment:
+        """Returns a copy that is excluded from weight decay if `excluded` is true, or if this one is."""
+        return self._replace(excluded=self.excluded or excluded)
+
+
+class SavedAssignment(NamedTuple):
+    """An assignment from a config."""
+
+    identity: Identity
+    assignment: Assignment
 
 
 class Assignments(NamedTuple):
-    """Never changed in place, so that a build can work on new ones and adopt them only if it succeeds.
+    """The assignments of all variables so far.
 
-    A config cannot hold variables or layers, and paths change on reload. It therefore saves the assignment of every
-    variable known so far, and a reloaded optimizer gives each to the variable that matches it.
+    They are never changed in place, so a build can work on new ones and adopt them only if it
+    succeeds.
+
+    A config cannot hold variables or layers, and paths change on reload. It therefore saves the
+    assignment of every variable known so far, and a reloaded optimizer gives each to the variable
+    that matches it.
     """
 
     live: Mapping[int, tuple[weakref.ref[Any], Assignment]] = {}  # by the variable's key
-    saved: tuple[tuple[Identity, Assignment], ...] = ()  # those that have met no variable yet
+    saved: tuple[SavedAssignment, ...] = ()  # those that have met no variable yet
     checked: bool = False  # the patterns are known to match variables
 
     @property
@@ -43,29 +60,26 @@ class Assignments(NamedTuple):
         return [variable for variable, _ in self.pairs]
 
     def without_freed(self) -> Assignments:
-        """Drops those of freed variables, whose keys new variables may get."""
+        """Returns a copy without the freed variables, whose keys new variables may get."""
         return self._replace(live={}).replacing(self.pairs)
 
     def of(self, variable: Any) -> Assignment:
         return self.live[key(variable)][1]
 
     def excluding(self, variables: Iterable[Any]) -> Assignments:
-        """With these variables excluded from weight decay."""
-        return self.replacing((variable, self.of(variable)._replace(excluded=True)) for variable in variables)
+        """Returns a copy in which these variables are excluded from weight decay."""
+        return self.replacing((variable, self.of(variable).excluding()) for variable in variables)
 
     def replacing(self, changed: Iterable[tuple[Any, Assignment]]) -> Assignments:
+        """Returns a copy with new assignments for some variables."""
         entries = {key(variable): (weakref.ref(variable), assignment) for variable, assignment in changed}
         return self._replace(live={**self.live, **entries})
 
-    def match_saved(self, variables: Sequence[Any]) -> dict[int, int]:
-        """For each index of `variables` that has one, its index in `saved`. Raises if they are another model's."""
-        pairs = match([identity for identity, _ in self.saved], identify(variables)) if self.saved else {}
-        taken = set(pairs.values())
-        lost = [identity for j, (identity, _) in enumerate(self.saved) if j not in taken]
-        if len(pairs) < len(variables) and any(identity.trainable for identity in lost):
-            unmatched = next(variable for i, variable in enumerate(variables) if i not in pairs)
-            raise ValueError(
-                f"This optimizer's groups were made for other variables: it knows {lost[0]}, "
-                f"but not {path_of(unmatched)}."
-            )
-        return pairs
+    def claim_saved(self, variables: Sequence[Any]) -> Claim[SavedAssignment]:
+        """Finds the saved assignments of `variables`. Raises if those are another model's."""
+        if not self.saved:
+            return Claim({}, [])
+        try:
+            return claim(self.saved, identify(variables), strict=True)
+        except ValueError as error:
+            raise ValueError(f"This optimizer's groups were made for other variables. {error}") from None

@@ -7,11 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from tf_optim._groups.assignment import Assignment, Assignments
+from tf_optim._groups.assignment import Assignment, Assignments, SavedAssignment
 from tf_optim._groups.exclusions import Exclusions
-from tf_optim._groups.group import Group, parse_groups
+from tf_optim._groups.group import Group, SavedGroup, parse_groups
 from tf_optim._groups.layer_decay import LayerDecay
-from tf_optim._groups.migration import migrate
 from tf_optim._groups.parameter_groups import ParameterGroups
 from tf_optim._groups.selection import Selection
 from tf_optim._structure.identity import Identity, SavedLayout, identify
@@ -19,43 +18,70 @@ from tf_optim._structure.names import guess
 from tf_optim._structure.variables import distinct, path_of, shape_of
 from tf_optim._utils import rates
 from tf_optim._utils.schema import Count, Flag, Items, Schema, validated
-from tf_optim._utils.versions import FORMAT_VERSION, check_version
+from tf_optim._utils.versions import FORMAT_VERSION
 
-# The keys of the saved format, which cannot change.
-_ASSIGNMENTS, _NEEDS_ASSIGNMENTS, _DEPTH = "roster", "needs_roster", "height"
-_PLAIN = ("reference_rate", "filter_bias_and_bn", "closed")
+WHAT = "The optimizer config's `groups`"
 
 
-class _SavedAssignment(SavedLayout):
+class _RosterLine(SavedLayout):
+    """One variable's assignment."""
+
     group: Count | None
-    depth: Annotated[Count, Field(alias=_DEPTH)]
+    height: Count  # its depth
     head: Flag
     excluded: Flag
     position: Count | None
 
+    @classmethod
+    def of(cls, identity: Identity, assignment: Assignment) -> _RosterLine:
+        return cls(
+            **identity._asdict(),
+            **assignment.layout._asdict(),
+            group=assignment.group,
+            height=assignment.depth,
+            head=assignment.head,
+            excluded=assignment.excluded,
+            position=assignment.position,
+        )
+
+    @property
+    def assignment(self) -> Assignment:
+        return Assignment(
+            group=self.group,
+            depth=self.height,
+            head=self.head,
+            excluded=self.excluded,
+            position=self.position,
+            layout=self.layout,
+        )
+
 
 class _SavedGroups(Schema):
-    """Each group is then checked as a user's is."""
+    """The `groups` of a config, in the current format."""
 
     format_version: Count
-    groups: Items[dict[str, Any]]
+    groups: Items[SavedGroup]
     reference_rate: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None
     filter_bias_and_bn: Flag
-    layer_decay: Annotated[float, Field(strict=True, gt=0, le=1)] | None
     closed: Flag
+    layer_decay: Annotated[float, Field(strict=True, gt=0, le=1)] | None
+    layer_decay_min_scale: Annotated[float, Field(strict=True, ge=0, le=1)] | None
     excluded_names: Items[Annotated[str, Field(strict=True)]]
-    needs_roster: Flag
-    roster: Items[_SavedAssignment]
-    restored: Flag = False
-    layer_decay_min_scale: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
-    no_weight_decay: Items[Any] = []
+    no_weight_decay: Items[Any]
+    roster: Items[_RosterLine]
+    needs_roster: Flag  # the patterns alone would not assign the variables
+    restored: Flag  # a pattern may stand for frozen variables that the roster does not list
 
 
-def parse(given: Any, owner: Any, rate: rates.Rate, settings: Mapping[str, Any]) -> ParameterGroups:
-    """`owner` is the optimizer, and `rate` and `settings` are its own."""
-    if isinstance(given, Mapping) and _ASSIGNMENTS in given:
-        groups = _from_config(given, owner)
-        migrate(groups.groups, given["format_version"], settings)
+def is_saved(given: Any) -> bool:
+    """Returns whether a `groups` argument comes from a config, rather than from a user."""
+    return isinstance(given, Mapping) and "roster" in given
+
+
+def parse(given: Any, owner: Any, rate: rates.Rate) -> ParameterGroups:
+    """Checks the `groups` argument of the optimizer `owner`, whose learning rate is `rate`."""
+    if is_saved(given):
+        groups = _from_config(validated(_SavedGroups, given, WHAT), owner)
     else:
         listed, order = parse_groups([] if given is None else given, owner, rate)
         groups = ParameterGroups(listed, order, reference_rate=None if callable(rate) else rate)
@@ -63,70 +89,49 @@ def parse(given: Any, owner: Any, rate: rates.Rate, settings: Mapping[str, Any])
     return groups
 
 
-def _from_config(config: Mapping[str, Any], owner: Any) -> ParameterGroups:
-    check_version(config.get("format_version"), "config")
-    checked = validated(_SavedGroups, config, "The optimizer config's `groups`")
-    groups = ParameterGroups([Group.parse(group, i, owner, saved=True) for i, group in enumerate(checked.groups)])
-    for name in _PLAIN:
-        setattr(groups, name, getattr(checked, name))
-    groups.needs_saved_assignments = checked.needs_roster
-    groups.exclusions = Exclusions(no_weight_decay=checked.no_weight_decay).adding(None, checked.excluded_names)
-    groups.layer_decay = LayerDecay(checked.layer_decay, checked.layer_decay_min_scale)
-    for line in checked.roster:
-        if line.group is not None and line.group >= len(groups.groups):
-            raise ValueError(f"The config puts {line.path} in group {line.group}, but has {len(groups.groups)} groups.")
-    saved = tuple((x.identity, Assignment(*(getattr(x, name) for name in Assignment._fields))) for x in checked.roster)
-    groups.assignments = Assignments(saved=saved, checked=bool(saved) or checked.restored)
-    return groups
+def _from_config(saved: _SavedGroups, owner: Any) -> ParameterGroups:
+    for line in saved.roster:
+        if line.group is not None and line.group >= len(saved.groups):
+            raise ValueError(f"The config puts {line.path} in group {line.group}, but has {len(saved.groups)} groups.")
 
-
-def _goes_beyond_patterns(groups: ParameterGroups) -> bool:
-    assignments = [assignment for _, assignment in groups.assignments.pairs]
-    exempt = groups.exclusions.no_weight_decay
-    return bool(
-        groups.needs_saved_assignments
-        or groups.closed
-        or groups.layer_decay
-        or groups.order
-        or groups.exclusions.objects.items
-        or (groups.needs_head and groups.has_model_from_factory)
-        or not all(group.params.is_text for group in groups.groups)
-        or not exempt.is_text
-        or any(x.excluded and not (groups.exclusions.names or exempt.items) for x in assignments)
+    listed = [Group.from_saved(group, owner) for group in saved.groups]
+    groups = ParameterGroups(listed, reference_rate=saved.reference_rate)
+    groups.filter_bias_and_bn = saved.filter_bias_and_bn
+    groups.closed = saved.closed
+    groups.layer_decay = LayerDecay(saved.layer_decay, saved.layer_decay_min_scale)
+    groups.exclusions = Exclusions(no_weight_decay=saved.no_weight_decay).adding(None, saved.excluded_names)
+    groups.needs_saved_assignments = saved.needs_roster
+    groups.assignments = Assignments(
+        saved=tuple(SavedAssignment(line.identity, line.assignment) for line in saved.roster),
+        checked=bool(saved.roster) or saved.restored,
     )
-
-
-def _goes_beyond_names(assignments: Assignments) -> bool:
-    """Whether the model has told of a matrix what a reloaded optimizer could not guess."""
-    for variable, assignment in assignments.pairs:
-        shape = shape_of(variable)
-        if len(shape) > 1 and (assignment.kind, assignment.axes) != guess(path_of(variable), shape):
-            return True
-    return False
-
-
-def _line(identity: Identity, assignment: Assignment) -> dict[str, Any]:
-    fields = {_DEPTH if name == "depth" else name: value for name, value in assignment._asdict().items()}
-    return {**identity.to_json(), **fields}
+    return groups
 
 
 def to_config(
     groups: ParameterGroups, serialize: Callable[..., Any], restored: bool, plain: bool
 ) -> dict[str, Any] | None:
-    """With `restored` state that waits for its variables, a pattern may stand for frozen ones that no line lists.
+    """Returns the `groups` of a config, or None if there is nothing to say.
 
-    A predicate is saved as its answers for the known variables. Without any, it stays unless the config is `plain`.
+    Args:
+        groups: The optimizer's groups.
+        serialize: Takes a schedule and its name, as `rates.serialize` does.
+        restored: Whether restored state is waiting for its variables.
+        plain: Whether the config must be plain data, which a predicate is not.
     """
-    needs_assignments, lines = _goes_beyond_patterns(groups), list(groups.assignments.saved)
     excluded = [] if groups.closed else groups.exclusions.objects.pick()
     assignments = groups.assign(distinct([*groups.known(), *excluded]), check=False)
-    if needs_assignments or groups.groups or groups.exclusions or _goes_beyond_names(assignments):
+    needs_roster = _goes_beyond_patterns(groups)
+    if needs_roster or groups.groups or groups.exclusions or _goes_beyond_names(assignments):
         variables = assignments.variables
-        lines = [*zip(identify(variables), map(assignments.of, variables), strict=True), *assignments.saved]
-    elif not (groups.filter_bias_and_bn or lines):
-        return None
+        roster = [*zip(identify(variables), map(assignments.of, variables), strict=True), *assignments.saved]
+    else:
+        roster = list(groups.assignments.saved)
+        if not roster and not groups.filter_bias_and_bn:
+            return None
 
     def params(selection: Selection) -> list[Any]:
+        # The roster holds a predicate's answers. Until there are any, the predicate itself stays.
         unanswered = [] if groups.has_met_variables else selection.predicates
         if unanswered and plain:
             raise ValueError(
@@ -135,29 +140,58 @@ def to_config(
             )
         return [*selection.as_patterns(), *unanswered]
 
-    optional = {
-        "restored": restored and not lines,
-        "no_weight_decay": params(groups.exclusions.no_weight_decay),
-    }
-    min_scale = groups.layer_decay.min_scale
-    return {
-        "format_version": FORMAT_VERSION,
-        "groups": [{**group.get_config(serialize), "params": params(group.params)} for group in groups.groups],
-        **{name: getattr(groups, name) for name in _PLAIN},
-        "layer_decay": groups.layer_decay.factor,
-        **({} if min_scale is None else {"layer_decay_min_scale": min_scale}),
-        "excluded_names": list(groups.exclusions.names),
-        _NEEDS_ASSIGNMENTS: needs_assignments,
-        _ASSIGNMENTS: [_line(*each) for each in lines],
-        **{name: value for name, value in optional.items() if value},
-    }
+    saved = _SavedGroups(
+        format_version=FORMAT_VERSION,
+        groups=[group.to_saved(params(group.params), serialize) for group in groups.groups],
+        reference_rate=groups.reference_rate,
+        filter_bias_and_bn=groups.filter_bias_and_bn,
+        closed=groups.closed,
+        layer_decay=groups.layer_decay.factor,
+        layer_decay_min_scale=groups.layer_decay.min_scale,
+        excluded_names=groups.exclusions.names,
+        no_weight_decay=params(groups.exclusions.no_weight_decay),
+        roster=[_RosterLine.of(identity, assignment) for identity, assignment in roster],
+        needs_roster=needs_roster,
+        restored=restored and not roster,
+    )
+    # These two may hold schedules and predicates, which pydantic would take apart.
+    config = saved.model_dump(exclude={"groups", "no_weight_decay"})
+    config["groups"] = [dict(group) for group in saved.groups]
+    config["no_weight_decay"] = saved.no_weight_decay
+    return config
+
+
+def _goes_beyond_patterns(groups: ParameterGroups) -> bool:
+    """Returns whether the assignments depend on anything that a config cannot hold as text."""
+    exclusions = groups.exclusions
+    has_exclusions_in_text = exclusions.names or exclusions.no_weight_decay.items
+    has_excluded = any(assignment.excluded for _, assignment in groups.assignments.pairs)
+    return bool(
+        groups.needs_saved_assignments
+        or groups.closed
+        or groups.layer_decay
+        or groups.order
+        or exclusions.objects.items
+        or (groups.needs_head and groups.has_model_from_factory)
+        or not all(group.params.is_text for group in groups.groups)
+        or not exclusions.no_weight_decay.is_text
+        or (has_excluded and not has_exclusions_in_text)
+    )
+
+
+def _goes_beyond_names(assignments: Assignments) -> bool:
+    """Returns whether the model has told of a matrix what a reloaded optimizer could not guess."""
+    for variable, assignment in assignments.pairs:
+        shape = shape_of(variable)
+        if len(shape) > 1 and assignment.layout != guess(path_of(variable), shape):
+            return True
+    return False
 
 
 def following_the_rate(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` without the groups' own learning rates that would not follow the optimizer's. A rate of 0 stays."""
-
-    def following(group: Mapping[str, Any]) -> dict[str, Any]:
-        absolute = callable(group.get("lr")) or (group.get("lr") and not config["reference_rate"])
-        return {name: value for name, value in group.items() if name != "lr" or not absolute}
-
-    return {**config, "groups": list(map(following, config["groups"]))}
+    """Returns `config` without the groups' rates that would not follow the optimizer's. A rate of 0 stays."""
+    groups = []
+    for group in config["groups"]:
+        is_absolute = callable(group["lr"]) or (group["lr"] and not config["reference_rate"])
+        groups.append({**group, "lr": None} if is_absolute else group)
+    return {**config, "groups": groups}

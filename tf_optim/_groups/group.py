@@ -14,14 +14,30 @@ from tf_optim._groups.selection import Selection
 from tf_optim._structure.variables import is_variable
 from tf_optim._utils import rates, scheduled
 from tf_optim._utils.rate_variable import is_an_optimizer_s_rate
+from tf_optim._utils.schema import Schema
 from tf_optim.arguments import COMMON, NON_NEGATIVE, Range
 from tf_optim.arguments.common import PER_GROUP, RANGES
 from tf_optim.arguments.messages import unknown
 from tf_optim.registry import OptimizerClass
 
 ORDER = "order_params"
-_RESERVED = ("params", "name", "lr", "lr_scale")  # these keys never mean an algorithm's setting
-_KEYS = (*_RESERVED, "optimizer", *Overrides._fields)
+
+# Any other key of a group is a setting of its algorithm.
+GROUP_KEYS = ("params", "name", "lr", "lr_scale", "optimizer", *Overrides._fields)
+
+
+class SavedGroup(Schema):
+    """A group in a config. `Group.parse` checks the values, as it does a user's."""
+
+    name: Any
+    params: Any
+    optimizer: Any
+    lr: Any
+    lr_scale: Any
+    kind: Any
+    axes: Any
+    depth: Any
+    settings: dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -33,15 +49,10 @@ def naming(group: str) -> Iterator[None]:
         raise type(error)(f"In the group {group!r}, {error}") from None
 
 
-def _ranges(chosen: Any, own_algorithm: bool) -> dict[str, Range]:
-    """The settings that a group may have. Those of a global reduction are the same for all of its variables."""
-    shared = chosen.rule.reduction.settings if chosen.rule.reduction and not own_algorithm else ()
-    ranges = {**{name: RANGES[name] for name in PER_GROUP}, **chosen.ranges}
-    return {name: kind for name, kind in ranges.items() if name not in (*shared, *_RESERVED)}
-
-
 @dataclass
 class Group:
+    """Some variables, and the settings in which they differ from the optimizer's."""
+
     name: str
     params: Selection
     settings: dict[str, Any]
@@ -52,51 +63,70 @@ class Group:
     has_automatic_scale: bool = False
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], index: int, owner: Any, saved: bool = False) -> Group:
-        """`owner` is the optimizer. A `saved` group may have lost its `params`."""
-        name = given.get("name", f"group_{index}")
+    def parse(cls, keys: Mapping[str, Any], settings: Mapping[str, Any], owner: Any, saved: bool = False) -> Group:
+        """Checks a group, and returns it.
+
+        Args:
+            keys: Its values for `name` and for some of the other `GROUP_KEYS`.
+            settings: Its other keys.
+            owner: The optimizer.
+            saved: Whether it comes from a config, where it may have lost its `params`.
+        """
+        name = keys.get("name")
         if not isinstance(name, str) or not name:
             raise TypeError(f"A group's `name` must be a non-empty string; got {name!r}.")
-        names_algorithm = "optimizer" in given and "optimizer" not in owner.ranges  # a user's setting keeps that name
-        with naming(name):
-            chosen = find_class(given["optimizer"], saved) if names_algorithm else owner
-        ranges = _ranges(chosen, names_algorithm)
-        for key in given:
-            if key not in (*_KEYS, *ranges):
-                raise ValueError(
-                    unknown(f"key of the group {name!r}:", key, (*_KEYS, *ranges))
-                    + _why(key, chosen if names_algorithm else type(owner))
-                )
-        if "params" not in given:
+
+        # Which algorithm, and so which settings?
+        own_class = None
+        if "optimizer" in keys:
+            with naming(name):
+                own_class = find_class(keys["optimizer"], saved)
+        ranges = _ranges(owner, own_class)
+        _check_names(name, settings, ranges, own_class or type(owner))
+
+        # Which variables?
+        if "params" not in keys:
             raise ValueError(f"The group {name!r} has no `params`.")
-        params = Selection(given["params"], f"`params` of the group {name!r}")
-        unbuilt = any(not getattr(layer, "built", False) for layer in params.layers)
-        if not (saved or unbuilt or params.patterns or params.predicates or params.pick()):
+        params = Selection(keys["params"], f"`params` of the group {name!r}")
+        if not saved and params.is_always_empty():
             raise ValueError(f"The group {name!r} is empty: its `params` hold no variable.")
-        if "lr" in given and "lr_scale" in given:
+
+        # Which values?
+        if "lr" in keys and "lr_scale" in keys:
             raise ValueError(f"The group {name!r} has both `lr` and `lr_scale`; give one.")
+        group = cls(name, params, settings={})
         with naming(name):
-            settings = {
-                key: scheduled.checked_setting(key, ranges[key], value) for key, value in given.items() if key in ranges
-            }
-            if is_variable(given.get("lr")) and not is_an_optimizer_s_rate(given["lr"]):
-                raise TypeError(
-                    "`lr` cannot be a variable, because only the optimizer's own is saved and restored. Use "
-                    "`lr_scale`, or pass `lambda: variable` and save the variable yourself."
-                )
-            own = GroupAlgorithm.of(chosen, settings, owner) if names_algorithm else None
-            return cls(
-                name,
-                params,
-                settings,
-                rates.checked_rate("lr", given["lr"], chosen.rate_is_multiplier) if "lr" in given else None,
-                NON_NEGATIVE.check("lr_scale", given["lr_scale"]) if "lr_scale" in given else None,
-                own,
-                Overrides.parse({key: value for key, value in given.items() if key not in ranges}),
-            )
+            for key, value in settings.items():
+                group.settings[key] = scheduled.checked_setting(key, ranges[key], value)
+            if own_class:
+                group.own = GroupAlgorithm.of(own_class, group.settings, owner)
+            if "lr" in keys:
+                group.lr = _checked_rate(keys["lr"], (own_class or owner).rate_is_multiplier)
+            if "lr_scale" in keys:
+                group.lr_scale = NON_NEGATIVE.check("lr_scale", keys["lr_scale"])
+            group.overrides = Overrides.parse(keys)
+        return group
+
+    @classmethod
+    def from_saved(cls, saved: SavedGroup, owner: Any) -> Group:
+        """Checks a group of a config, and returns it. `owner` is the optimizer."""
+        keys = {key: value for key, value in saved if key in GROUP_KEYS and value is not None}
+        return cls.parse(keys, saved.settings, owner, saved=True)
+
+    def to_saved(self, params: list[Any], serialize: Callable[..., Any]) -> SavedGroup:
+        """Returns the group for a config, with `params` in place of its selection."""
+        return SavedGroup(
+            name=self.name,
+            params=params,
+            optimizer=self.own.saved_name if self.own else None,
+            lr=None if self.lr is None else serialize(self.lr),
+            lr_scale=self.lr_scale,
+            **self.overrides._asdict(),
+            settings=scheduled.to_config(self.settings, serialize),
+        )
 
     def on_top_of(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The group's settings, given the optimizer's."""
+        """Returns the group's settings, given the optimizer's."""
         if self.own:
             settings = self.own.inherit(settings, self.settings)
         if self.settings.get("lazy") is False:  # which `catch_up` would imply
@@ -119,44 +149,70 @@ class Group:
         self.lr_scale = self.own.starting_rate / rates.first_value(rate)
         self.has_automatic_scale = self.lr_scale != 1
 
-    def get_config(self, serialize: Callable[..., Any]) -> dict[str, Any]:
-        """All but `params`."""
-        config = {"name": self.name, **scheduled.to_config(self.settings, serialize), **self.overrides.get_config()}
-        if self.own:
-            config["optimizer"] = self.own.saved_name
-        if self.lr is not None:
-            config["lr"] = serialize(self.lr)
-        if self.lr_scale is not None:
-            config["lr_scale"] = self.lr_scale
-        return config
+
+def _ranges(owner: Any, own_class: OptimizerClass | None) -> dict[str, Range]:
+    """Returns the settings that a group may have, with a class of its own or with the optimizer's."""
+    ranges = {name: RANGES[name] for name in PER_GROUP}
+    ranges.update((own_class or owner).ranges)
+    if own_class is None and owner.rule.reduction:  # all its variables must share these
+        for name in owner.rule.reduction.settings:
+            ranges.pop(name, None)
+    return ranges
 
 
-def _why(key: str, cls: OptimizerClass) -> str:
-    if key in COMMON or key in cls.ranges:
-        return f" `{key}` holds for the whole optimizer, and goes to its constructor."
-    return f" The group's algorithm is {cls.__name__}."
+def _check_names(group: str, settings: Mapping[str, Any], ranges: Mapping[str, Range], cls: OptimizerClass) -> None:
+    """Refuses a key that is no setting of the group's class, or that only a whole optimizer can have."""
+    for key in settings:
+        if key in ranges:
+            continue
+        if key in COMMON or key in cls.ranges:
+            why = f"`{key}` holds for the whole optimizer, and goes to its constructor."
+        else:
+            why = f"The group's algorithm is {cls.__name__}."
+        message = unknown(f"key of the group {group!r}:", key, (*GROUP_KEYS, *ranges))
+        raise ValueError(f"{message} {why}")
+
+
+def _checked_rate(value: Any, is_multiplier: bool) -> rates.Rate:
+    if is_variable(value) and not is_an_optimizer_s_rate(value):
+        raise TypeError(
+            "`lr` cannot be a variable, because only the optimizer's own is saved and restored. Use "
+            "`lr_scale`, or pass `lambda: variable` and save the variable yourself."
+        )
+    return rates.checked_rate("lr", value, is_multiplier)
 
 
 def parse_groups(given: Any, owner: Any, rate: rates.Rate) -> tuple[list[Group], Selection | None]:
-    """The groups in a user's list, and its `order_params` entry."""
+    """Returns the groups in a user's list, and its `order_params` entry if it has one."""
     if not isinstance(given, list | tuple) or not all(isinstance(entry, Mapping) for entry in given):
         raise TypeError(f"`groups` must be a list of dicts, each with `params`; got {given!r}.")
+
     groups: list[Group] = []
     order = None
     for entry in given:
-        if ORDER not in entry:
-            group = Group.parse(entry, len(groups), owner)
-            if group.own and not group.own.inherits_rate:
-                group.start_at_own_rate(rate)
-            groups.append(group)
-        elif len(entry) > 1 or order is not None:
-            raise ValueError(f"`{ORDER}` must be an entry of its own, given once; got the keys {list(entry)}.")
-        else:
-            order = Selection(entry[ORDER], f"`{ORDER}`")
-            named = [id(item) for item in order.items]
-            if len(set(named)) < len(named):
-                raise ValueError(f"`{ORDER}` lists a variable twice.")
+        if ORDER in entry:
+            if len(entry) > 1 or order is not None:
+                raise ValueError(f"`{ORDER}` must be an entry of its own, given once; got the keys {list(entry)}.")
+            order = _parse_order(entry[ORDER])
+            continue
+        keys = {key: value for key, value in entry.items() if key in GROUP_KEYS}
+        keys.setdefault("name", f"group_{len(groups)}")
+        settings = {key: value for key, value in entry.items() if key not in GROUP_KEYS}
+        group = Group.parse(keys, settings, owner)
+        if group.own and not group.own.inherits_rate:
+            group.start_at_own_rate(rate)
+        groups.append(group)
+
     for name, count in Counter(group.name for group in groups).items():
         if count > 1:
             raise ValueError(f"Two groups are named {name!r}.")
-    return groups, order if order and order.items else None
+    if order is None or not order.items:
+        return groups, None
+    return groups, order
+
+
+def _parse_order(params: Any) -> Selection:
+    order = Selection(params, f"`{ORDER}`")
+    if len(set(map(id, order.items))) < len(order.items):
+        raise ValueError(f"`{ORDER}` lists a variable twice.")
+    return order

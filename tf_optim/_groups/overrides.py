@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tf_optim._structure.names import Names, guess
+from tf_optim._structure.names import Names
 from tf_optim.arguments import STEPS, Choice
 from tf_optim.rule import ParameterInfo
 from tf_optim.rule.parameter_info import AXES, HEAD, INPUT, KINDS, OUTPUT
@@ -18,27 +18,32 @@ class Overrides(NamedTuple):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Overrides:
-        kind, axes, depth = map(given.get, cls._fields)
-        if axes is not None and not (isinstance(axes, str) and {INPUT, OUTPUT} <= set(axes) <= set(AXES)):
+        """Checks and returns the overrides among a group's keys."""
+        kind = given.get("kind")
+        if kind is not None:
+            kind = Choice(KINDS).check("kind", kind)
+
+        axes = given.get("axes")
+        is_valid = isinstance(axes, str) and {INPUT, OUTPUT} <= set(axes) <= set(AXES)
+        if axes is not None and not is_valid:
             raise ValueError(
                 '`axes` must have a letter for each axis: "i" for inputs, "o" for outputs, and "s" for any along '
                 f'which matrices are stacked, as in "sio"; got {axes!r}.'
             )
-        return cls(
-            None if kind is None else Choice(KINDS).check("kind", kind),
-            axes,
-            None if depth is None else STEPS.check("depth", depth),
-        )
 
-    def get_config(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
+        depth = given.get("depth")
+        if depth is not None:
+            depth = STEPS.check("depth", depth)
+        return cls(kind, axes, depth)
 
     def applied_to(self, info: ParameterInfo) -> ParameterInfo:
-        """A group may name whole layers, so their biases and other vectors stay as they are."""
+        """Returns `info` with the group's kind and axes.
+
+        A group may name whole layers, so their biases and other vectors stay as they are.
+        """
         if not (self.kind or self.axes) or len(info.shape) <= 1 or "bias" in Names(info.path).own:
             return info
-        if info.kind is None:
-            info = info._replace(**guess(info.path, info.shape)._asdict())
+        info = info._replace(units=None)
         if self.kind:
             info = info._replace(kind=self.kind, head=self.kind == HEAD)
         if not self.axes or info.is_bias_or_norm:

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tf_optim._groups.assignment import Assignment, Assignments
+from tf_optim._groups.assignment import Assignment, Assignments, SavedAssignment
 from tf_optim._groups.exclusions import Exclusions, is_named
 from tf_optim._groups.group import ORDER, Group, naming
 from tf_optim._groups.layer_decay import LayerDecay
 from tf_optim._groups.selection import Candidates, Selection
-from tf_optim._structure.depth import Depths
+from tf_optim._structure.claims import Claim
 from tf_optim._structure.model import ModelStructure
 from tf_optim._structure.variables import distinct, key, path_of, shape_of, weights_of
 from tf_optim._update.algorithm import Algorithm
@@ -21,7 +21,12 @@ from tf_optim.rule import ParameterInfo, Settings
 from tf_optim.rule.parameter_info import HEAD
 
 DEFAULT_GROUP = "default"
-OWN_RATE, UNIT_RATE, FIRST_GROUP_RATE = 0, 1, 2  # places in the step's list of learning rates
+
+# Places in the step's list of learning rates.
+OWN_RATE = 0
+UNIT_RATE = 1  # always 1, for a group whose number does not follow the optimizer's rate
+FIRST_GROUP_RATE = 2  # of the groups with a schedule
+
 _NO_GROUP = Group(DEFAULT_GROUP, Selection((), "no group"), {})
 
 
@@ -57,9 +62,12 @@ class ParameterGroups:
         self._structure = ModelStructure()
         scheduled = [index for index, group in enumerate(self.groups) if callable(group.lr)]
         self._rate_indices = {index: place for place, index in enumerate(scheduled, FIRST_GROUP_RATE)}
+
+        # Variables that are named one by one can be checked before the model is known.
         self._memberships(Candidates())
-        selections = [*(group.params for group in self.groups), *([order] if order else [])]
-        if not any(x.predicates for x in selections) and not any(x.params.patterns or x.params.layers for x in groups):
+        selections = [group.params for group in self.groups]
+        needs_model = any(params.predicates or params.patterns or params.layers for params in selections)
+        if order and not order.predicates and not needs_model:
             self._check_order(Candidates())
 
     @property
@@ -75,7 +83,7 @@ class ParameterGroups:
 
     @property
     def names(self) -> list[str]:
-        """The last is that of the variables in no group."""
+        """The groups' names, and then the name for the variables that are in none."""
         names, rest = [group.name for group in self.groups], DEFAULT_GROUP
         while rest in names:
             rest += "_rest"
@@ -83,7 +91,7 @@ class ParameterGroups:
 
     @property
     def algorithms(self) -> list[Algorithm]:
-        """Those that groups name."""
+        """The algorithms that groups have of their own."""
         return [group.own.algorithm for group in self.groups if group.own]
 
     def rates(self) -> list[rates.Rate]:
@@ -94,7 +102,8 @@ class ParameterGroups:
         """Raises unless each group can honour the optimizer's `settings`. `check` is that of the optimizer's class."""
         for group in self.groups:
             with naming(group.name):
-                (group.own.check_settings if group.own else check)(Settings(**group.on_top_of(settings)))
+                check_group = group.own.check_settings if group.own else check
+                check_group(Settings(**group.on_top_of(settings)))
 
     def attach(
         self, model: Any, listed: Sequence[Any] | None, filter_bias_and_bn: Any, layer_decay: LayerDecay, exempt: Any
@@ -130,61 +139,86 @@ class ParameterGroups:
         return distinct([*in_model, *self.listed, *self.assignments.variables, *named, *ordered])
 
     def assign(self, variables: Sequence[Any], check: bool = True, frozen: Sequence[str] = ()) -> Assignments:
-        """The present assignments together with new ones for `variables`. Changes nothing.
+        """Returns the present assignments together with new ones for `variables`. It changes nothing.
 
-        A pattern may match nothing but the paths of `frozen` variables, which are known from restored state.
+        Args:
+            variables: The variables to assign. Those that have an assignment keep it.
+            check: Whether to refuse a pattern that matches nothing.
+            frozen: The paths of variables that are known from restored state, which count as matches.
         """
         before = self.assignments.without_freed()
         variables = [variable for variable in variables if key(variable) not in before.live]
+
+        # Saved assignments come first, since a pattern that names an automatic layer may now mean another layer.
         try:
-            matched = before.match_saved(variables)
+            saved = before.claim_saved(variables)
         except ValueError:
             if self.needs_saved_assignments:
                 raise
-            before, matched = Assignments(before.live), {}  # the patterns serve another model just as well
+            before = Assignments(before.live)  # the patterns serve another model just as well
+            saved = Claim({}, [])
+
         among = Candidates(distinct([*self.known(), *variables]), frozen)
         if check and not before.checked:
             self._check(among)
-        # Saved assignments override patterns, since one that names an automatic layer may now mean another layer.
-        unmatched = [variable for i, variable in enumerate(variables) if i not in matched]
-        new = self._new_assignments(unmatched, among, first=not before.live and not matched) if unmatched else {}
-        excluded_as_object = self.exclusions.test(by_name=False)
-        for i, variable in enumerate(variables):
-            if i in matched:
-                saved = before.saved[matched[i]][1]
-                new[key(variable)] = saved._replace(excluded=saved.excluded or excluded_as_object(variable))
-        taken = set(matched.values())
-        return Assignments(
-            live=before.replacing((variable, new[key(variable)]) for variable in variables).live,
-            saved=tuple(x for j, x in enumerate(before.saved) if j not in taken),
-            checked=before.checked or check,
-        )
+
+        # The groups and the model decide for the others.
+        new = {}
+        unmatched = [variable for i, variable in enumerate(variables) if i not in saved.matched]
+        if unmatched:
+            new = self._new_assignments(unmatched, among, first=not before.live and not saved.matched)
+        is_excluded = self.exclusions.test(by_name=False)
+        for index, (_, assignment) in saved.matched.items():
+            variable = variables[index]
+            new[key(variable)] = assignment.excluding(is_excluded(variable))
+
+        after = before.replacing((variable, new[key(variable)]) for variable in variables)
+        return after._replace(saved=tuple(saved.left), checked=before.checked or check)
 
     def _new_assignments(self, variables: Sequence[Any], among: Candidates, first: bool) -> dict[int, Assignment]:
-        structure, candidates = self._read_model(), Candidates(variables)
-        members, excluded = self._memberships(candidates), self.exclusions.test(candidates)
-        depths = self.layer_decay.named_depths(among) if self.layer_decay.blocks else structure.depths
-        if structure.depths.of:
-            depths = Depths(depths.of, structure.depths.head)
+        """Returns an assignment for each variable, by its key. `first` says that no variable has one yet."""
+        structure = self._read_model()
+        candidates = Candidates(variables)
+        members = self._memberships(candidates)
+        is_excluded = self.exclusions.test(candidates)
         positions = {key(variable): i for i, variable in enumerate(self._expected(among))}
-        allowed, new = {*map(key, self.listed), *members}, {}
+        allowed = {*map(key, self.listed), *members}
+
+        depths = structure.depths
+        if self.layer_decay.blocks:
+            depths = self.layer_decay.named_depths(among)
+            if structure.depths.of:  # the model knows its head better than the last block does
+                depths = depths._replace(head=structure.depths.head)
+
+        assignments = {}
         for variable in variables:
-            own = key(variable)
-            if self.closed and own not in allowed:
+            variable_key = key(variable)
+            if self.closed and variable_key not in allowed:
                 raise ValueError(
                     f"The variable {path_of(variable)} is not among those that this optimizer was created for."
                 )
             if self.layer_decay and not depths.of and first:
                 raise ValueError("`layer_decay` needs its model, which is gone or was saved before it was built.")
-            head = own in depths.head
-            place = members.get(own), depths.of.get(own, 0), head, excluded(variable), positions.get(own)
-            new[own] = Assignment(*place, *structure.layout(variable, head))
-        scaled = [x for x in variables if x.trainable and self._group(new[key(x)]).lr is None]
-        self.layer_decay.warn_of_negligible_scales([(x, self._depth(new[key(x)])) for x in scaled])
-        return new
+            head = variable_key in depths.head
+            assignments[variable_key] = Assignment(
+                group=members.get(variable_key),
+                depth=depths.of.get(variable_key, 0),
+                head=head,
+                excluded=is_excluded(variable),
+                position=positions.get(variable_key),
+                layout=structure.layout(variable, head),
+            )
+
+        scaled = []
+        for variable in variables:
+            assignment = assignments[key(variable)]
+            if variable.trainable and self._group(assignment).lr is None:
+                scaled.append((variable, self._depth(assignment)))
+        self.layer_decay.warn_of_negligible_scales(scaled)
+        return assignments
 
     def _read_model(self) -> ModelStructure:
-        """Again only if it has gained variables."""
+        """Returns the model's structure. It reads the model again only if that has other variables now."""
         model = self.model
         if model is not None and list(map(key, weights_of(model))) != list(map(key, self._structure.variables)):
             with_depths = self.needs_head or bool(self.layer_decay and not self.layer_decay.blocks)
@@ -192,24 +226,38 @@ class ParameterGroups:
         return self._structure
 
     def with_exclusions(self, exclusions: Exclusions) -> Assignments:
-        """The present assignments under `exclusions`, which go on from the present ones. Changes nothing."""
-        names, before = exclusions.names[len(self.exclusions.names) :], self.assignments
-        saved = tuple((x, a._replace(excluded=a.excluded or is_named(x.path, names))) for x, a in before.saved)
-        return before.excluding(filter(exclusions.test(), before.variables))._replace(saved=saved)
+        """Returns the assignments under `exclusions`, which go on from the present ones. It changes nothing."""
+        new_names = exclusions.names[len(self.exclusions.names) :]
+        saved = []
+        for identity, assignment in self.assignments.saved:
+            saved.append(SavedAssignment(identity, assignment.excluding(is_named(identity.path, new_names))))
+        excluded = filter(exclusions.test(), self.assignments.variables)
+        return self.assignments.excluding(excluded)._replace(saved=tuple(saved))
 
     def with_saved_exclusions(self, assignments: Assignments, excluded: Sequence[Any]) -> Assignments:
-        """The exclusions in saved state count unless this optimizer has some of its own."""
+        """Returns `assignments` with the exclusions of saved state, unless this optimizer has some of its own."""
         return assignments if self.exclusions else assignments.excluding(excluded)
 
     def default_variables(self, built: Sequence[Any]) -> list[Any]:
-        """The variables of `apply(grads)`, in order."""
-        model = self.model
+        """Returns the variables of `apply(grads)`, in order, given those that the optimizer is `built` for."""
         if self.needs_saved_assignments:
-            placed = [pair for pair in self.assignments.pairs if pair[1].position is not None]
-            first = [variable for variable, _ in sorted(placed, key=lambda pair: pair[1].position or 0)]
+            placed = [
+                (assignment.position, variable)
+                for variable, assignment in self.assignments.pairs
+                if assignment.position is not None
+            ]
+            ordered = [variable for _, variable in sorted(placed, key=lambda pair: pair[0])]
         else:
-            first = self._expected()
-        return distinct([*first, *(built or (self.listed if model is None else model.trainable_variables))])
+            ordered = self._expected()
+
+        model = self.model
+        if built:
+            others = built
+        elif model is not None:
+            others = model.trainable_variables
+        else:
+            others = self.listed
+        return distinct([*ordered, *others])
 
     def _group(self, assignment: Assignment) -> Group:
         return _NO_GROUP if assignment.group is None else self.groups[assignment.group]
@@ -219,10 +267,14 @@ class ParameterGroups:
         return assignment.depth if depth is None else depth
 
     def info(self, variable: Any, assignment: Assignment) -> ParameterInfo:
-        """What was read of a variable, with its group's overrides."""
-        group, shape = self._group(assignment), shape_of(variable)
-        head = assignment.head or assignment.kind == HEAD
-        read = ParameterInfo(path_of(variable), shape, head, assignment.kind, assignment.axes)
+        """Returns what was read of a variable, with its group's overrides."""
+        read = ParameterInfo(
+            path=path_of(variable),
+            shape=shape_of(variable),
+            head=assignment.head or assignment.layout.kind == HEAD,
+            **assignment.layout._asdict(),
+        )
+        group = self._group(assignment)
         with naming(group.name):
             return group.overrides.applied_to(read)
 
@@ -234,26 +286,43 @@ class ParameterGroups:
         settings: Mapping[str, Any],
         rate_is_number: bool,
     ) -> ParameterOptions:
-        """A variable's options, given the optimizer's own algorithm and settings."""
-        group, depth = self._group(assignment), self._depth(assignment)
+        """Returns a variable's options, given the optimizer's own algorithm and settings."""
+        group = self._group(assignment)
         index = len(self.groups) if assignment.group is None else assignment.group
+        depth = self._depth(assignment)
+
+        # A group's own weight decay overrides the filter, but not an exclusion.
         if self.filter_bias_and_bn and (info.is_bias_or_norm or info.is_position):
             settings = {**settings, "weight_decay": 0.0}
-        algorithm, settings = group.own.algorithm if group.own else algorithm, group.on_top_of(settings)
-        rate_index, scale = OWN_RATE, self.layer_decay.scale(depth)
+        settings = group.on_top_of(settings)
+        if assignment.excluded:
+            settings = {**settings, "weight_decay": 0.0}
+
+        # A group's own `lr` replaces layer decay. As a number it follows the optimizer's, if that is one too.
+        rate_index = OWN_RATE
+        scale = self.layer_decay.scale(depth)
         if callable(group.lr):
-            rate_index, scale = self._rate_indices[index], 1.0
+            rate_index = self._rate_indices[index]
+            scale = 1.0
         elif group.lr is not None and rate_is_number and self.reference_rate:
             scale = group.lr / self.reference_rate
         elif group.lr is not None:
-            rate_index, scale = UNIT_RATE, group.lr
+            rate_index = UNIT_RATE
+            scale = group.lr
         elif group.lr_scale is not None:
             scale *= group.lr_scale
-        if assignment.excluded:
-            settings = {**settings, "weight_decay": 0.0}
-        return ParameterOptions(algorithm, settings, index, rate_index, scale, depth if self.layer_decay else None)
+
+        return ParameterOptions(
+            algorithm=group.own.algorithm if group.own else algorithm,
+            settings=settings,
+            group=index,
+            rate_index=rate_index,
+            lr_scale=scale,
+            depth=depth if self.layer_decay else None,
+        )
 
     def _memberships(self, among: Candidates) -> dict[int, int]:
+        """Returns the index of each grouped variable's group, by the variable's key."""
         members: dict[int, int] = {}
         for index, group in enumerate(self.groups):
             for variable in group.params.pick(among):
@@ -281,22 +350,25 @@ class ParameterGroups:
             )
 
     def _check(self, among: Candidates) -> None:
-        exempt = self.exclusions.no_weight_decay
-        for selection in (*(group.params for group in self.groups), *self.layer_decay.blocks, exempt):
+        """Refuses patterns and groups that select nothing, another model's variables, or a variable twice."""
+        selections = [group.params for group in self.groups]
+        for selection in (*selections, *self.layer_decay.blocks, self.exclusions.no_weight_decay):
             selection.check(among)
+
         model = self.model if self.has_model_from_factory else None
-        own = set(map(key, self.listed if model is None else weights_of(model)))
+        allowed = set(map(key, self.listed if model is None else weights_of(model)))
         for group in self.groups:
             picked = group.params.pick(among)
             if not picked and not group.params.patterns:
                 raise ValueError(f"The group {group.name!r} is empty: its `params` hold no variable.")
             if group.overrides.depth is not None and not self.layer_decay:
                 raise ValueError(f"The `depth` of the group {group.name!r} needs the factory's `layer_decay`.")
-            for variable in picked if own else ():
-                if variable.trainable and key(variable) not in own:
-                    raise ValueError(
-                        f"The group {group.name!r} holds {path_of(variable)}, which is not in `model_or_params`."
-                    )
+            foreign = [variable for variable in picked if variable.trainable and key(variable) not in allowed]
+            if allowed and foreign:
+                raise ValueError(
+                    f"The group {group.name!r} holds {path_of(foreign[0])}, which is not in `model_or_params`."
+                )
+
         self._memberships(among)
         self._check_order(among)
 

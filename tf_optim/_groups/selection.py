@@ -17,7 +17,7 @@ from tf_optim._structure.variables import distinct, is_layer, is_variable, path_
 
 
 class Candidates:
-    """Variables to select from. A pattern is tried only on the paths that hold its rarest piece of plain text."""
+    """Variables to select from, and the paths of further ones that are known only by name."""
 
     def __init__(self, variables: Sequence[Any] = (), further_paths: Sequence[str] = ()) -> None:
         self.variables, self.paths = variables, [*map(path_of, variables), *further_paths]
@@ -26,13 +26,23 @@ class Candidates:
         self._matches: dict[str, list[int]] = {}
 
     def matching(self, pattern: str) -> list[int]:
-        """Places in `paths`. A pattern may start at any `/`, and may name a layer instead of its variables."""
+        """Returns the places in `paths` that a pattern matches.
+
+        It may start at any `/`, and may name a layer instead of its variables.
+        """
         if pattern not in self._matches:
             whole = f"*/{pattern.removeprefix('/')}/*"
-            rarest = min(filter(None, re.split(r"[*?]|\[.*\]", whole)), key=self._text.count)
-            places = (bisect.bisect(self._ends, x.start()) for x in re.finditer(re.escape(rarest), self._text))
-            self._matches[pattern] = [i for i in dict.fromkeys(places) if fnmatchcase(f"/{self.paths[i]}/", whole)]
+            # A search in the joined text is far faster than a match with every path.
+            plain_pieces = filter(None, re.split(r"[*?]|\[.*\]", whole))
+            rarest = min(plain_pieces, key=self._text.count)
+            starts = (found.start() for found in re.finditer(re.escape(rarest), self._text))
+            places = dict.fromkeys(bisect.bisect(self._ends, start) for start in starts)
+            self._matches[pattern] = [i for i in places if fnmatchcase(f"/{self.paths[i]}/", whole)]
         return self._matches[pattern]
+
+    def variables_matching(self, pattern: str) -> list[Any]:
+        """Returns the variables that a pattern matches. The further paths have none."""
+        return [self.variables[i] for i in self.matching(pattern) if i < len(self.variables)]
 
 
 def _is_predicate(item: Any) -> bool:
@@ -44,17 +54,27 @@ def _is_item(item: Any) -> bool:
 
 
 class Selection:
-    """Holds layers weakly, and reads their variables when asked, so that they may be built later."""
+    """Some variables. It holds layers weakly and reads their variables when asked, so they may be built later."""
 
     def __init__(self, params: Any, where: str) -> None:
-        self.where, message = where, f"{where} must hold variables, layers or glob patterns, or functions of a variable"
-        if not _is_item(params) and (not isinstance(params, Iterable) or isinstance(params, dict | tf.Tensor)):
+        """`where` names the argument in error messages."""
+        self.where = where
+        message = f"{where} must hold variables, layers or glob patterns, or functions of a variable"
+        if _is_item(params):
+            params = [params]
+        elif not isinstance(params, Iterable) or isinstance(params, dict | tf.Tensor):
             raise TypeError(f"{message}; got {params!r}.")
+
         self.items: list[Any] = []
-        for item in [params] if _is_item(params) else params:
+        for item in params:
             if not _is_item(item):
                 raise TypeError(f"{message}; got {item!r} among them.")
             self.items.append(weakref.ref(item) if is_layer(item) else item)
+
+    def is_always_empty(self) -> bool:
+        """Returns whether it has no variable, and cannot get one when the model is built."""
+        may_be_built_later = any(not getattr(layer, "built", False) for layer in self.layers)
+        return not (may_be_built_later or self.patterns or self.predicates or self.pick())
 
     @property
     def patterns(self) -> list[str]:
@@ -74,19 +94,27 @@ class Selection:
         return len(self.patterns) == len(self.items)
 
     def as_patterns(self) -> list[str]:
-        """What can be saved as text: patterns, and the names of layers that have no variables yet."""
-        return self.patterns + [f"{glob.escape(x.name)}/*" for x in self.layers if not weights_of(x)]
+        """Returns what can be saved as text: patterns, and the names of layers that have no variables yet."""
+        unbuilt = [layer for layer in self.layers if not weights_of(layer)]
+        return self.patterns + [f"{glob.escape(layer.name)}/*" for layer in unbuilt]
 
     def pick(self, among: Candidates | None = None, trainable_only: bool = False) -> list[Any]:
-        """The variables named directly or by layer, and those `among` that a pattern or predicate takes, in order."""
-        picked, variables = [], among.variables if among else ()
+        """Returns the selected variables, in order.
+
+        Args:
+            among: The variables that patterns and predicates choose from. Without any, they choose none.
+            trainable_only: Whether to leave out frozen variables, unless they are named one by one.
+        """
+        among = among or Candidates()
+        picked = []
         for item in self.items:
             if isinstance(item, str):
-                found = [variables[i] for i in among.matching(item) if i < len(variables)] if among else []
+                found = among.variables_matching(item)
             elif isinstance(item, weakref.ref):
-                found = [] if item() is None else weights_of(item())
+                layer = item()
+                found = [] if layer is None else weights_of(layer)
             elif _is_predicate(item):
-                found = list(filter(item, variables))
+                found = list(filter(item, among.variables))
             else:
                 picked.append(item)
                 continue

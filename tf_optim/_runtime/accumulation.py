@@ -9,9 +9,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_optim._runtime import all_rows, budget, sparse
-from tf_optim._runtime.dataflow import never
 from tf_optim._runtime.gradients import merge_repeated_rows
-from tf_optim._runtime.launch import Job, launch, launch_all, once_if, read, write
+from tf_optim._runtime.launch import Job, launch, launch_all, read, run_on_tables_if, write
 from tf_optim._runtime.replicas import Gradients, Replicas
 from tf_optim._runtime.sparse import Masked, Rows
 from tf_optim._state.listed_rows import LISTED
@@ -20,6 +19,7 @@ from tf_optim._state.parameter import Parameter
 from tf_optim._state.parameter_state import ACCUMULATOR
 from tf_optim._update.stages import by_row
 from tf_optim._utils.mode import Mode
+from tf_optim._utils.ordering import depends_on
 from tf_optim.rule import Shape, Tensor
 
 # Under XLA, an update step has capacity for this many times the rows of its last micro-batch, for each micro-batch.
@@ -30,7 +30,7 @@ Static = tuple[Shape, tf.DType, Mode]
 
 
 def is_last_micro_batch(state: OptimizerState, replicas: Replicas, finite: Tensor | None) -> Tensor:
-    """A micro-batch that is skipped does not count."""
+    """Returns whether an update step is due. A micro-batch that is skipped does not count."""
     last = tf.equal((replicas.read(state.scalars["iteration"].value) + 1) % state.accumulation_steps, 0)
     return last if finite is None else last & finite
 
@@ -43,7 +43,8 @@ def add(
     into: Mapping[Parameter, tf.Variable] | None = None,
 ) -> None:
     """Adds the gradients times `scale` to the accumulators, or, without listing any row, `into` other variables."""
-    dense, rows = [], []
+    dense = []
+    rows = []
     for parameter, per_replica in gradients.items():
         variables = None if into is None else [into[parameter]]
         jobs = _jobs(state, replicas, parameter, variables, by_rows=isinstance(per_replica[0], Rows))
@@ -65,57 +66,72 @@ def update_and_clear(
 ) -> None:
     """If it is `due`, calls `update` with the accumulated gradients, summed over replicas, and clears them.
 
-    `mean` is the factor that `update` gets for them.
     It cannot return them instead, since a lazy table's come in one of two forms, which only the running step picks.
+
+    Args:
+        state: The optimizer's.
+        replicas: Those that the step drives.
+        due: Whether this is the last micro-batch.
+        last: Its gradients, which have been added already.
+        mean: The factor that `update` gets for the sums.
+        update: Takes the sums, that factor, their norms or None, and the variables that are possibly unused.
     """
-    capacities = {
-        parameter: _capacities(state, replicas, parameter, per_replica)
-        for parameter, per_replica in last.items()
-        if isinstance(per_replica[0], Rows) and parameter.needs_listed_rows
-    }
+    # The tables that hand over only their listed rows.
+    capacities = {}
+    for parameter, per_replica in last.items():
+        if isinstance(per_replica[0], Rows) and parameter.needs_listed_rows:
+            capacities[parameter] = _capacities(state, replicas, parameter, per_replica)
+
     # A variable without a gradient in this micro-batch may have had one in an earlier one. A frozen one's is dropped.
-    absent = [each for each in state.parameters.values() if each not in last and not each.overwritten]
-    possibly_unused = dict.fromkeys(each for each in absent if each.variable.trainable)
+    absent = [
+        parameter for parameter in state.parameters.values() if parameter not in last and not parameter.overwritten
+    ]
+    possibly_unused = dict.fromkeys(parameter for parameter in absent if parameter.variable.trainable)
     lazy = set(capacities)
     for parameter in possibly_unused:
         if parameter.needs_listed_rows and LISTED in parameter.state.accumulators:
             lazy.add(parameter)
 
-    def by_rows() -> None:
-        local = {
-            each: _drain_rows(state, replicas, each, capacities[each])
-            if each in capacities
-            else _read(replicas, each, ACCUMULATOR)
-            for each in last
-        }
+    def update_by_rows() -> None:
+        local = {}
+        for parameter in last:
+            if parameter in capacities:
+                local[parameter] = _drain_rows(state, replicas, parameter, capacities[parameter])
+            else:
+                local[parameter] = _read(replicas, parameter, ACCUMULATOR)
         gradients = merge_repeated_rows(state, replicas, replicas.sum(local))
         update({**gradients, **_totals(replicas, possibly_unused, lazy)}, mean, None, possibly_unused)
-        clear(state, replicas, [each for each in (*last, *absent) if each not in capacities])
+        clear(state, replicas, [parameter for parameter in (*last, *absent) if parameter not in capacities])
 
-    def by_tables() -> None:
+    def update_whole_tables() -> None:
         update(_totals(replicas, [*last, *possibly_unused], lazy), mean, None, possibly_unused)
 
-    all_rows.catch_up(state, replicas, [x for x in (*last, *possibly_unused) if x not in capacities], due)
+    whole = [parameter for parameter in (*last, *possibly_unused) if parameter not in capacities]
+    all_rows.catch_up(state, replicas, whole, due)
+
+    # Under XLA the capacities are fixed. A step with more rows falls back on a pass over the tables.
     if not all(state.mode(parameter.value.device).dynamic for parameter in capacities):
         fit = replicas.everywhere([_rows_fit(replicas, i, capacities, last) for i in range(len(replicas.local))])
         overflows = due & ~fit
         all_rows.catch_up_if(overflows, state, replicas, capacities)
-        waits = once_if(overflows, by_tables)  # XLA would copy the sums if it could clear them first
-        once_if(waits | overflows, lambda: clear(state, replicas, [*last, *absent]))
+        updated = run_on_tables_if(overflows, update_whole_tables)
+        run_on_tables_if(depends_on(overflows, updated), lambda: clear(state, replicas, [*last, *absent]))
         due &= fit
-    once_if(due, by_rows)
+    run_on_tables_if(due, update_by_rows)
 
 
 def _totals(replicas: Replicas, parameters: Collection[Parameter], lazy: Collection[Parameter]) -> Gradients:
-    """Whole accumulators, summed over replicas; for the `lazy` parameters, with the mask of their listed rows."""
-    keys = [*((each, ACCUMULATOR) for each in parameters), *((each, LISTED) for each in parameters if each in lazy)]
+    """Returns whole accumulators, summed over replicas; for the `lazy` parameters, with the mask of their listed rows."""
+    keys = [(parameter, ACCUMULATOR) for parameter in parameters]
+    keys += [(parameter, LISTED) for parameter in parameters if parameter in lazy]
     sums = replicas.sum({key: _read(replicas, *key) for key in keys})
-    return {
-        each: list(map(Masked, sums[each, LISTED], sums[each, ACCUMULATOR]))
-        if each in lazy
-        else sums[each, ACCUMULATOR]
-        for each in parameters
-    }
+
+    totals = {}
+    for parameter in parameters:
+        totals[parameter] = sums[parameter, ACCUMULATOR]
+        if parameter in lazy:
+            totals[parameter] = list(map(Masked, sums[parameter, LISTED], totals[parameter]))
+    return totals
 
 
 def _capacities(
@@ -135,23 +151,20 @@ def _capacity(parameter: Parameter, last: sparse.Gradient, micro_batches: int) -
 def _rows_fit(
     replicas: Replicas, replica: int, capacities: Mapping[Parameter, Sequence[int | Tensor]], last: Gradients
 ) -> Tensor:
-    """Whether the rows that the replica has listed are within its capacity, in all tables.
-
-    The answer waits for the gradients' values, and so for the model's lookups. A step that XLA compiles whole would
-    otherwise copy each table for them, in case the pass that this answer starts came first.
-    """
-    counts = [replicas.copies(each.state.accumulators[LISTED].count)[replica] for each in capacities]
+    """Returns whether the rows that the replica has listed are within its capacity, in all tables."""
+    counts = [replicas.copies(table.state.accumulators[LISTED].count)[replica] for table in capacities]
     with tf.device(counts[0].device):
-        limits = [tf.cast(own[replica], tf.int64) for own in capacities.values()]
+        limits = tf.stack([tf.cast(per_replica[replica], tf.int64) for per_replica in capacities.values()])
         listed = tf.stack([read(count.handle, tf.int64, ()) for count in counts])
-        values = [sparse.values_of(last[each][replica]) for each in capacities]
-        return tf.reduce_all(listed <= tf.stack(limits)) | never(listed[0], values)
+        # The pass over the tables that this answer may start must come after the model's lookups.
+        gradients = [sparse.values_of(last[table][replica]) for table in capacities]
+        return depends_on(tf.reduce_all(listed <= limits), *gradients)
 
 
 def _drain_rows(
     state: OptimizerState, replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor]
 ) -> list[tf.IndexedSlices]:
-    """Each replica's listed rows, which are then cleared."""
+    """Returns each replica's listed rows, and clears them."""
     drained = []
     jobs = _jobs(state, replicas, parameter, by_rows=True)
     for job, capacity in zip(jobs, capacities, strict=True):
@@ -183,21 +196,21 @@ def _jobs(
     variables: Sequence[tf.Variable] | None = None,
     by_rows: bool = False,
 ) -> list[Job]:
-    """For each replica, a job on the handles of `variables`: by default its sum, and `_Listed` if it has one."""
+    """Returns a job for each replica on the handles of `variables`: by default its sum, and `_Listed` if it has one."""
     config, jobs = parameter.config, []
     if variables is None:
         variables = [
-            *(each.value for each in parameter.state.accumulators.values()),
+            *(accumulator.value for accumulator in parameter.state.accumulators.values()),
             *parameter.state.unsaved_variables,
         ]
-    for own in zip(*map(replicas.copies, variables), strict=True):
-        mode = state.mode(own[0].device)
+    for on_replica in zip(*map(replicas.copies, variables), strict=True):
+        mode = state.mode(on_replica[0].device)
         if not by_rows:
             mode = budget.for_tensor(mode, config.size, (_add, config.compute_dtype), config.shape)
         if mode.dynamic and (by_rows or mode.runs_as != "xla"):  # these few operations are not worth a trace
             mode = mode.inline
-        handles = [variable.handle for variable in own]
-        jobs.append(Job((config.shape, config.compute_dtype, mode), handles, own[0].device, config.size, mode))
+        handles = [variable.handle for variable in on_replica]
+        jobs.append(Job((config.shape, config.compute_dtype, mode), handles, on_replica[0].device, config.size, mode))
     return jobs
 
 
@@ -228,14 +241,18 @@ def _add_rows(static: Static, scale: Tensor, ids: Tensor, values: Tensor, total:
     sparse.write_rows(total, shape, ids, sums, mode)
     if not handles:
         return
-    listed, ids = _Listed(*handles), tf.cast(ids, tf.int64)
+
+    # Append the rows that are not in the mask yet to the list of ids.
+    listed = _Listed(*handles)
+    ids = tf.cast(ids, tf.int64)
     length = read(listed.length, tf.int64, ())
-    new = (ids >= 0) & (sparse.read_rows(listed.mask, tf.float32, shape[:1], ids, mode) <= 0)
-    ends = length + tf.cumsum(tf.cast(new, tf.int64))
-    places = tf.where(new, ends - 1, tf.cast(sparse.NO_ROW, tf.int64))
+    is_new = (ids >= 0) & (sparse.read_rows(listed.mask, tf.float32, shape[:1], ids, mode) <= 0)
+    ends = length + tf.cumsum(tf.cast(is_new, tf.int64))
+    places = tf.where(is_new, ends - 1, tf.cast(sparse.NO_ROW, tf.int64))
     sparse.write_rows(listed.ids, shape[:1], places, ids, mode)
     write(listed.length, tf.concat([[length], ends], 0)[-1])
-    ones = tf.cast(ends + places >= -1, tf.float32)  # which depend on the reads
+
+    ones = depends_on(tf.ones_like(ids, tf.float32), ends, places)
     sparse.write_rows(listed.mask, shape[:1], ids, ones, mode)
 
 
@@ -257,10 +274,9 @@ def _take_rows(static: Static, places: Tensor, total: Tensor, *handles: Tensor) 
 
 
 def _clear_rows(static: Static, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor) -> None:
+    """Clears the rows that `_take_rows` has returned as `ids` and `values`."""
     shape, _, mode = static
     listed = _Listed(*handles)
-    # `minimum(abs(x), 0)` is zero but depends on the rows, which tells XLA to read them before it clears them.
-    zeros = tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.minimum(tf.abs(values), 0.0))
-    sparse.write_rows(total, shape, ids, zeros, mode)
+    sparse.write_rows(total, shape, depends_on(ids, values), tf.zeros_like(values), mode)
     sparse.write_rows(listed.mask, shape[:1], ids, tf.zeros_like(ids, tf.float32), mode)
     write(listed.length, tf.zeros((), tf.int64))

@@ -1,10 +1,15 @@
-"""Runs a function on any number of rows with one compiled program, a fixed number of rows at a time."""
+"""Loops that take a fixed number of rows at a time.
+
+`for_each_chunk` is inside a kernel, and bounds its temporary memory. `in_chunks` is around a
+kernel, and lets one compiled program serve any number of rows.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import sparse
 import tensorflow as tf
 
 from tf_optim._runtime.launch import Body, Nest, traced
@@ -60,13 +65,42 @@ def in_chunks(
     return _map(lambda array: tf.gather(array.stack(), runs), for_runs), _map(lambda array: array.concat(), for_chunks)
 
 
+def for_each_chunk(
+    rows: int | Tensor,
+    size: int,
+    mode: Mode,
+    body: Callable[[Tensor, Tensor], list[Tensor]],
+    initial: Sequence[Tensor] = (),
+) -> list[Tensor]:
+    """Calls `body(ids, is_last)` for the rows of a table, `size` at a time, and returns its last results.
+
+    `initial` has values of the types that it returns.
+    """
+
+    def turn(start: Tensor, _: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        stop = start + size
+        if mode.runs_as == "xla":  # which needs one shape, so the last chunk is padded
+            ids = sparse.within(start + tf.range(size, dtype=tf.int64), 0, rows)
+        else:
+            ids = tf.range(start, tf.minimum(stop, rows))
+        return stop, body(ids, stop >= rows)
+
+    first = (tf.zeros((), tf.int64), list(initial))
+    _, results = tf.while_loop(lambda start, _: start < rows, turn, first)
+    return list(results)
+
+
 def _differs_from_previous(by_table: list[Tensor]) -> Tensor:
+    """Returns for each table whether any of its values differs from the table's before it."""
     keys = tf.concat([tf.reshape(tf.cast(x, tf.float64), [tf.shape(x)[0], -1]) for x in by_table], 1)
     return tf.concat([[True], tf.reduce_any(tf.not_equal(keys[1:], keys[:-1]), 1)], 0)
 
 
 def _padded(x: Tensor, start: Tensor, count: Tensor, size: int) -> Tensor:
-    """A whole chunk shares the memory of `x`. The padding is ones, by which a function may divide."""
+    """Returns `count` rows of `x` as a chunk of `size` rows.
+
+    A whole chunk shares the memory of `x`. The padding is ones, by which a function may divide.
+    """
     paddings = [[0, size - count]] + [[0, 0]] * (x.shape.rank - 1)
     chunk = tf.raw_ops.PadV2(input=x[start : start + count], paddings=paddings, constant_values=tf.ones((), x.dtype))
     chunk.set_shape((size, *x.shape[1:]))

@@ -14,25 +14,36 @@ from tf_optim.rule import State, Tensor
 
 
 def ancestors(x: Tensor, stops: Collection[Tensor] = ()) -> dict[str, Tensor]:
-    """`x` and all that it is computed from, by name, without looking behind the `stops`."""
-    found, pending, ends = dict[str, Tensor](), [x], {stop.name for stop in stops}
+    """Returns `x` and all that it is computed from, by name, without looking behind the `stops`."""
+    ends = {stop.name for stop in stops}
+    found: dict[str, Tensor] = {}
+    pending = [x]
     while pending:
-        if (each := pending.pop()).name not in found:
-            found[each.name] = each
-            # Zeros take only the shape of their operand, and read none of its values.
-            if each.name not in ends and each.op.type != "ZerosLike":
-                pending += each.op.inputs
+        tensor = pending.pop()
+        if tensor.name in found:
+            continue
+        found[tensor.name] = tensor
+        # Zeros take only the shape of their operand, and read none of its values.
+        if tensor.name not in ends and tensor.op.type != "ZerosLike":
+            pending += tensor.op.inputs
     return found
 
 
 def readers(name: str, old: State, new: State, stored: Collection[str]) -> list[str]:
-    """The other results that read `old[name]`, if they take the `stored` results as they are."""
-    others = (other for other in new if other != name)
-    return [x for x in others if old[name].name in ancestors(new[x], [new[each] for each in stored if each != x])]
+    """Returns the other results that read `old[name]`, if they take the `stored` results as they are."""
+    found = []
+    for other, value in new.items():
+        stops = [new[result] for result in stored if result != other]
+        if other != name and old[name].name in ancestors(value, stops):
+            found.append(other)
+    return found
 
 
-def never(step: Tensor, firsts: Iterable[Tensor] = ()) -> Tensor:
-    """False, which XLA cannot know until it has computed the `firsts`. `step` is any scalar that is not negative."""
+def _never(step: Tensor, firsts: Iterable[Tensor]) -> Tensor:
+    """Returns False, which XLA cannot know until it has computed the `firsts`. `step` is not negative.
+
+    `depends_on` would make another pass over them. These are stored, so one element is enough.
+    """
     flag = step < 0
     for first in firsts:
         flag &= tf.reduce_any(tf.cast(tf.reshape(first, [-1])[:1], tf.float32) < 0)
@@ -52,34 +63,48 @@ def _is_uniform(x: Tensor) -> bool:
 
 
 def _go_between(x: Tensor, first: Tensor, old: Tensor, stops: Collection[Tensor]) -> Tensor | None:
-    """A value on the way to both `x` and `first`, through which alone `x` reads `old`; the nearest to `x`."""
-    common = ancestors(first, stops)
-    shared = (each for each in ancestors(x, stops).values() if each.name in common and each.shape.rank != 0)
-    return next((each for each in shared if _is_stored(each) and old.name not in ancestors(x, [*stops, each])), None)
+    """Returns a value on the way to both `x` and `first`, through which alone `x` reads `old`; the nearest to `x`."""
+    of_first = ancestors(first, stops)
+    for tensor in ancestors(x, stops).values():
+        is_shared = tensor.name in of_first and tensor.shape.rank != 0
+        if is_shared and _is_stored(tensor) and old.name not in ancestors(x, [*stops, tensor]):
+            return tensor
+    return None
 
 
 def ordered(old: State, new: State, step: Tensor) -> Mapping[str, Tensor]:
-    """The values of `new`, each made to wait for the results that read the old value which it replaces.
+    """Returns the values of `new`, each made to wait for the results that read the old value which it replaces.
 
     Lion's new weights read the old momentum, so the new momentum waits for them. Adam's read only the new moments, so
     nothing waits. Of two that read each other's old value, the earlier in `new` is written first.
     """
+    # A result that has to wait becomes another tensor, so the others can no longer take it as stored.
     stored = {name for name, x in new.items() if _is_stored(x)}
     while waiting := {name for name in stored if readers(name, old, new, stored)}:
-        stored -= waiting  # what others use of these is no longer the tensor that is written
-    before = {name: readers(name, old, new, stored) for name in new}
-    involved = {each for name, firsts in before.items() if firsts for each in (name, *firsts)} - stored
-    results = {name: x for name, x in new.items() if name not in involved}
+        stored -= waiting
+
+    # The results that neither wait nor are waited for stay as they are.
+    waits_for = {name: readers(name, old, new, stored) for name in new}
+    involved = set()
+    for name, firsts in waits_for.items():
+        if firsts:
+            involved.update([name, *firsts])
+    results = {name: x for name, x in new.items() if name in stored or name not in involved}
 
     def result(name: str, path: frozenset[str]) -> Tensor:
-        if name not in results:
-            firsts = [first for first in before[name] if first not in path]
-            flag = never(step, [result(first, path | {name}) for first in firsts])
+        """Returns one result. `path` has those that wait for it, which breaks cycles."""
+        if name in results:
+            return results[name]
+        firsts = [first for first in waits_for[name] if first not in path]
+        flag = _never(step, [result(first, path | {name}) for first in firsts])
+        for first in firsts:
+            if name not in waits_for[first]:
+                continue
             # Where two read each other's old value, XLA keeps what they share if that is used after the first's write.
-            for first in (first for first in firsts if name in before[first]):
-                if (kept := _go_between(new[name], new[first], old[first], [new[x] for x in stored])) is not None:
-                    flag = never(step, [tf.where(flag, kept, tf.zeros((), kept.dtype))])
-            results[name] = tf.where(flag, old[name], new[name])
+            kept = _go_between(new[name], new[first], old[first], [new[x] for x in stored])
+            if kept is not None:
+                flag = _never(step, [tf.where(flag, kept, tf.zeros((), kept.dtype))])
+        results[name] = tf.where(flag, old[name], new[name])
         return results[name]
 
     return {name: result(name, frozenset()) for name in reversed(list(new))}

@@ -16,7 +16,7 @@ from tf_optim._runtime.packing import can_be_packed
 from tf_optim._runtime.packs import Members
 from tf_optim._runtime.replicas import Replicas
 from tf_optim._runtime.sparse import Gradient, Masked, Rows
-from tf_optim._runtime.spec import KernelInputs, KernelOutputs, KernelSpec
+from tf_optim._runtime.spec import Form, KernelInputs, KernelOutputs, KernelSpec, Walk
 from tf_optim._runtime.step_numbers import StepNumbers
 from tf_optim._runtime.tables import RowUpdate, Table
 from tf_optim._runtime.views import WEIGHTS
@@ -43,7 +43,7 @@ class Task(NamedTuple):
 def _dense(task: Task) -> Task:
     """Scatters a sparse gradient into a dense one, with the mask of its rows if that matters."""
     parameter, spec, gradients = task
-    if gradients is None or spec.gradient == "dense":
+    if gradients is None or spec.gradient is Form.DENSE:
         return task
     scattered = []
     for g in gradients:
@@ -51,8 +51,8 @@ def _dense(task: Task) -> Task:
             whole = sparse.masked(g, parameter.info.shape, spec.mode) if isinstance(g, Rows) else g
         scattered.append(whole if spec.masks_rows else whole.values)
     if spec.masks_rows:
-        return Task(parameter, spec._replace(gradient="masked"), scattered)
-    return Task(parameter, spec._replace(gradient="dense", lazy=False), scattered)
+        return Task(parameter, spec._replace(gradient=Form.MASKED), scattered)
+    return Task(parameter, spec._replace(gradient=Form.DENSE, lazy=False), scattered)
 
 
 class _Launches(NamedTuple):
@@ -86,7 +86,7 @@ class Dispatcher:
         config: StaticConfig | None = None,
         monitored: bool = False,
     ) -> Task:
-        """`config` is the parameter's own, with some stages left out."""
+        """Returns a variable's task. A `config` replaces its own, to leave some stages out."""
         spec = KernelSpec(
             config or parameter.config,
             self.state.mode(self.replicas.copies(parameter.value)[0].device),
@@ -97,11 +97,11 @@ class Dispatcher:
         if gradients is None:
             return Task(parameter, spec, None)
         if isinstance(gradients[0], Masked):
-            spec = spec._replace(gradient="masked", lazy=parameter.lazy)
+            spec = spec._replace(gradient=Form.MASKED, lazy=parameter.lazy)
         elif isinstance(gradients[0], Rows):
-            spec = spec._replace(gradient="rows", lazy=parameter.lazy)
+            spec = spec._replace(gradient=Form.ROWS, lazy=parameter.lazy)
         else:
-            spec = spec._replace(gradient="dense")
+            spec = spec._replace(gradient=Form.DENSE)
         return Task(parameter, spec, gradients)
 
     def run(self, body: Body, tasks: Iterable[Task], copies: int | None = None) -> Sums:
@@ -128,7 +128,7 @@ class Dispatcher:
             launches.append(self._pack_launches(body, spec, members, packed_weights, copies))
         for task in alone:
             jobs = self.jobs(body, task, workload)[:copies]
-            if task.spec.gradient == "empty":
+            if task.spec.gradient is Form.EMPTY:
                 jobs = [_after(row_updates, job) for job in jobs]
             launches.append(_Launches(jobs, functools.partial(self._finish_alone, task.parameter)))
         outputs = iter(launch_everywhere(body, [job for jobs, _ in launches for job in jobs], self.replicas))
@@ -158,7 +158,7 @@ class Dispatcher:
             elif body is kernels.update and spec.is_batched:
                 tables[spec._replace(config=spec.config.for_any_rows), parameter.value.device].append(task)
                 if not spec.lazy:
-                    alone.append(Task(parameter, spec._replace(gradient="empty"), None))
+                    alone.append(Task(parameter, spec._replace(gradient=Form.EMPTY), None))
             else:
                 alone.append(task)
         return packs, tables, alone
@@ -189,7 +189,7 @@ class Dispatcher:
     ) -> _Launches:
         by_parameter = {task.parameter: task.gradients for task in tasks}
         members = Members(by_parameter)
-        spec = spec._replace(packed="all" if members.are_all else "some")
+        spec = spec._replace(walk=Walk.WHOLE_PACK if members.are_all else Walk.PART_OF_PACK)
         spec = tuning.for_pack(body, spec, members.pack.blocks, packed_weights)
         indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])
         weights = [self.replicas.copies(parameter.value) for parameter in members.parameters]
@@ -253,9 +253,9 @@ class Dispatcher:
                     weights=weights[replica].handle,
                     slots={name: x[0 if spec.sharded else replica].handle for name, x in copies.items()},
                     gradient=gradients[replica] if gradients else None,
-                    tile=tf.constant(tiles.tile_size(size)) if spec.tiled else None,
+                    tile=tf.constant(tiles.tile_size(size)) if spec.walk is Walk.IN_TILES else None,
                 )
-                any_shape = spec.config.shape is ANY_SHAPE and spec.gradient == "dense"
+                any_shape = spec.config.shape is ANY_SHAPE and spec.gradient is Form.DENSE
                 jobs.append(Job(static, inputs.flatten(), device, size, spec.mode, shard.owner, any_shape))
         return jobs
 
@@ -286,7 +286,7 @@ def run_without_gradients(
     config: Callable[[Parameter], StaticConfig | None] = lambda _: None,
     steps: Tensor | None = None,
 ) -> None:
-    """`config` is as for `Dispatcher.task`, and `steps` as for `StepNumbers`."""
+    """Runs a kernel that takes no gradient. `config` is as for `Dispatcher.task`, and `steps` as for `StepNumbers`."""
     if parameters := list(parameters):
         dispatcher = Dispatcher(state, replicas, StepNumbers(state, replicas, parameters, steps=steps))
         dispatcher.run(kernel, [dispatcher.task(parameter, None, config(parameter)) for parameter in parameters])

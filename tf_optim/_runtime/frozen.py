@@ -22,12 +22,16 @@ from tf_optim.rule import Tensor
 
 
 def frozen_config(parameter: Parameter) -> StaticConfig:
-    """A frozen variable's average goes on moving, but nothing may change its weights."""
+    """Returns the config under which a frozen variable's average moves, and its weights do not."""
     return replace(parameter.config, lookahead=False, ema_overwrite=False)
 
 
 def replay_missed_steps(state: OptimizerState) -> None:
-    """Call it just before the state is used: a checkpoint may restore the optimizer before the weights."""
+    """Brings restored state up to the present step.
+
+    Call it just before the state is used: a checkpoint may restore the optimizer before the
+    weights.
+    """
     behind: dict[int, list[Parameter]] = {}
     for parameter in state.parameters.values():
         if parameter.state.last_step is not None:
@@ -36,24 +40,33 @@ def replay_missed_steps(state: OptimizerState) -> None:
         _replay(state, parameters, range(last_step, state.steps))
 
 
+# Ctrl-C lets a detached function finish, so this bounds how long it has to wait.
+_STEPS_AT_A_TIME = 1000
+
+
 def _replay(state: OptimizerState, parameters: Sequence[Parameter], missed: range) -> None:
-    """Ctrl-C lets a detached function finish, so it falls between two steps, and the next call goes on from there."""
-    replicas, averaged = all_replicas(state.strategy), [each for each in parameters if each.config.average]
+    """Does to the parameters' state what the `missed` update steps would have done.
+
+    It runs the steps' own kernel instead of a closed form, so a resumed run matches to the last bit.
+    """
+    replicas = all_replicas(state.strategy)
+    averaged = [parameter for parameter in parameters if parameter.config.average]
 
     @tf.function(autograph=False)
     def move_averages(steps: Tensor) -> None:
         run_without_gradients(state, replicas, kernels.update, averaged, frozen_config, steps)
 
-    def replay(steps: int) -> None:
+    def replay(part: range) -> None:
         with scope(state.strategy):
-            if steps == missed.start and state.accumulation_steps > 1:
+            if part.start == missed.start and state.accumulation_steps > 1:
                 accumulation.clear(state, replicas, parameters)
             if averaged:
-                move_averages(tf.constant(steps, tf.int64))
-        for parameter in parameters:
-            parameter.state.last_step = steps + 1
+                for steps in part:
+                    move_averages(tf.constant(steps, tf.int64))
+        for parameter in parameters:  # after an interrupt, the next call goes on from here
+            parameter.state.last_step = part.stop
 
-    for steps in missed if averaged else missed[:1]:
-        detached(replay, steps)
+    for start in range(0, len(missed), _STEPS_AT_A_TIME):
+        detached(replay, missed[start : start + _STEPS_AT_A_TIME])
     for parameter in parameters:
         parameter.state.last_step = None

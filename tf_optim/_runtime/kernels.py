@@ -1,4 +1,4 @@
-"""The kernels: read a variable and its slots, run a function of `update.stages` on all rows or on some, write back."""
+"""The kernels: read a variable and its slots, run a function of `_update.stages` on all rows or on some, write back."""
 
 from __future__ import annotations
 
@@ -6,52 +6,59 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_optim._runtime import dataflow, sparse
-from tf_optim._runtime.launch import read, when, write
+from tf_optim._runtime import sparse
+from tf_optim._runtime.chunks import for_each_chunk
+from tf_optim._runtime.launch import read, run_if, write
 from tf_optim._runtime.sparse import Rows
-from tf_optim._runtime.spec import KernelInputs, KernelOutputs, KernelSpec
+from tf_optim._runtime.spec import KernelInputs, KernelOutputs, KernelSpec, Walk
 from tf_optim._runtime.views import View, viewing
 from tf_optim._update import averaging, catch_up, coefficients, history, stages
 from tf_optim._update.config import ANY_SIZE
 from tf_optim._utils.mode import Mode
+from tf_optim._utils.ordering import depends_on
 from tf_optim.rule import REFRESH_IN, Shape, Tensor
 
 
 def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
-    """One update step of one variable, or of a pack."""
+    """Takes one update step of one variable, or of a pack."""
     inputs = KernelInputs.unflatten(spec, tensors)
+    if spec.by_rows and spec.config.catch_up:
+        return _catch_up_and_update(spec, inputs)
     if spec.by_rows:
-        return _catch_up_and_update(spec, inputs) if spec.config.catch_up else _update_by_rows(spec, inputs)
-    if spec.chunk_rows:
+        return _update_by_rows(spec, inputs)
+    if spec.walk is Walk.IN_CHUNKS:
         _update_all_in_chunks(spec, inputs, View.dense_gradient)
         return KernelOutputs([])
+
     with viewing(spec, tensors) as view:
         g, listed = view.dense_gradient()
         # In a step that XLA compiles whole, the writes must wait for the refresh, which reads the old slots.
         if g is not None and REFRESH_IN in view.slots and spec.orders_writes:
-            g = tf.where(dataflow.never(view.c.t, [view.slots[REFRESH_IN]]), tf.zeros_like(g), g)
+            g = depends_on(g, view.slots[REFRESH_IN])
         w, changed = view.updated(g, listed)
-        return KernelOutputs(view.store(*view.rounded(w, changed, listed)), view.squared_norms(w))
+        weights = view.store(*view.rounded(w, changed, listed))
+        return KernelOutputs(weights, view.squared_norms(w))
 
 
 def _update_all_in_chunks(
     spec: KernelSpec, inputs: KernelInputs, gradient: Callable[[View], tuple[Tensor | None, Tensor | None]]
 ) -> None:
-    """For quantized state, which XLA's CPU compiler would otherwise hold in float32 for the whole tensor."""
-    assert spec.chunk_rows
-    rows, size = spec.config.shape[0], spec.chunk_rows
+    """Updates all rows of a variable with int8 state, which XLA would otherwise decode all at once."""
     numbers = coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
 
-    def turn(start: Tensor) -> list[Tensor]:
-        view = View(spec, inputs, sparse.within(start + tf.range(size), 0, rows), numbers)
+    def update_chunk(ids: Tensor, is_last: Tensor) -> list[Tensor]:
+        view = View(spec, inputs, ids, numbers)
         g, listed = gradient(view)
         w, changed = view.rounded(*view.updated(g, listed), listed)
-        shared = [slot.name for slot in spec.config.slots if slot.name in changed and not slot.per_row]
-        in_last_chunk = {name: tf.where(start + size >= rows, changed[name], view.old[name]) for name in shared}
-        view.store(w, {**changed, **in_last_chunk})
-        return [start + size]
+        # Every chunk must see the old value of a slot that all rows share.
+        changed = dict(changed)
+        for slot in spec.config.slots:
+            if slot.name in changed and not slot.per_row:
+                changed[slot.name] = tf.where(is_last, changed[slot.name], view.old[slot.name])
+        view.store(w, changed)
+        return []
 
-    tf.while_loop(lambda start: start < rows, turn, [0])
+    for_each_chunk(spec.config.shape[0], spec.chunk_rows, spec.mode, update_chunk)
 
 
 def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
@@ -59,21 +66,23 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
     ids, g = inputs.gradient
     rows = View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
     w, changed = rows.updated(g)
-    new = rows.rounded(w, changed)
+    stored_w, stored_slots = rows.rounded(w, changed)
 
     def move_all_rows() -> None:
-        if spec.chunk_rows:
+        if spec.walk is Walk.IN_CHUNKS:
             _update_all_in_chunks(spec, inputs, View.empty_gradient)
             return
-        view = View(spec, inputs, numbers=(rows.c, rows.h))
-        view.store(*view.rounded(*view.updated(*view.empty_gradient())))
+        view = View(spec, inputs, numbers=(rows.coefficients, rows.settings))
+        w, changed = view.updated(*view.empty_gradient())
+        view.store(*view.rounded(w, changed))
 
     if not spec.lazy:
         # The listed rows are computed from the old values, all rows move, and the listed ones are replaced. Fused,
         # these steps need copies of the table. XLA fuses nothing across a branch, so the pass over the table is in
-        # one. Its condition is always true; it reads the new rows only so that XLA computes them before the pass.
-        when(~dataflow.never(rows.c.t, [x for x in (new[0], *new[1].values()) if x is not None]), move_all_rows)()
-    return KernelOutputs(rows.store(*new), rows.squared_norms(w))
+        # one that is always taken.
+        new_rows = [x for x in (stored_w, *stored_slots.values()) if x is not None]
+        run_if(depends_on(tf.constant(True), ids, *new_rows), move_all_rows)
+    return KernelOutputs(rows.store(stored_w, stored_slots), rows.squared_norms(w))
 
 
 def _history(spec: KernelSpec, inputs: KernelInputs) -> history.History:
@@ -90,7 +99,9 @@ def _catch_up_and_update(spec: KernelSpec, inputs: KernelInputs) -> KernelOutput
     rows = View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
     missed = catch_up.missed_numbers(config, past.since(history.places(rows.slots[history.VISITS])))
     step = catch_up.this_step(config, coefficients.in_float64(config, inputs.coefficients, spec.shared))
-    w, changed = catch_up.update(config, rows.w, g, rows.slots, rows.c, rows.h, missed, step, past.ring, swept)
+    w, changed = catch_up.update(
+        config, rows.w, g, rows.slots, rows.coefficients, rows.settings, missed, step, past.ring, swept
+    )
     changed = {**changed, **past.after(missed).with_step(step)}
     return KernelOutputs(rows.store(*rows.rounded(w, changed)), rows.squared_norms(w))
 
@@ -102,35 +113,30 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
     past = _history(spec, inputs)
     numbers = coefficients.unpack(config, inputs.coefficients, spec.shared)
     by_place = catch_up.missed_numbers(config, past.since_each_place())
+    visits = read(inputs.slots[history.VISITS], tf.float32, (ANY_SIZE, 2))
 
     def catch_up_rows(ids: Tensor | None) -> tuple[list[Tensor], Tensor]:
+        """Returns the weights of a shard, and one new weight that later writes can wait for."""
         view = View(spec, inputs, ids, numbers)
         missed = tf.gather(by_place, history.places(view.slots[history.VISITS]))
         w, state = catch_up.missed_steps(config, view.w, view.slots, missed)
         return view.store(*view.rounded(w, state)), tf.reshape(w, [-1])[0]
 
-    visits = read(inputs.slots[history.VISITS], tf.float32, (ANY_SIZE, 2))
-    rows = config.shape[0]
-    if rows is ANY_SIZE:
-        rows = tf.shape(visits, tf.int64)[0]
+    def catch_up_chunk(ids: Tensor, is_last: Tensor) -> list[Tensor]:
+        _, done = catch_up_rows(ids)
+        return [done]
 
-    def chunk(start: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-        if spec.mode.runs_as == "xla":
-            ids = sparse.within(start + tf.range(spec.chunk_rows, dtype=tf.int64), 0, rows)
-        else:
-            ids = tf.range(start, tf.minimum(start + spec.chunk_rows, rows))
-        return start + spec.chunk_rows, catch_up_rows(ids)[1]
-
-    if spec.chunk_rows:
-        first = tf.zeros((), tf.int64), tf.zeros((), config.compute_dtype)
+    if spec.walk is Walk.IN_CHUNKS:
+        rows = tf.shape(visits, tf.int64)[0] if config.shape[0] is ANY_SIZE else config.shape[0]
+        initial = [tf.zeros((), config.compute_dtype)]
+        (done,) = for_each_chunk(rows, spec.chunk_rows, spec.mode, catch_up_chunk, initial)
         weights: list[Tensor] = []
-        done = tf.while_loop(lambda start, _: start < rows, chunk, first)[1]
     else:
         weights, done = catch_up_rows(None)
 
-    # XLA would copy the visits if it could overwrite them before the rows have read them.
+    # The rows must have read the visits before those are overwritten.
     up_to_date = history.visits(past.ring.now, tf.zeros_like(visits[:, 1]))
-    write(inputs.slots[history.VISITS], tf.where(dataflow.never(numbers[0].t, [done]), visits, up_to_date))
+    write(inputs.slots[history.VISITS], depends_on(up_to_date, done))
     return KernelOutputs(weights)
 
 
@@ -141,25 +147,33 @@ def start_average(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
 
 
 def measure(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
+    """Returns a variable's terms of the sums in its rule's global reduction."""
     with viewing(spec, tensors) as view:
-        g = view.dense_gradient()[0]
-        return KernelOutputs([], stages.measure(spec.config, view.w, g, view.slots, view.c, view.h))
+        g, _ = view.dense_gradient()
+        sums = stages.measure(spec.config, view.w, g, view.slots, view.coefficients, view.settings)
+        return KernelOutputs([], sums)
 
 
 def refresh(spec: KernelSpec, *tensors: Tensor) -> None:
+    """Takes the rule's occasional step."""
     with viewing(spec, tensors) as view:
-        changed = stages.refresh(spec.config, view.w, view.dense_gradient()[0], view.slots, view.c, view.h)
+        g, _ = view.dense_gradient()
+        changed = stages.refresh(spec.config, view.w, g, view.slots, view.coefficients, view.settings)
         view.store(*view.rounded(None, changed))
 
 
 def evaluate(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
+    """Puts the averaged weights in place of the training weights."""
     with viewing(spec, tensors) as view:
-        return KernelOutputs(view.store(*view.rounded(*stages.evaluate(spec.config, view.w, view.slots, view.h))))
+        w, changed = stages.evaluate(spec.config, view.w, view.slots, view.settings)
+        return KernelOutputs(view.store(*view.rounded(w, changed)))
 
 
 def resume(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
+    """Undoes `evaluate`, for a rule that can."""
     with viewing(spec, tensors) as view:
-        return KernelOutputs(view.store(*view.rounded(*stages.resume(spec.config, view.w, view.slots, view.h))))
+        w, changed = stages.resume(spec.config, view.w, view.slots, view.settings)
+        return KernelOutputs(view.store(*view.rounded(w, changed)))
 
 
 def receive_rows(static: tuple[Shape, Mode], handle: Tensor, ids: Tensor, values: Tensor) -> None:

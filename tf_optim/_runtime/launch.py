@@ -32,34 +32,6 @@ def write(handle: Tensor, value: Tensor) -> None:
     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
-def when(condition: Tensor | None, action: Callable[..., Any]) -> Callable[..., Any]:
-    """`action`, made to run only if `condition` holds or is None.
-
-    Choosing between old and new values with `tf.where` instead makes XLA copy the state.
-    """
-
-    def guarded(*arguments: Any) -> None:
-        def run() -> None:
-            action(*arguments)
-
-        tf.cond(condition, run, lambda: None)
-
-    return action if condition is None else guarded
-
-
-def once_if(condition: Tensor | None, action: Callable[[], Any]) -> Tensor:
-    """Runs `action`, which writes to tables, if `condition` holds or is None. Returns False, but only afterwards.
-
-    It is a loop of at most one turn. Where XLA copies a table for a branch, it does so even if the branch is not taken.
-    """
-
-    def turn(_: Tensor) -> list[Tensor]:
-        action()
-        return [tf.constant(False)]
-
-    return (turn(None) if condition is None else tf.while_loop(tf.identity, turn, [condition]))[0]
-
-
 def _signature(tensors: Sequence[Tensor], any_length: bool) -> Signature:
     def shape(x: Tensor) -> tuple[int | None, ...] | None:
         if x.dtype is tf.resource:  # some operations take a handle's shape for its variable's
@@ -86,7 +58,7 @@ def traced(body: Body, static: Hashable, signature: Signature, mode: Mode) -> An
 
 
 def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode, any_length: bool = False) -> Any:
-    """`body(static, *tensors)`, traced once for each `static` and each set of shapes.
+    """Returns `body(static, *tensors)`, which is traced once for each `static` and each set of shapes.
 
     Args:
         any_length: whether one trace serves any length of each tensor's first axis.
@@ -119,7 +91,7 @@ class Nest:
 
 
 def launch_nested(body: Body, static: Hashable, arguments: Sequence[Any], mode: Mode) -> Any:
-    """`launch` for structures of tensors, with one trace for any length of their first axes."""
+    """Does what `launch` does for structures of tensors, with one trace for any length of their first axes."""
     tensors = tf.nest.flatten(arguments)
     return launch(Nest.of(body, arguments), static, tensors, mode, any_length=True)
 
@@ -144,19 +116,58 @@ class Job:
 
 
 def zero_outputs(body: Body, job: Job) -> Any:
-    """What the job would return, as zeros. An axis whose length only a run can tell is empty."""
+    """Returns zeros in place of a job's result. An axis whose length only a run can tell is empty."""
     outputs = traced(body, job.static, job.signature, job.mode._replace(runs_as="graph")).structured_outputs
     return tf.nest.map_structure(lambda x: x if x is None else tf.zeros([n or 0 for n in x.shape], x.dtype), outputs)
 
 
 def launch_all(body: Body, jobs: Sequence[Job]) -> list[Any]:
-    """The result of `body` for each job. Unless in Python, all are traced first: an error then leaves all unwritten."""
+    """Returns the result of `body` for each job.
+
+    All jobs but those that run as Python are traced first, so an error in one leaves all unwritten.
+    """
     kernels = {job: traced(body, job.static, job.signature, job.mode) for job in jobs if job.mode.runs_as != "python"}
     results = {}
-    for job in sorted(jobs, key=lambda job: (job in kernels, -job.size)):  # no long one starts last
+    # The largest start first, so that no thread is left with a long one at the end.
+    for job in sorted(jobs, key=lambda job: (job in kernels, -job.size)):
         with tf.device(job.device):
             if job in kernels:
                 results[job] = kernels[job](*job.tensors)
             else:
                 results[job] = launch(body, job.static, job.tensors, job.mode)
     return [results[job] for job in jobs]
+
+
+def run_if(condition: Tensor | None, action: Callable[..., Any], *arguments: Any) -> None:
+    """Calls `action` if `condition` holds or is None.
+
+    To choose between old and new values with `tf.where` instead would make XLA copy the state.
+    """
+
+    def run() -> None:
+        action(*arguments)
+
+    if condition is None:
+        run()
+    else:
+        tf.cond(condition, run, lambda: None)
+
+
+def run_on_tables_if(condition: Tensor | None, action: Callable[[], Any]) -> Tensor:
+    """Does what `run_if` does, for an action that writes to tables, in a loop of at most one turn.
+
+    Where XLA copies a table for a branch, it does so even if the branch is not taken.
+
+    Returns:
+        A tensor that is computed after the action, for `depends_on`.
+    """
+
+    def turn(_: Tensor) -> list[Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    if condition is None:
+        (done,) = turn(None)
+    else:
+        (done,) = tf.while_loop(tf.identity, turn, [condition])
+    return done

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tf_optim._runtime.launch import when
+from tf_optim._runtime.launch import run_if
 from tf_optim._runtime.replicas import Gradients, Replicas
 from tf_optim._runtime.sparse import Gradient
 from tf_optim._state.optimizer_state import OptimizerState
@@ -25,9 +25,15 @@ def _dense(parameter: Parameter, gradient: Gradient) -> Tensor:
 
 
 def separate(replicas: Replicas, gradients: Gradients) -> tuple[Gradients, dict[Parameter, Tensor]]:
-    """The gradients of the variables that are trained, and the new values of those that are overwritten."""
-    values = {p: replicas.maximum([_dense(p, g) for g in copies]) for p, copies in gradients.items() if p.overwritten}
-    return {p: copies for p, copies in gradients.items() if p not in values}, values
+    """Returns the gradients of the variables that are trained, and the new values of those that are overwritten."""
+    trained = {}
+    values = {}
+    for parameter, copies in gradients.items():
+        if parameter.overwritten:
+            values[parameter] = replicas.maximum([_dense(parameter, g) for g in copies])
+        else:
+            trained[parameter] = copies
+    return trained, values
 
 
 def assign(
@@ -37,18 +43,20 @@ def assign(
     finite: Tensor | None,
     due: Tensor | None,
 ) -> None:
-    """Does nothing unless `finite`. In an accumulation, keeps the largest value until the update step is `due`."""
-    for parameter in (each for each in state.parameters.values() if each.overwritten):
-        if due is not None:
-            when(finite, _accumulate)(replicas, parameter, values.get(parameter), due)
+    """Writes the new values, if the step is `finite`. An accumulation keeps the largest until its update is `due`."""
+    for parameter in state.parameters.values():
+        if parameter.overwritten and due is not None:
+            run_if(finite, _accumulate, replicas, parameter, values.get(parameter), due)
         elif parameter in values:
-            when(finite, replicas.assign)(parameter.value, tf.cast(values[parameter], parameter.value.dtype))
+            run_if(finite, replicas.assign, parameter.value, tf.cast(values[parameter], parameter.value.dtype))
 
 
 def _accumulate(replicas: Replicas, parameter: Parameter, value: Tensor | None, due: Tensor) -> None:
     kept = parameter.state.accumulators[ACCUMULATOR].value
-    largest = replicas.read(kept) if value is None else tf.maximum(replicas.read(kept), tf.cast(value, kept.dtype))
+    largest = replicas.read(kept)
+    if value is not None:
+        largest = tf.maximum(largest, tf.cast(value, kept.dtype))
     replicas.assign(kept, tf.where(due, tf.zeros_like(largest), largest))
     if value is None:  # an earlier micro-batch may have given one. A frozen variable's is dropped
         due = due & tf.reduce_any(largest > 0) & bool(parameter.variable.trainable)
-    when(due, replicas.assign)(parameter.value, tf.cast(largest, parameter.value.dtype))
+    run_if(due, replicas.assign, parameter.value, tf.cast(largest, parameter.value.dtype))

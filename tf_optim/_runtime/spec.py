@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -15,32 +16,59 @@ from tf_optim._utils.segments import Segments
 from tf_optim.rule import Tensor
 
 
+class Form(enum.Enum):
+    """The form in which a kernel gets its gradient."""
+
+    NONE = enum.auto()
+    DENSE = enum.auto()  # a tensor
+    ROWS = enum.auto()  # `Rows`
+    MASKED = enum.auto()  # `Masked`
+    EMPTY = enum.auto()  # a sparse gradient that lists no row, for which no tensor is passed
+
+
+class Walk(enum.Enum):
+    """How a kernel goes through the weights."""
+
+    AT_ONCE = enum.auto()
+    IN_TILES = enum.auto()  # if the update is elementwise; see `tiles`
+    IN_CHUNKS = enum.auto()  # of `chunk_rows` rows
+    WHOLE_PACK = enum.auto()  # all variables of a pack
+    PART_OF_PACK = enum.auto()  # some of them, while the others' state stays as it is
+
+
 class KernelSpec(NamedTuple):
     """The static argument of a kernel."""
 
     config: StaticConfig
     mode: Mode
-    # How it is stored: as a tensor, `Rows` or `Masked`. "empty" is a sparse one that lists no row.
-    gradient: Literal["dense", "rows", "masked", "empty", None] = None
-    lazy: bool = False  # the rows that it does not list stay as they are
+    gradient: Form = Form.NONE
+    walk: Walk = Walk.AT_ONCE
+    chunk_rows: int = 0
+    lazy: bool = False  # the rows that the gradient does not list stay as they are
     shared: tuple[str, ...] = ()  # the algorithm's scalars that follow the coefficients
     span: tuple[int, int] | None = None  # the rows that these slots belong to; None: all
     sharded: bool = False  # return the new weights, for all replicas, instead of writing them
     monitored: bool = False
-    packed: Literal["all", "some", None] = None  # which variables of a pack it runs on
-    tiled: bool = False  # walk the variable in tiles, if its update is elementwise
-    chunk_rows: int | None = None  # how many to update at a time
+
+    def in_chunks_of(self, rows: int) -> KernelSpec:
+        return self._replace(walk=Walk.IN_CHUNKS, chunk_rows=rows)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.walk in (Walk.WHOLE_PACK, Walk.PART_OF_PACK)
 
     @property
     def orders_writes(self) -> bool:
-        """XLA's CPU compiler needs that to write in place; see `dataflow`."""
+        """Whether the writes must be put in order, as XLA's CPU compiler needs to make them in place."""
         return self.mode.runs_as == "xla" and self.mode.cpu
 
     @property
     def may_use_chunks(self) -> bool:
-        """Not where each chunk's write would convert the whole variable."""
+        """Whether XLA can write a chunk of rows in place."""
+        if not self.orders_writes or self.sharded:
+            return False
         types = {self.config.dtype, *(slot.dtype for slot in self.config.slots)}
-        return self.orders_writes and not self.sharded and (tf.bfloat16 not in types or devices.scatters_bfloat16())
+        return tf.bfloat16 not in types or devices.scatters_bfloat16()
 
     @property
     def masks_rows(self) -> bool:
@@ -52,7 +80,7 @@ class KernelSpec(NamedTuple):
     @property
     def by_rows(self) -> bool:
         """Whether a sparse gradient can stay sparse. Otherwise it is scattered into a dense one."""
-        if self.gradient != "rows" or not self.config.rowwise:
+        if self.gradient is not Form.ROWS or not self.config.rowwise:
             return False
         if self.lazy:
             return not self.config.lookahead
@@ -65,7 +93,7 @@ class KernelSpec(NamedTuple):
 
     @property
     def number_type(self) -> tf.DType:
-        """Of the coefficients."""
+        """The type of the coefficients."""
         return tf.float64 if self.mode.float64 or self.config.catch_up else tf.float32
 
 
@@ -88,18 +116,18 @@ class KernelInputs(NamedTuple):
         row, weights, *rest = tensors
         slots = {slot.name: rest.pop(0) for slot in spec.config.slots}
         segments = None
-        if spec.packed:
+        if spec.is_packed:
             firsts = rest.pop(0)
             counts = rest.pop(0)
             widths = rest.pop(0) if spec.config.uneven_blocks else None
             segments = Segments(firsts, counts, widths)
-        tile = rest.pop(0) if spec.tiled else None
+        tile = rest.pop(0) if spec.walk is Walk.IN_TILES else None
         gradient: Gradient | None = None
-        if spec.gradient == "rows":
+        if spec.gradient is Form.ROWS:
             gradient = Rows(*rest)
-        elif spec.gradient == "masked":
+        elif spec.gradient is Form.MASKED:
             gradient = Masked(*rest)
-        elif spec.gradient == "dense":
+        elif spec.gradient is Form.DENSE:
             (gradient,) = rest
         return cls(row, weights, slots, gradient, segments, tile)
 

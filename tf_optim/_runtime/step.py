@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_optim._runtime import accumulation, all_rows, bad_rows, monitoring, overwrite, skipping, weighting, workers
 from tf_optim._runtime.gradients import gradient_norms, merge_repeated_rows
-from tf_optim._runtime.launch import when
+from tf_optim._runtime.launch import run_if
 from tf_optim._runtime.loss_scaling import DynamicLossScale
 from tf_optim._runtime.replicas import Gradients, Replicas
 from tf_optim._runtime.sparse import Rows
@@ -28,9 +28,10 @@ def apply_step(
     gradients: Gradients,
     *terms: Gradients,
 ) -> None:
-    """The stages of a step, in order. `update.stages.update_parameter` is what a kernel then does to one tensor.
+    """Runs the stages of a step, in order.
 
-    `weights` and `terms` are for an accumulation, and described in `weighting`.
+    `_update.stages.update_parameter` is what a kernel then does to one tensor. `weights` and
+    `terms` are for an accumulation, and described in `weighting`.
     """
     state.note_trace()
     settings, accumulating = state.settings, state.accumulation_steps > 1
@@ -43,13 +44,18 @@ def apply_step(
     gradients, new_values = overwrite.separate(replicas, gradients)
 
     # 2. Sum across replicas, which an accumulation leaves to its last micro-batch, and merge repeated rows.
-    gradients = gradients if accumulating else replicas.sum(gradients)
+    if not accumulating:
+        gradients = replicas.sum(gradients)
     gradients = merge_repeated_rows(state, replicas, gradients)
 
     # 3. Decide whether to skip, once for all variables and replicas.
-    norms = gradient_norms(state, replicas, gradients) if guarded and not accumulating else None
     unscale = 1.0 / loss_scale.read(replicas) if loss_scale else tf.ones([], tf.float64)
-    finite = skipping.all_finite(state, replicas, gradients, norms, unscale, new_values.values()) if guarded else None
+    norms = None
+    finite = None  # None: the step is never skipped
+    if guarded:
+        if not accumulating:
+            norms = gradient_norms(state, replicas, gradients)
+        finite = skipping.all_finite(state, replicas, gradients, norms, unscale, new_values.values())
 
     # 4. Update, or accumulate and update at the last micro-batch.
     def update(
@@ -76,11 +82,12 @@ def apply_step(
     else:
         dense = [each for each, copies in gradients.items() if not isinstance(copies[0], Rows)]
         all_rows.catch_up(state, replicas, dense, True if finite is None else finite)
-        when(finite, update)(gradients, unscale, norms)
+        run_if(finite, update, gradients, unscale, norms)
     overwrite.assign(state, replicas, new_values, finite, due)
 
     # 5. Count the step or the skip, and adjust the loss scale.
     iteration = state.scalars["iteration"].value
-    replicas.assign(iteration, replicas.read(iteration) + (1 if finite is None else tf.cast(finite, tf.int64)))
+    taken = 1 if finite is None else tf.cast(finite, tf.int64)
+    replicas.assign(iteration, replicas.read(iteration) + taken)
     if finite is not None:
         skipping.count(state, replicas, finite, loss_scale)

@@ -64,7 +64,7 @@ class _TableInputs(NamedTuple):
 
 
 class _Results(NamedTuple):
-    """Of a chunk, for its table or for its rows."""
+    """What a chunk gives for its table, or for its rows."""
 
     new: dict[str, Tensor]
     extra: tuple[Any, ...] = ()  # for a table that catches up, its `Step`; for monitored rows, their squared norms
@@ -118,9 +118,9 @@ def _with_chunks(spec: KernelSpec, rows: int) -> KernelSpec:
     size = min(MOST_CHUNK_ROWS, max(1, CHUNK_WEIGHTS // width))
     if rows * width < budget.COMPILED_FROM:
         power_of_two = 1 << (rows.bit_length() - 1)
-        return spec._replace(mode=spec.mode.uncompiled, chunk_rows=min(size, power_of_two))
+        return spec._replace(mode=spec.mode.uncompiled).in_chunks_of(min(size, power_of_two))
     mode = budget.within_budget(spec.mode, (_update_chunk, spec.config.family), spec)
-    return spec._replace(mode=mode, chunk_rows=size)
+    return spec._replace(mode=mode).in_chunks_of(size)
 
 
 def _compute(
@@ -160,7 +160,7 @@ def _compute(
         of_rows = of_rows._replace(past=(since, histories.rings(tables), order >= in_batch))
 
     # 3. Update them.
-    assert spec.chunk_rows
+
     for_tables, for_rows = in_chunks(_update_chunk, spec, spec.mode, spec.chunk_rows, counts, of_tables, of_rows)
     changes = _Changes({name: (rows, x) for name, x in for_rows.new.items()}, dict(for_tables.new))
 
@@ -183,6 +183,7 @@ def _without_scales(matrix: Tensor) -> Tensor:
 
 
 def _update_chunk(spec: KernelSpec, table: _TableInputs, rows: _RowInputs) -> tuple[_Results, _Results]:
+    """Does the arithmetic for a chunk of rows. This is the only part that XLA compiles."""
     config = spec.config
     c, h = coefficients.unpack(config, table.coefficients, spec.shared)
     c = c._replace(gradient_scale=by_row(tf.cast(rows.gradient_scale, rows.g.dtype), rows.g))

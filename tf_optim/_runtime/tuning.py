@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_optim._runtime import budget, kernels, tiles
 from tf_optim._runtime.launch import Body
-from tf_optim._runtime.spec import KernelSpec
+from tf_optim._runtime.spec import Form, KernelSpec, Walk
 from tf_optim._update.config import IN_CHUNKS_FROM, StaticConfig
 from tf_optim._utils.mode import Mode
 
@@ -42,8 +42,8 @@ class Workload(NamedTuple):
 
     @classmethod
     def of(cls, specs: Sequence[KernelSpec], packed_weights: int) -> Workload:
-        """`specs` are those of the variables with their own slots."""
-        passes = [spec.config.size for spec in specs if spec.gradient in ("dense", "empty")]
+        """Sums up a step, given the specs of the variables with their own slots."""
+        passes = [spec.config.size for spec in specs if spec.gradient in (Form.DENSE, Form.EMPTY)]
         shapes = {spec.config.shape for spec in specs if spec.config.size >= budget.SMALL}
         return cls(tiles.largest_tiled(packed_weights + sum(passes)), len(shapes))
 
@@ -65,17 +65,18 @@ def _for_catching_up(spec: KernelSpec, workload: Workload) -> KernelSpec:
         return spec._replace(mode=spec.mode.inline)
     if spec.mode.dynamic and not spec.sharded:
         chunk_rows = _rows_with(CATCH_UP_WEIGHTS, config)
-        return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled, chunk_rows=chunk_rows)
+        return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled).in_chunks_of(chunk_rows)
     spec = spec._replace(mode=_mode(kernels.catch_up_all_rows, spec, workload))
     if spec.may_use_chunks and config.shape[0] > CATCH_UP_ROWS:
-        return spec._replace(chunk_rows=CATCH_UP_ROWS)
+        return spec.in_chunks_of(CATCH_UP_ROWS)
     return spec
 
 
 def _mode(body: Body, spec: KernelSpec, workload: Workload) -> Mode:
+    """Returns how a kernel runs on a variable with its own slots."""
     mode = spec.mode
     config = spec.config
-    if spec.gradient == "rows":
+    if spec.gradient is Form.ROWS:
         # On a CPU, the number of rows differs from step to step. Elsewhere, only XLA writes rows in place.
         return mode.inline if mode.dynamic else mode
     if mode.dynamic and body in _RARE:
@@ -91,18 +92,20 @@ def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
     if spec.mode.runs_as == "python" or spec.sharded:
         return spec
     loops = spec.orders_writes and not spec.monitored  # the monitor needs all the old weights beside the new ones
-    treats_rows_alike = spec.gradient == "dense" or (spec.gradient == "empty" and not spec.masks_rows)
+    treats_rows_alike = spec.gradient is Form.DENSE or (spec.gradient is Form.EMPTY and not spec.masks_rows)
     if config.for_any_shape and treats_rows_alike:
-        tiled = loops and may_tile and tiles.tile_size(config.size) is not None
-        return spec._replace(config=config.for_any_shape, tiled=tiled)
+        spec = spec._replace(config=config.for_any_shape)
+        if loops and may_tile and tiles.tile_size(config.size) is not None:
+            spec = spec._replace(walk=Walk.IN_TILES)
+        return spec
 
     moves_all_rows = config.rowwise
-    if spec.gradient == "rows":
+    if spec.gradient is Form.ROWS:
         moves_all_rows = spec.by_rows and not spec.lazy
     large = config.quantized and config.size >= IN_CHUNKS_FROM
     if not (loops and large and moves_all_rows and spec.may_use_chunks):  # the last may compile a probe
         return spec
-    return spec._replace(chunk_rows=_rows_with(CHUNK_WEIGHTS, config))
+    return spec.in_chunks_of(_rows_with(CHUNK_WEIGHTS, config))
 
 
 def _rows_with(weights: int, config: StaticConfig) -> int:

@@ -10,10 +10,10 @@ import tensorflow as tf
 from tf_optim._runtime import kernels
 from tf_optim._runtime.dispatch import Dispatcher, Sums, Task, run_without_gradients
 from tf_optim._runtime.frozen import frozen_config
-from tf_optim._runtime.launch import Job, launch_all, read, when
+from tf_optim._runtime.launch import Job, launch_all, read, run_if
 from tf_optim._runtime.replicas import Gradients, Replicas
 from tf_optim._runtime.sparse import Masked, Rows
-from tf_optim._runtime.spec import KernelInputs
+from tf_optim._runtime.spec import Form, KernelInputs
 from tf_optim._runtime.step_numbers import StepNumbers
 from tf_optim._runtime.tuning import Workload
 from tf_optim._state.optimizer_state import OptimizerState, by_algorithm
@@ -55,41 +55,59 @@ class UpdateStep:
 
     def reduce_globally(self) -> None:
         """Moves each algorithm's shared scalars, by sums over the variables that this algorithm trains."""
-        dispatcher, replicas = self.dispatcher, self.replicas
-        for algorithm, members in by_algorithm(self.gradients).items() if self.state.shared_scalars else ():
+        if not self.state.shared_scalars:
+            return
+        for algorithm, members in by_algorithm(self.gradients).items():
             if not algorithm.rule.reduction:
                 continue
-            scalars = {key: self.state.scalars[x.name].value for key, x in self.state.shared_scalars[algorithm].items()}
-            old = {key: replicas.read(scalar) for key, scalar in scalars.items()}
+            shared = self.state.shared_scalars[algorithm]
+            variables = {name: self.state.scalars[scalar.name].value for name, scalar in shared.items()}
+            old = {name: self.replicas.read(variable) for name, variable in variables.items()}
             self.numbers.share(algorithm, old)
-            tasks = [dispatcher.task(parameter, self.gradients[parameter]) for parameter in members]
-            terms = dispatcher.run(kernels.measure, tasks, copies=1)
+
+            # All replicas have the same gradients, so one of them measures.
+            tasks = [self.dispatcher.task(parameter, self.gradients[parameter]) for parameter in members]
+            terms = self.dispatcher.run(kernels.measure, tasks, copies=1)
             sums = tf.unstack(tf.reduce_sum(tf.stack([terms[parameter][0] for parameter in members]), 0))
+
             new = algorithm.rule.reduction.combine(sums, self.numbers.settings(members[0]))
-            for key, value in results.checked_state(algorithm, "combine", new, old).items():
-                replicas.assign(scalars[key], value)
-            self.numbers.share(algorithm, {f"next_{key}": value for key, value in new.items()})
+            for name, value in results.checked_state(algorithm, "combine", new, old).items():
+                self.replicas.assign(variables[name], value)
+            self.numbers.share(algorithm, {f"next_{name}": value for name, value in new.items()})
 
     def refresh_preconditioners(self) -> None:
-        """One branch on each device tells whether any is due there, so that an ordinary step waits for it once."""
+        """Runs each rule's `refresh` where it is due."""
         by_device: dict[str, list[tuple[Tensor, Job]]] = {}
-        for parameter, gradients in self.gradients.items():
-            slots = parameter.state.shards.get(parameter.shards[0], {})
-            if not parameter.config.rule.refresh or REFRESH_IN not in slots:
-                continue
-            task = self.dispatcher.task(parameter, gradients)
-            for job in self.dispatcher.jobs(kernels.refresh, task, Workload()):
-                if job.owner is None or job.owner in self.replicas.local:
-                    countdown = KernelInputs.unflatten(task.spec._replace(gradient=None), job.tensors).slots[REFRESH_IN]
-                    with tf.device(job.device):
-                        due = read(countdown, slots[REFRESH_IN].value.dtype, ()) <= 0
-                        due = due & self._used[parameter] if parameter in self._used else due
-                    by_device.setdefault(job.device, []).append((due, replace(job, mode=job.mode.uncompiled)))
+        for parameter in self.gradients:
+            for due, job in self._refreshes(parameter):
+                by_device.setdefault(job.device, []).append((due, job))
+
+        # One branch on each device tells whether any is due there, so that an ordinary step waits only once.
         for device, refreshes in by_device.items():
             with tf.device(device):
-                when(tf.reduce_any([due for due, _ in refreshes]), _refresh)(refreshes)
+                run_if(tf.reduce_any([due for due, _ in refreshes]), _refresh, refreshes)
+
+    def _refreshes(self, parameter: Parameter) -> list[tuple[Tensor, Job]]:
+        """Returns this worker's jobs for a variable's refresh, each with whether it is due."""
+        slots = parameter.state.shards.get(parameter.shards[0], {})
+        if not parameter.config.rule.refresh or REFRESH_IN not in slots:
+            return []
+
+        refreshes = []
+        task = self.dispatcher.task(parameter, self.gradients[parameter])
+        for job in self.dispatcher.jobs(kernels.refresh, task, Workload()):
+            if job.owner is not None and job.owner not in self.replicas.local:
+                continue
+            inputs = KernelInputs.unflatten(task.spec._replace(gradient=Form.NONE), job.tensors)
+            with tf.device(job.device):
+                due = read(inputs.slots[REFRESH_IN], slots[REFRESH_IN].value.dtype, ()) <= 0
+                if parameter in self._used:
+                    due &= self._used[parameter]
+            refreshes.append((due, replace(job, mode=job.mode.uncompiled)))
+        return refreshes
 
     def update_weights(self) -> None:
+        """Runs the update kernel on every variable that has a gradient."""
         dispatcher = self.dispatcher
         tasks = []
         starting = []
@@ -118,22 +136,25 @@ class UpdateStep:
                 self._update_if(~self._used[parameter], dispatcher.task(parameter, None, config))
 
     def _update_if(self, condition: Tensor, task: Task) -> None:
-        when(condition, self.dispatcher.run)(kernels.update, [task])
+        run_if(condition, self.dispatcher.run, kernels.update, [task])
         self.numbers.forget_rows()
 
     def apply_constraints(self) -> None:
         for parameter in self.gradients:
             if parameter.constraint:
-                when(self._used.get(parameter), _constrain)(self.replicas, parameter)
+                run_if(self._used.get(parameter), _constrain, self.replicas, parameter)
 
     def update_other_averages(self) -> None:
-        """Those that `update_weights` has left, and those of variables without a gradient."""
+        """Moves the averages that `update_weights` could not, and those of variables without a gradient."""
         tasks = [self.dispatcher.task(parameter, None, config) for parameter, config in self._remaining.items()]
         self.dispatcher.run(kernels.update, tasks)
-        others = (each for each in self.state.parameters.values() if each not in self.gradients)
-        idle = (each for each in others if each.config.average or each.config.lookahead)
-        configs = {each: each.config if each.variable.trainable else frozen_config(each) for each in idle}
-        run_without_gradients(self.state, self.replicas, kernels.update, configs, configs.get)
+
+        idle = {}
+        for parameter in self.state.parameters.values():
+            config = parameter.config
+            if parameter not in self.gradients and (config.average or config.lookahead):
+                idle[parameter] = config if parameter.variable.trainable else frozen_config(parameter)
+        run_without_gradients(self.state, self.replicas, kernels.update, idle, idle.get)
 
     def _warn_if_all_rows_are_touched(self, parameter: Parameter) -> None:
         causes = [f"of {cause}" for cause in parameter.config.touches_all_rows]
@@ -151,11 +172,14 @@ class UpdateStep:
 
 def _refresh(refreshes: Iterable[tuple[Tensor, Job]]) -> None:
     for due, job in refreshes:
-        when(due, launch_all)(kernels.refresh, [job])
+        run_if(due, launch_all, kernels.refresh, [job])
 
 
 def _constrain(replicas: Replicas, parameter: Parameter) -> None:
-    """A constraint is the user's code: it need not compile, and it runs once so that copies stay equal."""
+    """Applies a variable's constraint.
+
+    That is the user's code: it need not compile, and it runs once so that copies stay equal.
+    """
     dtype, wide = parameter.value.dtype, parameter.config.compute_dtype
 
     def constrained(x: Tensor) -> Tensor:
@@ -165,8 +189,10 @@ def _constrain(replicas: Replicas, parameter: Parameter) -> None:
         free = replicas.read(parameter.value)
         w = constrained(free)
         replicas.assign(parameter.value, w)
+
+        # An offset leads to other weights, which must obey the constraint too.
         for name in parameter.config.rule.offsets:
-            slots = [(shard.span, own[name].value) for shard, own in parameter.state.shards.items()]
+            slots = [(shard.span, of_shard[name].value) for shard, of_shard in parameter.state.shards.items()]
             parts = [tf.cast(replicas.read(slot), wide) for _, slot in slots]
             other = tf.cast(free, wide) + (tf.concat(parts, 0) if len(parts) > 1 else parts[0])
             offset = tf.cast(constrained(other), wide) - tf.cast(w, wide)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_optim._runtime import dataflow, sparse, tiles
 from tf_optim._runtime.launch import read, write
 from tf_optim._runtime.sparse import Masked, Rows
-from tf_optim._runtime.spec import KernelInputs, KernelSpec
+from tf_optim._runtime.spec import Form, KernelInputs, KernelSpec, Walk
 from tf_optim._update import blocks, coefficients, stages, storage
 from tf_optim._update.config import SlotSpec, StaticConfig
 from tf_optim._utils import segments
@@ -31,20 +31,22 @@ class Values:
         self.old = old
         self.ids = ids
         self.start = start
-        self.c, self.h = numbers
+        self.coefficients, self.settings = numbers
         stored = {name: x for name, x in old.items() if name != WEIGHTS}
         self.w, self.slots = storage.widened(config, old[WEIGHTS], stored)
 
     def updated(self, g: Tensor | None, listed: Tensor | None = None) -> Result:
         """The new weights, and the slots that have changed."""
-        return stages.update_parameter(self.config, self.w, g, self.slots, self.c, self.h, listed)
+        return stages.update_parameter(self.config, self.w, g, self.slots, self.coefficients, self.settings, listed)
 
     def rounded(self, w: Tensor | None, changed: State, listed: Tensor | None = None) -> Result:
-        """New values in the types in which they are stored. Weights that are None or unchanged come back as None.
+        """Returns new values in the types in which they are stored. Weights that are None or unchanged come back as None.
 
         `listed` is as for `updated`.
         """
-        w, new = storage.rounded(self.config, None if w is self.w else w, changed, self._row_numbers(), self.c.t)
+        w, new = storage.rounded(
+            self.config, None if w is self.w else w, changed, self._row_numbers(), self.coefficients.t
+        )
         if listed is None or self.config.unlisted_rows != "update":  # the state of all rows has changed
             return w, new
         # Encoding a block again could change it.
@@ -108,7 +110,7 @@ class View(Values):
 
     def dense_gradient(self) -> tuple[Tensor | None, Tensor | None]:
         """The gradient of these rows, and the mask of those that it lists, if that matters."""
-        if self.spec.gradient == "empty":
+        if self.spec.gradient is Form.EMPTY:
             return self.empty_gradient()
         g = self.inputs.gradient
         listed = None
@@ -131,16 +133,16 @@ class View(Values):
 
     def _in_place(self, w: Tensor | None, changed: State) -> Result:
         """The same values, computed so that XLA overwrites the old ones without copying them first."""
-        new = {**({} if w is None else {WEIGHTS: w}), **changed}
+        new = dict(changed) if w is None else {WEIGHTS: w, **changed}
         # Codes that follow from their old values need not wait, since XLA keeps what it has decoded. Waiting is slow.
         coded = [slot.name for slot in self.config.quantized]
         coded = [name for name in coded if name in new and self.old[name].name in dataflow.ancestors(new[name])]
         old = {name: x for name, x in self.old.items() if x.shape.rank != 0 and name not in coded}
         large = {name: x for name, x in new.items() if name in old and x is not old[name]}
         in_tiles = None
-        if self.spec.tiled and len(large) > 1:
+        if self.spec.walk is Walk.IN_TILES and len(large) > 1:
             in_tiles = tiles.tiled(old, large, self.inputs.gradient, self.inputs.tile)
-        new.update(in_tiles or dataflow.ordered(old, large, self.c.t))
+        new.update(in_tiles or dataflow.ordered(old, large, self.coefficients.t))
         return new.pop(WEIGHTS, None), new
 
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
@@ -159,8 +161,11 @@ class View(Values):
                 write(handle, changed[slot.name])
         if w is None:
             return []
+        if spec.sharded and self.ids is None:
+            return [w]
         if spec.sharded:
-            return [w] if self.ids is None else [tf.where(self.ids >= 0, self.ids + self.start, self.ids), w]
+            ids_in_variable = tf.where(self.ids >= 0, self.ids + self.start, self.ids)
+            return [ids_in_variable, w]
         if self.ids is None:
             write(self.inputs.weights, w)
         else:
@@ -168,7 +173,7 @@ class View(Values):
         return []
 
     def squared_norms(self, w: Tensor) -> Tensor | None:
-        """For the monitor: of the step to `w`, and of the weights before it."""
+        """Returns for the monitor the squared norms of the step to `w`, and of the weights before it."""
         if not self.spec.monitored:
             return None
         parts = [w - self.w, self.w]
@@ -202,7 +207,7 @@ class PackView(View):
         return layout.restored(values | layout.spread(by_block))
 
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
-        if self.spec.packed == "some":
+        if self.spec.walk is Walk.PART_OF_PACK:
             assert self.segments.counts is not None
             takes_part = self.segments.counts[:, None] > 0
             changed = {name: tf.where(takes_part, x, self.old[name]) for name, x in changed.items()}
@@ -218,4 +223,4 @@ def viewing(spec: KernelSpec, tensors: Sequence[Tensor]) -> Iterator[View]:
     """Gives the view of a whole variable, shard or pack. Inside, norms are those of each variable."""
     inputs = KernelInputs.unflatten(spec, tensors)
     with segments.using(inputs.segments):
-        yield PackView(spec, inputs) if spec.packed else View(spec, inputs)
+        yield PackView(spec, inputs) if spec.is_packed else View(spec, inputs)

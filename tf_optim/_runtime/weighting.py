@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from tf_optim._runtime import accumulation
 from tf_optim._runtime.gradients import merge_repeated_rows
-from tf_optim._runtime.launch import once_if
+from tf_optim._runtime.launch import run_on_tables_if
 from tf_optim._runtime.replicas import Gradients, Replicas
 from tf_optim._runtime.sparse import Gradient, map_values
 from tf_optim._state.optimizer_state import OptimizerState
@@ -89,7 +89,7 @@ class Tally:
     def __init__(self, state: OptimizerState, replicas: Replicas, term: int, weight: Tensor, due: Tensor) -> None:
         self._replicas = replicas
         self._variable = state.window.tally(term, state.scalars)
-        # `excess` is Σ(ratio - 1). Both are 0 in state from before weights were saved, which is right.
+        # `excess` is Σ(ratio - 1). So zeros stand for equal weights.
         unit, excess = tf.unstack(replicas.read(self._variable))
         unit = tf.where(unit > 0, unit, weight)
         # If no micro-batch has any weight, the last one still brings the regularizers' gradient.
@@ -123,7 +123,7 @@ def accumulate(
         accumulation.add(state, replicas, gradients[0], unscale * main.ratio)
         main.commit()
 
-    once_if(finite, add)
+    run_on_tables_if(finite, add)
     for term in range(1, len(weights)):
         tally = Tally(state, replicas, term, weights[term], due)
         _accumulate_apart(state, replicas, term, gradients[term], tally, main, unscale, finite, due)
@@ -159,5 +159,5 @@ def _accumulate_apart(
         for variable in sums.values():
             replicas.assign(variable, tf.zeros(variable.shape, variable.dtype))
 
-    once_if(finite, move_out)
-    once_if(due, move_in)
+    run_on_tables_if(finite, move_out)
+    run_on_tables_if(due, move_in)

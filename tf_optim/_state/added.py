@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from tf_optim._structure.claims import Claim, claim
 from tf_optim._structure.identity import Identity, identify
 from tf_optim._structure.matching import match
 from tf_optim._structure.variables import key
@@ -34,9 +35,6 @@ class AddedRecord(NamedTuple):
     from_reference: bool
     value: Any
 
-    def to_json(self) -> dict[str, Any]:
-        return {**self.identity.to_json(), "from_reference": self.from_reference}
-
 
 class AddedVariables:
     def __init__(self) -> None:
@@ -49,60 +47,77 @@ class AddedVariables:
     def records(self, fingerprints: bool) -> list[AddedRecord]:
         return [*_records(self.live, fingerprints), *self.deferred]
 
-    def match(self, saved: Sequence[AddedRecord], start: int = 0) -> dict[int, int]:
-        """For each index of `live`, from `start` on, that has one: its index in `saved`. Changes nothing."""
-        current, pairs = _records(self.live, fingerprints=True) if saved else [], {}
-        for from_reference, matcher in ((True, match), (False, _by_name_or_position)):
-            now = [i for i, each in enumerate(current) if each.from_reference == from_reference and i >= start]
-            then = [j for j, each in enumerate(saved) if each.from_reference == from_reference]
-            found = matcher([saved[j].identity for j in then], [current[i].identity for i in now])
-            pairs.update({now[i]: then[j] for i, j in found.items()})
-        for i, j in pairs.items():
-            if tuple(saved[j].value.shape) != current[i].identity.shape:
-                raise ValueError(f"The variable {current[i].identity} does not match the saved {saved[j].identity}.")
-        return pairs
+    def claim(self, saved: Sequence[AddedRecord], start: int = 0) -> Claim[AddedRecord]:
+        """Finds the saved values of the `live` variables from the index `start` on. It changes nothing."""
+        result: Claim[AddedRecord] = Claim({}, [])
+        if not saved:
+            return result
 
-    def restore(self, saved: Sequence[AddedRecord], pairs: dict[int, int], start: int = 0) -> None:
-        """Variables without a saved value start afresh, and saved values without a variable wait for one."""
+        current = _records(self.live, fingerprints=True)
+        for from_reference, matcher in ((True, match), (False, _by_name_or_position)):
+            indices = [i for i in range(start, len(current)) if current[i].from_reference == from_reference]
+            waiting = [record for record in saved if record.from_reference == from_reference]
+            found = claim(waiting, [current[i].identity for i in indices], matcher=matcher)
+            result.matched.update({indices[place]: record for place, record in found.matched.items()})
+            result.left += found.left
+
+        for index, record in result.matched.items():
+            identity = current[index].identity
+            if tuple(record.value.shape) != identity.shape:
+                raise ValueError(f"The variable {identity} does not match the saved {record.identity}.")
+        return result
+
+    def restore(self, saved: Claim[AddedRecord], start: int = 0) -> None:
+        """Writes the claimed values. Variables without one start afresh, and the other values go on waiting."""
 
         def write() -> None:
-            for i, each in list(enumerate(self.live))[start:]:
-                variable = each.variable
-                if i in pairs:
-                    variable.value.assign(np.asarray(saved[pairs[i]].value).astype(variable.value.dtype.as_numpy_dtype))
+            for index, added in enumerate(self.live[start:], start):
+                variable = added.variable
+                if index in saved.matched:
+                    value = np.asarray(saved.matched[index].value)
+                    variable.value.assign(value.astype(variable.value.dtype.as_numpy_dtype))
                 elif not start:
-                    variable.assign(each.initializer(variable.shape, dtype=variable.dtype))
-            taken = set(pairs.values())
-            left = [x._replace(value=np.array(x.value)) for j, x in enumerate(saved) if j not in taken]
-            vars(self).update(deferred=tuple(left), restored=len(self.live))
+                    variable.assign(added.initializer(variable.shape, dtype=variable.dtype))
+            # The file that holds the values may be closed by the time that they are claimed.
+            self.deferred = tuple(record._replace(value=np.array(record.value)) for record in saved.left)
+            self.restored = len(self.live)
 
         detached(write)
+
+    def reset(self) -> None:
+        """Gives all variables their initial values, and forgets any saved ones."""
+        self.restore(Claim({}, []))
 
     def claim_deferred(self) -> None:
         """Gives the restored values to the variables that were created since."""
         if self.deferred and self.restored < len(self.live):
-            self.restore(self.deferred, self.match(self.deferred, self.restored), self.restored)
+            self.restore(self.claim(self.deferred, self.restored), self.restored)
 
     def warn_if_unclaimed(self) -> None:
-        if left := [each.identity.path for each in self.deferred if not each.from_reference]:
+        if left := [record.identity.path for record in self.deferred if not record.from_reference]:
             warnings.warn(f"The saved state has the variables {left}, which `build` has not added.", stacklevel=3)
 
 
-def _records(added: Sequence[AddedVariable], fingerprints: bool) -> list[AddedRecord]:
-    references = iter(identify([each.reference for each in added if each.reference is not None], fingerprints))
+def _records(variables: Sequence[AddedVariable], fingerprints: bool) -> list[AddedRecord]:
+    references = iter(identify([added.reference for added in variables if added.reference is not None], fingerprints))
     records = []
-    for each in added:
-        identity = Identity(each.name, tuple(each.variable.shape), each.variable.dtype)
-        if each.reference is not None:
+    for added in variables:
+        identity = Identity(added.name, tuple(added.variable.shape), added.variable.dtype)
+        if added.reference is not None:
             identity = next(references)
-            identity = identity._replace(path=f"{identity.path}.{each.name}")
-        records.append(AddedRecord(identity, each.reference is not None, each.variable.value))
+            identity = identity._replace(path=f"{identity.path}.{added.name}")
+        records.append(AddedRecord(identity, added.reference is not None, added.variable.value))
     return records
 
 
 def _by_name_or_position(saved: Sequence[Identity], current: Sequence[Identity]) -> dict[int, int]:
-    """Keras goes by position. Names do better where they all tell, which those made from layers' names may not."""
-    places, names = {each.path: j for j, each in enumerate(saved)}, {each.path for each in current}
-    if len(places) == len(saved) and len(names) == len(current) and (names <= places.keys() or places.keys() <= names):
-        return {i: places[each.path] for i, each in enumerate(current) if each.path in places}
+    """Pairs variables by name if the names all tell, and else by position, as Keras does.
+
+    Names that were made from layers' automatic names may differ from one run to the next.
+    """
+    places = {identity.path: place for place, identity in enumerate(saved)}
+    names = {identity.path for identity in current}
+    are_unique = len(places) == len(saved) and len(names) == len(current)
+    if are_unique and (names <= places.keys() or places.keys() <= names):
+        return {i: places[identity.path] for i, identity in enumerate(current) if identity.path in places}
     return {i: i for i in range(min(len(saved), len(current)))}

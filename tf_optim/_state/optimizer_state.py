@@ -21,7 +21,7 @@ from tf_optim._state.parameters import Parameters
 from tf_optim._state.reductions import shared_scalars
 from tf_optim._state.variables import Scalars, new_variable
 from tf_optim._state.window import Window
-from tf_optim._update.algorithm import Algorithm
+from tf_optim._update.algorithm import Algorithm, algorithm_of
 from tf_optim._update.coefficients import table_row
 from tf_optim._utils import devices, rates
 from tf_optim._utils.mode import Mode
@@ -68,15 +68,20 @@ def _unless_freed(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
 
 
 class OptimizerState:
-    """Not a container and not trackable, so neither Keras nor TensorFlow looks inside it when saving.
+    """All that one optimizer holds.
+
+    It is neither a container nor trackable, so Keras and TensorFlow do not look inside it when they
+    save.
 
     `algorithm`, `settings` and `rate` are the optimizer's own; each parameter has its group's on top.
     """
 
-    def __init__(
-        self, name: str, algorithm: Algorithm, settings: Mapping[str, Any], rate: rates.Rate, groups: ParameterGroups
-    ) -> None:
-        self.name, self.algorithm, self.settings, self.groups = name, algorithm, settings, groups
+    def __init__(self, optimizer: Any, settings: Mapping[str, Any], rate: rates.Rate, groups: ParameterGroups) -> None:
+        self.name: str = optimizer.name
+        self.optimizer_class = type(optimizer)
+        self.algorithm = algorithm_of(optimizer)
+        self.settings = settings
+        self.groups = groups
         self.rate = rate  # a number here is the one that the user last gave, outside `fit`
         self.rate_is_number = not callable(rate)
         self.group_rates = groups.rates()
@@ -93,10 +98,15 @@ class OptimizerState:
         self.undo_wrapper_load: Callable[[], None] | None = None  # Keras loads a wrapper before its inner optimizer
         self.checkpoint_children: list[Any] = []  # made for a restore, which holds them only weakly
 
-        self.shared_scalars = shared_scalars(algorithm, settings, groups)
-        initial = {"iteration": 0, "learning_rate": 0.0 if callable(rate) else rate}
-        initial.update((x.name, x.initial) for scalars in self.shared_scalars.values() for x in scalars.values())
-        self.scalars = Scalars(name, {**initial, "skipped_steps": 0, "skipped_in_a_row": 0})
+        self.shared_scalars = shared_scalars(self.algorithm, settings, groups)
+        initial = {
+            "iteration": 0,
+            "learning_rate": 0.0 if callable(rate) else rate,
+            **self.initial_shared_scalars,
+            "skipped_steps": 0,
+            "skipped_in_a_row": 0,
+        }
+        self.scalars = Scalars(self.name, initial)
         self.rate_variable = detached(RateVariable, self.scalars["learning_rate"])
         self.scalars["iteration"].after_assign = _unless_freed(self._limit_first_steps)
 
@@ -153,11 +163,9 @@ class OptimizerState:
         return [*self.parameters.values(), *self.deferred]
 
     @property
-    def scalar_names(self) -> tuple[list[str], list[str]]:
-        """Those that come before the slots in `optimizer.variables`, and those that come after them."""
-        shared = [scalar for scalars in self.shared_scalars.values() for scalar in scalars.values()]
-        leading = ["iteration", *["learning_rate"] * self.rate_is_number, *(x.name for x in shared if not x.appended)]
-        return leading, ["skipped_steps", "skipped_in_a_row", *(x.name for x in shared if x.appended)]
+    def initial_shared_scalars(self) -> dict[str, float]:
+        """The first values of all algorithms' scalars, by their saved names."""
+        return dict(scalar for scalars in self.shared_scalars.values() for scalar in scalars.values())
 
     def mode(self, device: str) -> Mode:
         if (key := (self.settings["jit_compile"], device)) not in self._modes:
@@ -282,8 +290,8 @@ class OptimizerState:
         for parameter in self.parameters.values():
             parameter.state.reset(0)
         self.scalars.assign({**self.scalars.initial, "learning_rate": 0.0 if callable(self.rate) else self.rate})
-        self.added.restore([], {})
-        self.window.restore([], {})
+        self.added.reset()
+        self.window.reset()
         self.write_tables()
         self.deferred, self.iteration_when_finalized, self.partly_restored = (), 0, False
 

@@ -12,6 +12,7 @@ from tf_optim._state.packs import Place
 from tf_optim._state.parameter_state import ACCUMULATOR, WEIGHTS, ParameterState, Shard, WeightBackup
 from tf_optim._state.variables import separate_copies
 from tf_optim._structure.identity import Identity, checksum, fingerprint
+from tf_optim._structure.names import Layout
 from tf_optim._structure.variables import is_overwritten, storage
 from tf_optim._update.config import SlotSpec, StaticConfig, make_config
 from tf_optim._update.precision import COMPENSATION
@@ -129,8 +130,8 @@ class DeferredParameter(NamedTuple):
     state: ParameterState  # on the host
     excluded: bool  # from weight decay
     unverified: bool  # no state from its file has matched a variable yet
-    kind: str | None  # as in `ParameterInfo`
-    axes: str | None
+    head: bool | None  # as in its record
+    layout: Layout
 
     def valid_backup(self, steps: int) -> WeightBackup | None:
         backup = self.state.backup

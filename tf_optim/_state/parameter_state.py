@@ -37,7 +37,7 @@ class WeightBackup(NamedTuple):
 
     values: dict[str, Any]
     step: int  # the update steps taken when it was made
-    # Of the averaged weights that took their place. Formats 1 and 2 have only the fingerprint.
+    # Of the averaged weights that took their place. The fingerprint counts only without a checksum.
     fingerprint: int | None = None
     checksum: int | None = None
 

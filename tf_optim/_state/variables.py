@@ -62,8 +62,8 @@ class Movable(keras.Variable):
         return self._without_pinning(super().__tf_tensor__, *arguments, **keywords)
 
 
-class _Scalar(keras.Variable):
-    """`int` and `float` of a plain Keras variable fail when it is mirrored."""
+class StateScalar(keras.Variable):
+    """A slot without axes. `int` and `float` of a plain Keras variable fail when it is mirrored."""
 
     def __int__(self) -> int:
         return int(self.numpy())
@@ -90,7 +90,7 @@ class StateArray(keras.Variable):
         return {**vars(self), "after_restore": None}
 
 
-class MovableScalar(Movable, _Scalar):
+class MovableScalar(Movable, StateScalar):
     """A counter, the learning rate, or a number that an algorithm's variables share."""
 
     after_assign: Callable[[tf.Tensor], None] | None = None
@@ -104,11 +104,6 @@ class MovableScalar(Movable, _Scalar):
     def __getstate__(self) -> dict[str, Any]:
         """A copy no longer belongs to the optimizer."""
         return {**vars(self), "after_assign": None}
-
-
-# Pickles of `optimizer.variables` from 0.2.0 name these classes.
-_MovableCount = _MovableFloat64 = MovableScalar
-_Float64 = _Scalar
 
 
 def common_name() -> Any:
@@ -137,7 +132,7 @@ def valid_name(name: str) -> str:
 
 def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
     """State is created detached, so that no trace owns it and no scope of the caller's places it."""
-    kind = StateArray if shape else _Scalar
+    kind = StateArray if shape else StateScalar
 
     def constant() -> tf.Tensor:
         return tf.fill(shape, tf.constant(initial, dtype))

@@ -1,4 +1,4 @@
-"""What an unfinished accumulation holds beside each variable's accumulator. See `runtime/weighting.py`."""
+"""What an unfinished accumulation holds beside each variable's accumulator. See `_runtime/weighting.py`."""
 
 from __future__ import annotations
 
@@ -24,14 +24,21 @@ class Window(AddedVariables):
         self.claim_deferred()
         return variable
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._variables: dict[tuple[str, int | None], tf.Variable] = {}  # by name and the key of the reference
+
     def sums(self, term: int, parameters: list[Parameter]) -> dict[Parameter, tf.Variable]:
         """Returns each parameter's sum of the gradients of one term of the loss."""
         sums = {}
         for parameter in parameters:
-            config = parameter.config
-            place = parameter.strategy, parameter.value.device
             sums[parameter] = self._variable(
-                f"sum_{term}", parameter.variable, config.shape, config.compute_dtype, *place
+                name=f"sum_{term}",
+                reference=parameter.variable,
+                shape=parameter.config.shape,
+                dtype=parameter.config.compute_dtype,
+                strategy=parameter.strategy,
+                device=parameter.value.device,
             )
         self.claim_deferred()
         return sums
@@ -44,14 +51,15 @@ class Window(AddedVariables):
     def _variable(
         self, name: str, reference: Any, shape: Shape, dtype: tf.DType, strategy: Strategy, device: str
     ) -> tf.Variable:
+        """Returns the variable of this name and reference, which it creates if there is none."""
+
         def create() -> keras.Variable:
             with without_broadcast(), scope(strategy, device):
                 return new_variable(name, shape, dtype, 0.0)
 
-        owner = None if reference is None else key(reference)
-        for added in self.live:
-            if added.name == name and added.signature[1] == owner:
-                return added.variable.value
-        variable = detached(create)
-        self.live.append(AddedVariable(variable, name, keras.initializers.Zeros(), reference))
-        return variable.value
+        label = (name, None if reference is None else key(reference))
+        if label not in self._variables:
+            variable = detached(create)
+            self.live.append(AddedVariable(variable, name, keras.initializers.Zeros(), reference))
+            self._variables[label] = variable.value
+        return self._variables[label]

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 import tensorflow as tf
 
+from tf_optim._structure.names import Layout
 from tf_optim._structure.variables import path_of, shape_of, storage
 from tf_optim._utils.schema import Count, Flag, Name, SavedShape, Schema
 from tf_optim.rule import Shape
@@ -44,12 +45,9 @@ class Identity(NamedTuple):
     def __str__(self) -> str:
         return f"{self.path} ({self.dtype}, shape {self.shape})"
 
-    def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "shape": list(self.shape)}
-
 
 class SavedIdentity(Schema):
-    """What `Identity.to_json` gives."""
+    """An `Identity` in a manifest or a config."""
 
     path: Name
     shape: SavedShape
@@ -63,22 +61,38 @@ class SavedIdentity(Schema):
 
 
 class SavedLayout(SavedIdentity):
-    """With the variable's kind and axes, which format 1 lacks."""
+    """An `Identity` and a `Layout` in a manifest or a config."""
 
-    kind: Literal["kernel", "head", "embedding", "position", "bias", "norm"] | None = None
-    axes: Annotated[str, pydantic.Field(strict=True, pattern="^[sio]*$")] | None = None
+    kind: Literal["kernel", "head", "embedding", "position", "bias", "norm"]
+    axes: Annotated[str, pydantic.Field(strict=True, pattern="^[sio]*$")]
+    units: SavedShape | None
 
     @pydantic.model_validator(mode="after")
     def _fits_the_shape(self) -> SavedLayout:
-        if (self.kind is None) != (self.axes is None) or (self.axes is not None and len(self.axes) != len(self.shape)):
-            raise ValueError("`kind` and `axes` go together, and `axes` has a letter for each axis")
+        rank = len(self.shape)
+        if len(self.axes) != rank:
+            raise ValueError("`axes` must have a letter for each axis")
+        if self.units and self.units != sorted(set(self.units) & set(range(rank))):
+            raise ValueError("`units` must list some of the axes, in order")
         return self
+
+    @property
+    def layout(self) -> Layout:
+        units = None if self.units is None else tuple(self.units)
+        return Layout(self.kind, self.axes, units)
 
 
 def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Identity]:
-    values = [storage(variable) for variable in variables]
-    prints = [fingerprint(value) if fingerprints else None for value in values]
-    return [
-        Identity(path_of(variable), shape_of(value), value.dtype.name, bool(variable.trainable), mark)
-        for variable, value, mark in zip(variables, values, prints, strict=True)
-    ]
+    """Returns each variable's identity. Only with `fingerprints` does it read any weights."""
+    identities = []
+    for variable in variables:
+        value = storage(variable)
+        identity = Identity(
+            path=path_of(variable),
+            shape=shape_of(value),
+            dtype=value.dtype.name,
+            trainable=bool(variable.trainable),
+            fingerprint=fingerprint(value) if fingerprints else None,
+        )
+        identities.append(identity)
+    return identities

@@ -60,7 +60,7 @@ def _tables(model: LayerTree, layouts: Mapping[int, Layout]) -> dict[int, str]:
     for tree in model.known.values():
         is_embedding = isinstance(tree.layer, keras.layers.Embedding)
         for variable in tree.own:
-            kind, axes = layouts[key(variable)]
+            kind, axes, _ = layouts[key(variable)]
             if len(axes) == 2 and (kind == POSITION or (kind == EMBEDDING and is_embedding)):
                 tables[key(variable)] = path_of(variable)
     return tables

@@ -13,8 +13,11 @@ _TO_HEADS = {"query", "key", "value", "q", "k", "v"}
 
 
 class Layout(NamedTuple):
+    """What a variable is, and what its axes mean. The fields are those of `ParameterInfo`."""
+
     kind: str
     axes: str
+    units: tuple[int, ...] | None = None
 
 
 class Names:

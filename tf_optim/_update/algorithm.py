@@ -10,31 +10,36 @@ from tf_optim.registry import is_built_in
 from tf_optim.rule import Rule
 
 CUSTOM = "custom."  # starts the name of a user's algorithm, which therefore cannot pass for a built-in one
-PROVIDED = ("lr", "t", "first")  # to every rule, beside its settings
+# Every rule gets these beside its settings, as attributes of `h`.
+PROVIDED = ("lr", "t", "first", "replace")
 
 
 class Algorithm(NamedTuple):
     name: str  # in saved state, which loads only into an algorithm of the same name
-    format_1_name: str  # what that format called it
+
     rule: Rule
     numbers: tuple[str, ...]  # settings that reach the rule as tensors
     decays: tuple[str, ...]  # as `Decay`
     static: tuple[str, ...]  # as Python values
 
     @classmethod
-    def of(cls, name: str, format_1_name: str, rule: Rule, ranges: Mapping[str, Range]) -> Algorithm:
-        for key in PROVIDED:
-            if isinstance(ranges.get(key), Number):
-                raise ValueError(f"A setting cannot be named {key!r}: every rule gets `h.{key}` from the optimizer.")
-        tensors = {key: kind for key, kind in ranges.items() if isinstance(kind, Number) and not kind.static}
-        return cls(
-            name,
-            format_1_name,
-            rule,
-            numbers=tuple(key for key, kind in tensors.items() if not kind.decay),
-            decays=tuple(key for key, kind in tensors.items() if kind.decay),
-            static=tuple(key for key in ranges if key not in tensors),
-        )
+    def of(cls, name: str, rule: Rule, ranges: Mapping[str, Range]) -> Algorithm:
+        """Sorts a class's settings by the way in which they reach its rule."""
+        numbers = []
+        decays = []
+        static = []
+        for setting, allowed in ranges.items():
+            if setting in PROVIDED:
+                raise ValueError(
+                    f"A setting cannot be named {setting!r}: every rule gets `h.{setting}` from the optimizer."
+                )
+            if not isinstance(allowed, Number) or allowed.static:
+                static.append(setting)
+            elif allowed.decay:
+                decays.append(setting)
+            else:
+                numbers.append(setting)
+        return cls(name, rule, numbers=tuple(numbers), decays=tuple(decays), static=tuple(static))
 
     @property
     def label(self) -> str:
@@ -54,4 +59,4 @@ def algorithm_of(optimizer: Any) -> Algorithm:
     else:
         definers = [base for base in cls.__mro__ if vars(base).get("rule") is rule]
         name = CUSTOM + (definers[-1] if definers else cls).__name__
-    return Algorithm.of(name, (ancestor or cls).__name__, rule, optimizer.ranges)
+    return Algorithm.of(name, rule, optimizer.ranges)

@@ -168,11 +168,13 @@ def split(algorithm: Algorithm, row: Tensor, shared: tuple[str, ...]) -> tuple[C
 
 
 def in_float64(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> Settings:
-    """All that the rule sees, at full precision."""
-    return Settings.replace(split(config.algorithm, row, shared)[1], **dict(config.static_settings))
+    """Returns all that the rule sees, at full precision."""
+    _, h = split(config.algorithm, row, shared)
+    return h.replace(**dict(config.static_settings))
 
 
 def unpack(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> tuple[Coefficients, Settings]:
-    """`split` in the type of the arithmetic, and with the static settings. `Coefficients.t` stays exact."""
+    """Returns `split` in the type of the arithmetic, and with the static settings."""
     common, h = split(config.algorithm, tf.cast(row, config.compute_dtype), shared)
-    return common._replace(t=tf.cast(row[..., 0], tf.int64)), Settings.replace(h, **dict(config.static_settings))
+    exact_step = tf.cast(row[..., 0], tf.int64)  # float32 counts only to 2²⁴
+    return common._replace(t=exact_step), h.replace(**dict(config.static_settings))

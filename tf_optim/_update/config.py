@@ -246,8 +246,8 @@ def check_stages(name: str, rule: Rule, h: Settings) -> None:
 
 
 def _can_centralize(info: ParameterInfo) -> bool:
-    if info.kind is None:
-        return len(info.shape) > 1
+    if info.units:
+        return True
     # A unit of one weight would lose all of its gradient.
     return not info.is_bias_or_norm and math.prod(info.shape[axis] for axis in info.unit_axes) > 1
 

@@ -16,18 +16,26 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_optim._utils.ordering import depends_on
 from tf_optim.rule import Drift, Settings, State, Tensor
 
-SLOTS = VISITS, CLOCK, PRODUCTS, SUMS = "catch_up_visits", "catch_up_clock", "catch_up_products", "catch_up_sums"
-# VISITS: for each row, the place in the ring of its last update, and how far it was then moved in advance.
-# CLOCK: the steps that rows could miss, which are those in which this variable had a sparse gradient.
-# PRODUCTS and SUMS: the spans, by block, with the blocks' own in the last. SUMS also has each step's `one_step`.
+# For each row, the place in the ring of its last update, and how far it was then moved in advance.
+VISITS = "catch_up_visits"
+# The steps that rows could miss, which are those in which this variable had a sparse gradient.
+CLOCK = "catch_up_clock"
+# The spans, by block, with the blocks' own in the last. SUMS also has each step's `one_step`.
+PRODUCTS = "catch_up_products"
+SUMS = "catch_up_sums"
+SLOTS = (VISITS, CLOCK, PRODUCTS, SUMS)
 
 SWEEP = 256  # rows a step. The ring is as long as that takes, which keeps a step's cost independent of the table.
-FEWEST_BLOCKS, MOST_BLOCKS = 17, 4096  # float32 must count the places
+FEWEST_BLOCKS = 17
+MOST_BLOCKS = 4096  # float32 must count the places
 
 
 class Size(NamedTuple):
+    """The size of one table's history."""
+
     blocks: int  # and steps in a block
     sweep: int  # rows a step
 
@@ -42,7 +50,11 @@ class Size(NamedTuple):
 
     @property
     def period(self) -> int:
-        """Of the sweep. The oldest block is being overwritten, so no row may refer to it."""
+        """The steps in which the sweep passes all rows.
+
+        It is a block less than the ring, since no row may refer to the block that is being
+        overwritten.
+        """
         return self.length - self.blocks
 
     @property
@@ -59,12 +71,16 @@ class Size(NamedTuple):
 
 
 def series_of(drift: Drift) -> Sequence[Callable[[Settings], tuple[Tensor, Tensor]]]:
-    """At least one, so that no tensor is empty."""
+    """Returns the drift's series, or one of zeros, so that no tensor is empty."""
     return drift.series or [lambda h: (tf.zeros_like(h.lr), tf.zeros_like(h.lr))]
 
 
 class Span(NamedTuple):
-    """The last axis of `products` has weight decay's factor, each series' ratio, and each slot's decay."""
+    """What some steps in a row do to a row of the table that has no gradient.
+
+    The last axis of `products` has weight decay's factor, each series' ratio, and each slot's
+    decay.
+    """
 
     products: Tensor
     sums: Tensor  # of each series
@@ -72,9 +88,9 @@ class Span(NamedTuple):
     @classmethod
     def of_step(cls, drift: Drift, h: Settings, shrinkage: Tensor) -> Span:
         """Returns the span of one step, in which weight decay takes `shrinkage` of a row."""
-        gains, ratios = zip(*(each(h) for each in series_of(drift)), strict=True)
+        gains, ratios = zip(*(series(h) for series in series_of(drift)), strict=True)
         decays = (getattr(h, name) for name in drift.decays.values())
-        products = [1.0 - shrinkage, *ratios, *(getattr(x, "rate", x) for x in decays)]
+        products = [1.0 - shrinkage, *ratios, *(getattr(decay, "rate", decay) for decay in decays)]
         return cls(tf.stack(products), tf.stack(gains) * tf.stack(ratios))
 
     @property
@@ -82,6 +98,7 @@ class Span(NamedTuple):
         return self.products[..., 1 : 1 + self.sums.shape[-1]]
 
     def then(self, later: Span) -> Span:
+        """Returns the span of these steps and the `later` ones together."""
         return Span(self.products * later.products, self.sums * later.products[..., :1] + self.ratios * later.sums)
 
 
@@ -109,6 +126,7 @@ def places(visits: Tensor) -> Tensor:
 
 
 def visits(place: Tensor, advance: Tensor) -> Tensor:
+    """Returns rows of the slot `VISITS`."""
     return tf.stack([tf.zeros_like(advance) + tf.cast(place, advance.dtype), advance], 1)
 
 
@@ -120,7 +138,7 @@ class Since(NamedTuple):
 
     @property
     def span(self) -> Span:
-        """From each place to now."""
+        """The span from each place to now."""
         return self.own.span.then(self.block)
 
     @property
@@ -193,31 +211,31 @@ class History:
         self.ring = Ring.at(tf.convert_to_tensor(self.size.blocks), self.clock)
 
     def after(self, result: Tensor) -> History:
-        """The same, but XLA must compute `result` before it can write. Otherwise it copies what that reads."""
-        waits = tf.reduce_any(tf.math.is_nan(result))
+        """Returns the same history, whose writes wait for a `result` that has read it."""
         later = copy.copy(self)
-        later.ring = self.ring._replace(now=tf.where(waits & (self.clock < 0), 0, self.ring.now))
+        later.ring = self.ring._replace(now=depends_on(self.ring.now, result))
         return later
 
     def has_rows_behind(self) -> Tensor:
-        """Or ahead."""
+        """Returns whether any row has missed a step, or has been moved in advance."""
         visits = self.slots[VISITS]
         return tf.reduce_any(tf.not_equal(visits, tf.cast([self.ring.now, 0], visits.dtype)))
 
     def swept_rows(self) -> Tensor:
-        """Those whose turn it is. The last may be beyond the table."""
+        """Returns the rows whose turn it is. The last may be beyond the table."""
         return self.size.first_swept(self.clock) + tf.range(self.size.sweep, dtype=tf.int64)
 
     def _entries(self, indices: Tensor) -> Entries:
         return Entries(tf.gather_nd(self.slots[PRODUCTS], indices), tf.gather_nd(self.slots[SUMS], indices))
 
     def since(self, places: Tensor) -> Since:
+        """Returns what has happened since each of these places in the ring."""
         indices = self.ring.indices(places)
         blocks = tf.stack([tf.zeros_like(places) + self.ring.blocks, indices[:, 0]], -1)
         return Since(self._entries(indices), self._entries(blocks).span)
 
     def since_each_place(self) -> Since:
-        """For a pass over all rows, of which there are far more than places."""
+        """Returns `since` for the whole ring. A pass over all rows reads that, as there are far more rows than places."""
         return self.since(tf.range(self.size.length))
 
     def with_step(self, step: Step) -> State:

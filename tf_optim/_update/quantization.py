@@ -34,7 +34,7 @@ import tensorflow as tf
 from tf_optim._update.blocks import layout_of
 from tf_optim.rule import Tensor
 
-LARGEST_CODE = 126  # the codes ±127 mark the encoding of saved format 2
+LARGEST_CODE = 126  # ±127 are reserved; see `saving.migration.int8`
 FEWEST_BITS = 2
 _BITS_MASK = 0b111  # of a scale
 _COARSE_LEVELS = 14

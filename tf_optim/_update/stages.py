@@ -92,7 +92,7 @@ def prepare_gradient(
         g = clipping.clip_adaptively(g, w, c.adaptive_clip, config.unit_axes)
     if config.l2:
         g = g + h.weight_decay * w
-        h = Settings.replace(h, weight_decay=tf.zeros_like(h.weight_decay))  # a setting may be named `replace`
+        h = h.replace(weight_decay=tf.zeros_like(h.weight_decay))
     if config.centralize:
         g = g - tf.reduce_mean(g, config.unit_axes, keepdims=True)
     return g, h

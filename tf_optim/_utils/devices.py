@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -85,13 +84,17 @@ def for_float64(device: str) -> str:
 
 
 def mode_of(jit_compile: bool | str, device: str) -> Mode:
-    """Without `tf32`. True does not raise where XLA is missing, because version 0.1 has saved it in every config."""
-    mode = Mode("python", is_cpu(device), has_float64(device))
+    """Returns how kernels run on a device. It leaves `tf32` unset, which takes a matrix product to find."""
+    mode = Mode("python", cpu=is_cpu(device), float64=has_float64(device))
     if not jit_compile:
         return mode
-    if jit_compile is True and not has_xla(device):
-        warnings.warn(f"`jit_compile=True`, but XLA does not work on {device}. The step runs without it.", stacklevel=2)
-    return mode._replace(runs_as="xla" if has_xla(device) else "graph")
+    if has_xla(device):
+        return mode._replace(runs_as="xla")
+    if jit_compile is True:
+        raise ValueError(
+            f'`jit_compile=True`, but XLA does not work on {device}. Leave it at "auto" to run without XLA there.'
+        )
+    return mode._replace(runs_as="graph")
 
 
 def _on_host_if_float64(operation: tf.Operation) -> str:

@@ -1,4 +1,4 @@
-"""The version of what is saved: configs and state. See docs/saving.md."""
+"""The version of what is saved: configs and state. See docs/architecture.md."""
 
 import reprlib
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 FORMAT_VERSION = 3
 
 
-def check_version(version: Any, what: str) -> None:
+def check_version(version: Any, what: str) -> int:
+    """Returns the format version of a saved "config" or "state", if this release can read it."""
     if type(version) is not int or version < 1:
         raise ValueError(f"This optimizer {what} is damaged: its `format_version` is {reprlib.repr(version)}.")
     if version > FORMAT_VERSION:
@@ -14,3 +15,4 @@ def check_version(version: Any, what: str) -> None:
             f"This optimizer {what} has format version {version!r}, and this release of tf_optim reads versions "
             f"up to {FORMAT_VERSION}. Upgrade tf_optim."
         )
+    return version

@@ -43,9 +43,9 @@ def _rate(h: Settings) -> Tensor:
 
 
 def _missed_decay(s: State, h: Settings) -> Tensor:
-    """β₃ to the power of the steps that have passed without a gradient.
+    """Returns β₃ to the power of the steps that have passed without a gradient.
 
-    `started` is 0 at first, and then the step after the latest gradient. Saved format 1 has 1, for no missed steps.
+    `started` is 0 before the first gradient. From 2 on, it is the step after the latest one.
     """
     return h.beta_3 ** tf.where(s["started"] > 1, tf.maximum(h.t - s["started"], 0.0), 0.0)
 
@@ -179,7 +179,6 @@ class Prodigy(Optimizer):
             _measure,
             _combine,
             settings=("beta_2", "d0", "d_coef"),
-            appended=("s_norm",),
             ranges={"d": POSITIVE, "r": Number(-math.inf, math.inf, "()"), "s_norm": NON_NEGATIVE},
         ),
     )

@@ -76,12 +76,6 @@ def _check_keywords(kwargs: Mapping[str, Any], cls: Any) -> None:
             raise ValueError(unknown(f"argument of {cls.__name__}:", name, known))
 
 
-def _names_beta_1_only(cls: Any) -> bool:
-    """A user's constructor that does not may have a `betas` of its own."""
-    names = inspect.signature(cls.__init__).parameters
-    return "beta_1" in names and "betas" not in names
-
-
 def _algorithm_of(group: Mapping[str, Any]) -> Registration | None:
     chosen = group.get("optimizer")
     return REGISTRY.get(str(getattr(chosen, "__name__", chosen)).strip().lower())
@@ -207,7 +201,7 @@ def create_optimizer(
     eps = with_numbers(eps)
     layer_decay, layer_decay_min_scale = with_numbers(layer_decay), with_numbers(layer_decay_min_scale)
     kwargs = with_numbers(kwargs if betas is None else {**kwargs, "betas": betas})
-    if is_built_in(cls) or _names_beta_1_only(cls):
+    if "betas" not in inspect.signature(cls).parameters:
         kwargs = without_betas(kwargs, cls)
     if is_built_in(cls):
         _check_keywords(kwargs, cls)

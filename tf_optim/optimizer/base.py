@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
@@ -24,7 +24,6 @@ from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.settings import add_exclusions, change_settings, set_learning_rate
 from tf_optim._state.variables import common_name
 from tf_optim._structure.variables import key, path_of
-from tf_optim._update.algorithm import algorithm_of
 from tf_optim._update.config import check_stages
 from tf_optim._utils import devices, rates, scheduled
 from tf_optim._utils.legacy_keras import LEGACY_KERAS, uses_legacy_keras
@@ -38,6 +37,7 @@ from tf_optim.optimizer.averages import AveragesWeights
 from tf_optim.optimizer.inspection import Inspects
 from tf_optim.optimizer.subclassing import AddsVariables, atomic_build
 from tf_optim.rule import Rule, Settings
+from tf_optim.saving import migration
 from tf_optim.saving.containers import SavesState
 from tf_optim.saving.saver import PARTLY_RESTORED
 
@@ -78,35 +78,56 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             cls.build = atomic_build(cls.build)  # type: ignore[method-assign]
 
     def __init__(self, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
-        kind = type(self).__name__
-        positional = [name for name in POSITIONAL if name != "weight_decay" or "weight_decay" not in self.defaults]
-        if len(args) > len(positional) or set(positional[: len(args)]) & set(kwargs):
-            raise TypeError(f"{kind} got too many positional arguments, or one of them again by keyword.")
-        kwargs.update(zip(positional, args, strict=False))
-        name, groups = kwargs.pop("name", None), kwargs.pop("groups", None)
+        # Check the arguments.
+        arguments = self._by_keyword(args, kwargs)
+        name = arguments.pop("name", None)
         if not isinstance(name, str | None):
             raise TypeError(f"`name` must be a string; got {name!r}.")
-        ranges = self._all_ranges()
-        if "decay" not in ranges and kwargs.pop("decay", None) is not None:
-            warnings.warn("`decay` is ignored, as in Keras. Use a learning rate schedule.", stacklevel=3)
-        for argument in kwargs:
-            if argument not in ranges:
-                known = ["learning_rate", *ranges, "groups", "name"]
-                raise ValueError(unknown(f"argument of {kind}:", argument, known))
-        given = {**DEFAULTS, **self.defaults, **kwargs}
-        settings = {each: scheduled.checked_setting(each, ranges[each], value) for each, value in given.items()}
-        if missing := [setting for setting in ranges if setting not in settings]:
-            raise TypeError(f"{kind} has {missing} in its `ranges`, but its constructor passes on no value.")
+        groups = arguments.pop("groups", None)
+        settings = self._checked_settings(arguments)
         rate = rates.checked_rate("learning_rate", learning_rate, self.rate_is_multiplier)
-
-        groups = group_configs.parse(groups, self, rate, settings)
+        groups = group_configs.parse(migration.upgrade_groups(groups, self, settings), self, rate)
         self._check_all(settings, groups)
-        with common_name():  # Keras gets a callable so that it makes no rate variable: ours is float64
+
+        # Keras gets a callable so that it makes no rate variable: ours is float64.
+        with common_name():
             super().__init__(learning_rate=lambda: 0.0, name=name)
+        # `__getattr__` answers for these, from the state.
         for replaced in (*COMMON, *KERAS_S_NAMES):
             self.__dict__.pop(replaced, None)
+
         warn_if_fit_cannot_work()
-        self._adopt_state(OptimizerState(self.name, algorithm_of(self), settings, rate, groups))
+        self._adopt_state(OptimizerState(self, settings, rate, groups))
+
+    def _by_keyword(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the constructor's arguments by name. The positional ones are in Keras's order."""
+        names = list(POSITIONAL)
+        if "weight_decay" in self.defaults:  # as in AdamW, whose constructor has taken it already
+            names.remove("weight_decay")
+        positional = dict(zip(names, args, strict=False))
+        if len(args) > len(names) or positional.keys() & kwargs.keys():
+            raise TypeError(
+                f"{type(self).__name__} got too many positional arguments, or one of them again by keyword."
+            )
+        return {**kwargs, **positional}
+
+    def _checked_settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns all settings, each checked by itself, with defaults for those that are not given."""
+        class_name = type(self).__name__
+        ranges = self._all_ranges()
+        if "decay" not in ranges and given.pop("decay", None) is not None:
+            warnings.warn("`decay` is ignored, as in Keras. Use a learning rate schedule.", stacklevel=4)
+        for name in given:
+            if name not in ranges:
+                known = ["learning_rate", *ranges, "groups", "name"]
+                raise ValueError(unknown(f"argument of {class_name}:", name, known))
+
+        settings = {}
+        for name, value in {**DEFAULTS, **self.defaults, **given}.items():
+            settings[name] = scheduled.checked_setting(name, ranges[name], value)
+        if missing := [name for name in ranges if name not in settings]:
+            raise TypeError(f"{class_name} has {missing} in its `ranges`, but its constructor passes on no value.")
+        return settings
 
     @classmethod
     def _all_ranges(cls) -> dict[str, Range]:
@@ -145,21 +166,26 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
     # Settings are attributes, as in Keras. Setting one takes effect, also in a traced step, or raises.
 
     def __getattr__(self, name: str) -> Any:
+        """Reads a setting. As in Keras, each is an attribute."""
         state = self.__dict__.get("_opt_state")
-        if state is not None and name in state.settings:
-            value = in_keras_s_type(scheduled.value_at(state.settings[name], state.scalars["iteration"]))
-            return value or state.settings["catch_up"] if name == "lazy" else value
-        if state is not None and name == "_iterations":
+        if state is None:  # Keras's constructor is still running
+            return object.__getattribute__(self, name)
+        if name == "lazy":
+            return state.settings["lazy"] or state.settings["catch_up"]
+        if name in state.settings:
+            return in_keras_s_type(scheduled.value_at(state.settings[name], state.scalars["iteration"]))
+        if name == "_iterations":
             return state.scalars["iteration"]
-        if state is not None and name == "_learning_rate":
+        if name == "_learning_rate":
             return state.rate if rates.is_schedule(state.rate) else self.learning_rate
-        if state is not None and name == "lr":
+        if name == "lr":
             raise AttributeError(attributes.no_such_setting(self, name))
         if name == "_model_variables_moving_average":
             raise ValueError("With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for SwapEMAWeights.")
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Changes a setting. That takes effect, also in a step that is already traced, or it raises."""
         state = self.__dict__.get("_opt_state")
         if state is None:
             super().__setattr__(name, value)
@@ -179,7 +205,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             super().__setattr__(name, value)
 
     def __str__(self) -> str:
-        """Keras 2 puts this into its error, "Could not interpret optimizer identifier"."""
+        """Adds advice under Keras 2, which shows this in "Could not interpret optimizer identifier"."""
         return f"{self!r}. {LEGACY_KERAS}" if uses_legacy_keras() else repr(self)
 
     def __dir__(self) -> Iterable[str]:
@@ -233,31 +259,49 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         self._take_step(list(grads), trainable_variables, weight)
 
     def _take_step(self, grads: list[Any], variables: Any, weight: Any, terms: LossTerms | None = None) -> None:
-        """`fit` steps in here to give the `terms`, so that they pass a subclass's `apply` and Keras's wrappers."""
+        """Does the work of `apply`.
+
+        `fit` wraps this method to give it the `terms`, which a subclass's `apply` and Keras's
+        wrappers would not pass on.
+        """
         state = self._opt_state
-        if variables is None and grads and not (variables := state.default_variables()):
-            raise ValueError("`apply(grads)` needs variables: pass them too, or call `build(variables)` first.")
+
+        # Check the gradients.
+        if variables is None and grads:
+            variables = state.default_variables()
+            if not variables:
+                raise ValueError("`apply(grads)` needs variables: pass them too, or call `build(variables)` first.")
         variables = [] if variables is None else list(variables)
         given, checks = checked_gradients(grads, variables)
         if not given:
             return
         if state.partly_restored:
             raise RuntimeError(PARTLY_RESTORED)
+
+        # Give all variables their state.
         if not self.built:
             self.build(variables)  # a subclass's too, which Keras calls only once
         building.forget_resized(state, variables)
         if any(key(variable) not in state.parameters for variable in variables):
             building.build(state, variables)
         replay_missed_steps(state)
+        self.built = True
+
         if len(given) < len(variables):
             missing = [path_of(variable) for variable in variables if key(variable) not in given]
             state.warn_once(f"Gradients do not exist for variables {missing}; they are not updated.")
-        self.built = True
         if not state.applied:
             watch_first_step(state, len(given))
         state.applied = True
+
         # An empty variable has nothing to update, and a mean over it would put NaN into its state.
-        gradients = {state.parameters[own]: g for own, g in given.items() if state.parameters[own].config.size}
+        gradients = {}
+        for variable_key, gradient in given.items():
+            parameter = state.parameters[variable_key]
+            if parameter.config.size:
+                gradients[parameter] = gradient
+
+        # Take the step, once for all replicas.
         lacks_float64 = not all(devices.has_float64(parameter.value.device) for parameter in gradients)
         with devices.float64_on_host(lacks_float64), tf.control_dependencies(checks + checked_schedules(state)):
             loss_scale = loss_scale_of(state)
@@ -367,12 +411,20 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
 
     # Saving
 
+    # Saving
+
     def _config(self, plain: bool) -> dict[str, Any]:
-        """Unless it is to be `plain` data, it holds schedules and functions as they are."""
+        """Returns the config. Unless it is to be `plain` data, it holds schedules and functions as they are."""
+
+        def serialize(rate: Any, name: str = "The learning rate") -> Any:
+            return rates.serialize(rate, name) if plain else rate
+
         state = self._opt_state
-        serialize: Callable[..., Any] = rates.serialize if plain else lambda rate, name=None: rate
         state.parameters.forget_dropped()
-        rate = state.scalars.values()["learning_rate"] if state.rate_is_number else serialize(state.rate)
+        if state.rate_is_number:
+            rate = state.scalars.values()["learning_rate"]
+        else:
+            rate = serialize(state.rate)
         groups = group_configs.to_config(state.groups, serialize, restored=bool(state.deferred), plain=plain)
         settings = scheduled.to_config(state.settings, serialize)
         return {"name": state.name, "learning_rate": rate, **settings, "groups": groups}
@@ -395,7 +447,8 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
                 # A subclass's constructor must get schedules, not their configs.
                 names = config.keys() & {"learning_rate", "weight_decay", *cls.ranges}
                 config.update({name: rates.deserialize(config[name], name) for name in names})
-                return registry.class_for_config(cls, config)(**config)
+                saved_class, config = migration.upgrade_config(cls, config)
+                return saved_class(**config)
         except TypeError as error:
             raise ValueError(error) from error
 

@@ -18,11 +18,12 @@ from tf_optim._runtime.packing import create_packs
 from tf_optim._runtime.sharding import assign_shards
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import DeferredParameter, Parameter
+from tf_optim._structure.claims import Claim
 from tf_optim._structure.variables import distinct, key, path_of, shape_of, storage
 from tf_optim._utils.scopes import detached
 from tf_optim.saving import loader, saver, views
 from tf_optim.saving.snapshot import Record
-from tf_optim.saving.validation import check_record, match_variables
+from tf_optim.saving.validation import check_record, claim_state
 
 
 def build(state: OptimizerState, variables: Sequence[Any]) -> None:
@@ -31,33 +32,45 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
     new = [variable for variable in variables if key(variable) not in state.parameters]
     if not new:
         return
+
     with tf.init_scope():
-        steps, restored = state.steps, _match_deferred(state, new)
-        excluded = [new[i] for i, deferred in restored.items() if deferred.excluded]
-        taken = set(map(id, restored.values()))
-        frozen = [each.identity.path for each in state.deferred if id(each) not in taken]
-        assignments = state.groups.with_saved_exclusions(state.groups.assign(new, frozen=frozen), excluded)
-        saved = detached(lambda: {i: saver.deferred_record(each, steps) for i, each in restored.items()})
-        assignments = _with_saved_views(state, assignments, [(new[i], record) for i, record in saved.items()])
+        # Find the restored state of the new variables. What is left of it belongs to frozen ones.
+        steps = state.steps
+        restored = _claim_restored(state, new)
+        saved = detached(_records, restored, steps)
+
+        # Assign them to groups.
+        frozen = [deferred.identity.path for deferred in restored.left]
+        assignments = state.groups.assign(new, frozen=frozen)
+        excluded = [new[index] for index, record in saved.items() if record.excluded]
+        assignments = state.groups.with_saved_exclusions(assignments, excluded)
+        assignments = _with_saved_views(state, assignments, new, saved)
+
+        # Check everything before anything is allocated.
         parameters = _describe(state, new, assignments)
-        records = {parameters[i]: record for i, record in saved.items()}
+        records = {parameters[index]: record for index, record in saved.items()}
         for parameter, record in records.items():
             check_record(parameter, record)
         _warn_of_older_traces(state, records)
 
+        # Create and fill their state.
         if not state.parameters:
             state.move(parameters[0].strategy, parameters[0].value.device)
         detached(_allocate, state, parameters, records, steps)
         state.write_tables(parameters)
 
-    everything = {id(parameter.value): parameter for parameter in (*state.parameters.values(), *parameters)}
+    by_key = {id(parameter.value): parameter for parameter in (*state.parameters.values(), *parameters)}
+    everything = list(by_key.values())
     if len(variables) == len(everything):  # take their order, as a reloaded model would
-        everything = {key(variable): everything[key(variable)] for variable in variables}
-    # Once some of a file's state has matched, the file is this model's, and the rest may be for frozen variables.
-    left = [each._replace(unverified=each.unverified and not taken) for each in state.deferred if id(each) not in taken]
+        everything = [by_key[key(variable)] for variable in variables]
+
+    left = restored.left
+    if restored.matched:  # so the file is this model's
+        left = [deferred._replace(unverified=False) for deferred in left]
+
     # Assignments without parameters do no harm: the next build reuses them.
     state.groups.assignments = assignments
-    state.commit(list(everything.values()), set(map(key, variables)), left)
+    state.commit(everything, set(map(key, variables)), left)
 
 
 def forget_resized(state: OptimizerState, variables: Sequence[Any]) -> None:
@@ -78,14 +91,14 @@ def forget_resized(state: OptimizerState, variables: Sequence[Any]) -> None:
 
 
 def preview(state: OptimizerState, variables: Sequence[Any]) -> list[Parameter]:
-    """The parameters that a build would create, without their state."""
-    restored = _match_deferred(state, variables).items()
-    records = [(variables[i], saver.deferred_record(each, state.steps)) for i, each in restored]
-    return _describe(state, variables, _with_saved_views(state, state.groups.assign(variables), records))
+    """Returns the parameters that a build would create, without their state."""
+    saved = _records(_claim_restored(state, variables), state.steps)
+    assignments = _with_saved_views(state, state.groups.assign(variables), variables, saved)
+    return _describe(state, variables, assignments)
 
 
 def _describe(state: OptimizerState, variables: Sequence[Any], assignments: Assignments) -> list[Parameter]:
-    """Checked parameters, with their shards but without state, for variables that have none."""
+    """Returns checked parameters for new variables, with their shards but without state."""
     parameters = []
     for variable in variables:
         check_trainable(storage(variable), path_of(variable))
@@ -105,34 +118,56 @@ def _describe(state: OptimizerState, variables: Sequence[Any], assignments: Assi
 def claim_deferred(state: OptimizerState, variables: Sequence[Any] | None) -> None:
     """Builds for the `variables` whose restored state is deferred, because their averages are in it.
 
-    Without any, for the trainable variables that the optimizer knows of.
+    Without any, it takes the trainable variables that the optimizer knows of.
     """
     if not state.deferred:
         return
-    variables = variables or distinct([*state.default_variables(), *(v for v in state.groups.known() if v.trainable)])
+    if not variables:
+        trainable = [variable for variable in state.groups.known() if variable.trainable]
+        variables = distinct([*state.default_variables(), *trainable])
     if not state.parameters and not variables:
         raise ValueError("The loaded state needs its variables: call `build(model.trainable_variables)` first.")
+
     new = [variable for variable in variables if key(variable) not in state.parameters]
-    restored = _match_deferred(state, new)
-    # The others may be another optimizer's, as in a GAN. If nothing matches, the next step could not use the state.
-    unmatched = [] if state.parameters else [each for each in new if each.trainable]
-    build(state, [new[i] for i in sorted(restored)] or unmatched)
+    matched = _claim_restored(state, new).matched
+    if matched:  # the others may be another optimizer's, as in a GAN
+        build(state, [new[index] for index in sorted(matched)])
+    elif not state.parameters:  # the next step could not use the state either, and would say why
+        build(state, [variable for variable in new if variable.trainable])
+
+
+def _claim_restored(state: OptimizerState, variables: Sequence[Any]) -> Claim[DeferredParameter]:
+    strict = any(deferred.unverified for deferred in state.deferred)
+    return claim_state(state.deferred, variables, strict)
+
+
+def _records(restored: Claim[DeferredParameter], steps: int) -> dict[int, Record]:
+    return {index: saver.deferred_record(deferred, steps) for index, deferred in restored.matched.items()}
 
 
 def _with_saved_views(
-    state: OptimizerState, assignments: Assignments, records: Iterable[tuple[Any, Record]]
+    state: OptimizerState, assignments: Assignments, variables: Sequence[Any], records: Mapping[int, Record]
 ) -> Assignments:
+    """Returns `assignments` with the views that the records were saved in. These go by a variable's index."""
     changed = []
-    for variable, record in records:
+    for index, record in records.items():
+        variable = variables[index]
         assignment = assignments.of(variable)
         if view := views.saved_view(state, state.new_parameter(variable, assignment), assignment, record):
-            changed.append((variable, view[0]))
+            changed.append((variable, view.assignment))
     return assignments.replacing(changed)
 
 
 def _warn_of_older_traces(state: OptimizerState, restored: Iterable[Parameter]) -> None:
-    """Deferred state counts the steps that it misses. Live state relies on the step to reach it."""
-    frozen = [p for p in restored if not p.variable.trainable and (p.config.average or p.accumulator_specs)]
+    """Warns if a frozen variable's restored state goes live after the step was traced.
+
+    Deferred state counts the steps that it misses, but live state relies on the step to reach it.
+    """
+    frozen = [
+        parameter
+        for parameter in restored
+        if not parameter.variable.trainable and (parameter.config.average or parameter.accumulator_specs)
+    ]
     if frozen and state.is_traced():
         state.warn_once(
             f"The training step was traced before the optimizer knew the frozen {frozen[0].info.path}, so it will not "
@@ -140,16 +175,10 @@ def _warn_of_older_traces(state: OptimizerState, restored: Iterable[Parameter]) 
         )
 
 
-def _match_deferred(state: OptimizerState, variables: Sequence[Any]) -> dict[int, DeferredParameter]:
-    strict = any(each.unverified for each in state.deferred)
-    pairs = match_variables([each.identity for each in state.deferred], variables, strict)
-    return {i: state.deferred[j] for i, j in pairs.items()}
-
-
 def _allocate(
     state: OptimizerState, parameters: Sequence[Parameter], records: Mapping[Parameter, Record], steps: int
 ) -> None:
-    """Each is filled at once, and so takes over the memory of its restored state."""
+    """Creates the parameters' state. Each is filled at once, and so takes over the memory of its restored state."""
     places = create_packs(parameters)
     first_step = steps if state.all_parameters else 0
     with keras.name_scope(state.name):

@@ -130,7 +130,6 @@ class GlobalReduction:
     measure: Callable[[Tensor, Tensor, State, Settings], Sequence[Tensor]]
     combine: Callable[[Sequence[Tensor], Settings], State]
     settings: tuple[str, ...] = ()
-    appended: tuple[str, ...] = ()
     ranges: Mapping[str, Number] = field(default_factory=dict)
 
 

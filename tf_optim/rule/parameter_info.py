@@ -10,8 +10,24 @@ import tensorflow as tf
 Shape: TypeAlias = tuple[int, ...]
 """The shape of a variable or a slot."""
 
-KINDS = KERNEL, HEAD, EMBEDDING, POSITION, BIAS, NORM = "kernel", "head", "embedding", "position", "bias", "norm"
-AXES = STACKED, INPUT, OUTPUT = "s", "i", "o"
+
+KERNEL = "kernel"
+
+HEAD = "head"
+
+EMBEDDING = "embedding"
+
+POSITION = "position"
+
+BIAS = "bias"
+
+NORM = "norm"
+KINDS = (KERNEL, HEAD, EMBEDDING, POSITION, BIAS, NORM)
+
+STACKED = "s"
+INPUT = "i"
+OUTPUT = "o"
+AXES = (STACKED, INPUT, OUTPUT)
 
 
 def outputs_last(rank: int) -> str:
@@ -46,9 +62,14 @@ class MatrixView(NamedTuple):
             shape: The shape of the tensor.
             axes: A letter for each axis: `"s"` for the stack, `"i"` for inputs, `"o"` for outputs.
         """
-        stacked, inputs, outputs = ([i for i, letter in enumerate(axes) if letter == each] for each in AXES)
-        count, rows, columns = (math.prod(shape[i] for i in each) for each in (stacked, inputs, outputs))
-        return cls(shape, (*stacked, *inputs, *outputs), (count, rows, columns))
+        order: list[int] = []
+        sizes = []
+        for role in AXES:
+            indices = [i for i, letter in enumerate(axes) if letter == role]
+            order += indices
+            sizes.append(math.prod(shape[i] for i in indices))
+        count, rows, columns = sizes
+        return cls(shape, tuple(order), (count, rows, columns))
 
     @property
     def stack_shape(self) -> Shape:
@@ -85,7 +106,6 @@ def _transposed(x: tf.Tensor, order: tuple[int, ...]) -> tf.Tensor:
 class ParameterInfo(NamedTuple):
     """What is known of a variable's place in its model. A rule's `specialize` gets one.
 
-    A run that tf_optim 0.1.0 saved has no `kind` and no `axes`, and goes on with that release's guesses.
 
     Args:
         path: The variable's path.
@@ -93,32 +113,34 @@ class ParameterInfo(NamedTuple):
         head: Whether it belongs to the output layer.
         kind: `"kernel"`, `"head"` (the output layer's kernel), `"embedding"`, `"position"` (a position
             table or a class token), `"bias"` or `"norm"`.
-        axes: A letter for each axis: `"s"` for a stack of matrices, `"i"` for inputs, `"o"` for outputs.
+        axes: A letter for each axis: `"s"` for a stack of matrices, `"i"` for inputs, `"o"` for outputs. If
+            it is empty, the last axis has the outputs and the others the inputs.
+        units: The `unit_axes`, if a resumed run has others than those that `kind` and `axes` give.
     """
 
     path: str
     shape: Shape
     head: bool = False
-    kind: str | None = None
-    axes: str | None = None
+    kind: str = KERNEL
+    axes: str = ""
+    units: tuple[int, ...] | None = None
 
     @property
     def is_bias_or_norm(self) -> bool:
         """Whether it is a bias, belongs to a normalization layer, or has fewer than two axes."""
-        if self.kind or len(self.shape) <= 1:
-            return len(self.shape) <= 1 or self.kind in (BIAS, NORM)
-        return not {"bias", "gamma", "beta"}.isdisjoint(self._name.replace(".", "_").split("_"))
+        return len(self.shape) <= 1 or self.kind in (BIAS, NORM)
 
     @property
     def is_embedding(self) -> bool:
         """Whether it is an embedding table. Position tables and class tokens count too."""
-        return self.kind in (EMBEDDING, POSITION) if self.kind else "embedding" in self._name.lower()
+        return self.kind in (EMBEDDING, POSITION)
 
     @property
     def may_be_table(self) -> bool:
         """Whether rows may be looked up in it. Only the names that Keras gives its dense weights rule that out."""
-        dense = self._name.endswith("kernel") or self._name in ("bias", "gamma", "beta")
-        return bool(self.shape) and (self.is_embedding or not dense)
+        name = self.path.rsplit("/", 1)[-1]
+        is_dense = name.endswith("kernel") or name in ("bias", "gamma", "beta")
+        return bool(self.shape) and (self.is_embedding or not is_dense)
 
     @property
     def is_position(self) -> bool:
@@ -128,9 +150,12 @@ class ParameterInfo(NamedTuple):
     @property
     def unit_axes(self) -> tuple[int, ...]:
         """The axes that one unit's weights span: a kernel's inputs, or a row of a table."""
-        if self.kind and self.is_embedding and self.shape:
+        if self.units is not None:
+            return self.units
+        if self.is_embedding and self.shape:
             return (len(self.shape) - 1,)
-        return tuple(i for i, letter in enumerate(self.axes or outputs_last(len(self.shape))) if letter == INPUT)
+        axes = self.axes or outputs_last(len(self.shape))
+        return tuple(i for i, letter in enumerate(axes) if letter == INPUT)
 
     def matrix(self, input_axes: int | None = None) -> MatrixView:
         """Returns the variable's `MatrixView`, which is the one that Muon and Soap use.
@@ -142,18 +167,13 @@ class ParameterInfo(NamedTuple):
         Raises:
             ValueError: If `input_axes` leaves no axis for the inputs or for the outputs.
         """
-        rank, axes = len(self.shape), self.axes
+        rank = len(self.shape)
+        axes = self.axes or outputs_last(rank)
         if input_axes is not None:
             if not 0 < input_axes < rank:
                 raise ValueError(
                     f"`input_axes={input_axes}` leaves no matrix of {self.path}, which has shape {self.shape}."
                 )
             axes = INPUT * input_axes + OUTPUT * (rank - input_axes)
-        elif axes is None:
-            to_heads = rank == 3 and ["", *self.path.split("/")][-2].startswith(("query", "key", "value"))
-            axes = "ioo" if to_heads else outputs_last(rank)
-        return MatrixView.of(self.shape, axes)
 
-    @property
-    def _name(self) -> str:
-        return self.path.rsplit("/", 1)[-1]
+        return MatrixView.of(self.shape, axes)

@@ -13,7 +13,8 @@ from tf_optim.saving import loader, packing, saver, wrappers
 from tf_optim.saving import weights as weight_lists
 from tf_optim.saving.checkpoint import CheckpointState
 from tf_optim.saving.loader import warn_of_other_state
-from tf_optim.saving.snapshot import MANIFEST, SavedState
+from tf_optim.saving.reading import SavedState
+from tf_optim.saving.snapshot import MANIFEST
 from tf_optim.saving.variables import VariableList
 
 

@@ -22,9 +22,9 @@ from tf_optim._utils.rates import VariableRate
 from tf_optim._utils.schema import validated
 from tf_optim._utils.scopes import detached
 from tf_optim.rule import Shape
-from tf_optim.saving import int8_format_2, loader, packing, saver
+from tf_optim.saving import loader, migration, packing, saver
 from tf_optim.saving.manifest import Counters
-from tf_optim.saving.snapshot import Snapshot
+from tf_optim.saving.snapshot import Record, Snapshot
 from tf_optim.saving.validation import check_shared_scalars
 
 _WORD = np.dtype("<i8")
@@ -36,10 +36,10 @@ def read(state: OptimizerState) -> Any:
 
 
 def shape(state: OptimizerState) -> Shape:
-    """That of `read`, without the copy: `model.summary()` asks for it, perhaps on one worker only."""
+    """Returns the shape of `read` without reading. `model.summary()` asks for it, perhaps on one worker only."""
 
-    def unread(own: ParameterState, name: str) -> tf.TensorSpec:
-        return tf.TensorSpec(own.specs[name].shape, own.specs[name].dtype)
+    def unread(parameter_state: ParameterState, name: str) -> tf.TensorSpec:
+        return tf.TensorSpec(parameter_state.specs[name].shape, parameter_state.specs[name].dtype)
 
     with tf.init_scope():
         extra = _extra(state, saver.take_snapshot(state, unread))
@@ -47,21 +47,32 @@ def shape(state: OptimizerState) -> Shape:
 
 
 def _extra(state: OptimizerState, snapshot: Snapshot) -> Snapshot | None:
-    """The part of `snapshot` to carry, if any. All variables stay in its manifest, since matching needs them."""
+    """Returns the part of `snapshot` that no other variable holds, if there is any."""
     # Shards depend on the variables that were built together, so the receiver's may differ if some came or went.
-    sharded = any(parameter.sharded for parameter in state.parameters.values())
-    resharded = sharded and any(each.is_frozen or each.first_step for each in snapshot.records)
-    current = (None, state.steps)
-    records = [
-        each if resharded or each.is_frozen or each.last_step not in current else replace(each, slots={})
-        for each in snapshot.records
-    ]
-    added = snapshot.added if state.added.deferred or not all(x.identity.trainable for x in snapshot.added) else []
-    has_records = any(record.is_frozen or record.slots or record.backup or record.checksums() for record in records)
-    needed = has_records or added or snapshot.window or isinstance(state.rate, VariableRate)
+    is_sharded = any(parameter.sharded for parameter in state.parameters.values())
+    may_be_resharded = is_sharded and any(record.is_frozen or record.first_step for record in snapshot.records)
+
+    # All variables stay in the manifest, since matching needs them. Most go without their slots.
+    records = []
+    up_to_date = (None, state.steps)
+    for record in snapshot.records:
+        needs_slots = may_be_resharded or record.is_frozen or record.last_step not in up_to_date
+        records.append(record if needs_slots else replace(record, slots={}))
+
+    added = []
+    if state.added.deferred or not all(record.identity.trainable for record in snapshot.added):
+        added = snapshot.added
+
+    if not (any(map(_carries_state, records)) or added or snapshot.window or isinstance(state.rate, VariableRate)):
+        return None
     # An algorithm's scalars have variables of their own, and can be checked only beside the slots.
-    shared = {scalar.name: scalar.initial for scalars in state.shared_scalars.values() for scalar in scalars.values()}
-    return replace(snapshot, scalars={**snapshot.scalars, **shared}, records=records, added=added) if needed else None
+    scalars = {**snapshot.scalars, **state.initial_shared_scalars}
+    return replace(snapshot, scalars=scalars, records=records, added=added)
+
+
+def _carries_state(record: Record) -> bool:
+    has_checksum = record.checksum is not None or record.stash_checksum is not None
+    return bool(record.is_frozen or record.slots or record.backup or has_checksum)
 
 
 def _length(extra: Snapshot) -> int:
@@ -69,6 +80,7 @@ def _length(extra: Snapshot) -> int:
 
 
 def encode(state: OptimizerState, snapshot: Snapshot) -> Any:
+    """Returns the variable's value for a snapshot of the whole state."""
     extra = _extra(state, snapshot)
     words = np.zeros(_length(extra) if extra else (), _WORD)
     words.flat[0] = len(snapshot.records)
@@ -78,7 +90,7 @@ def encode(state: OptimizerState, snapshot: Snapshot) -> Any:
 
 
 def decode(state: OptimizerState, value: Any) -> tuple[int, Snapshot | None]:
-    """The number, and what follows it, checked."""
+    """Returns the number of variables, and the checked snapshot that follows it, if one does."""
     words = np.ravel(value)
     if not words.size or words.dtype.kind not in "iuf" or not np.isfinite(words[0]):
         raise ValueError(f"The optimizer's extra state must be integers; got {value.dtype} of shape {value.shape}.")
@@ -90,31 +102,47 @@ def decode(state: OptimizerState, value: Any) -> tuple[int, Snapshot | None]:
 
 
 def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState] | None) -> None:
-    """`assigned` are the states whose variables have been assigned before it; None if it may not come last."""
+    """Restores the extra state, and checks the variables that were assigned before it.
+
+    Args:
+        state: The optimizer's.
+        value: What is assigned to the variable.
+        assigned: The states whose variables have been assigned, or None if others may still follow.
+    """
     if assigned is None:
-        loader.restore_extra(state, decode(state, value)[1])
+        _, snapshot = decode(state, value)
+        loader.restore_extra(state, snapshot)
         return
-    state.partly_restored = True  # nothing could check the other variables before they were assigned
-    validated(Counters, state.scalars.values(), "The optimizer's state")
-    slots = (variable for parameter in state.all_parameters for variable in parameter.state.variables)
-    check_shared_scalars(state, state.scalars.values(), slots)
-    if (latest := max((own.first_step for own in assigned), default=0)) > state.steps:
-        raise ValueError(f"The optimizer's state is damaged: a `first_step` is {latest}, after {state.steps} steps.")
+
+    # Nothing could check the other variables before they were assigned.
+    state.partly_restored = True
+    _check_assigned(state, assigned)
     for parameter in state.all_parameters:
-        int8_format_2.recode_assigned(parameter.state)
-    count, snapshot = decode(state, value)
+        migration.upgrade_assigned(parameter.state)
+    saved_count, snapshot = decode(state, value)
     loaded = {*loader.restore_extra(state, snapshot), *assigned}
     state.partly_restored = False
-    others = [each.state for each in state.all_parameters if each.state not in loaded]
-    found = len(state.all_parameters) - len(others)
-    if count > found:
+
+    # Keras skips a path that it does not know in silence, so only the count shows a loss.
+    others = [parameter.state for parameter in state.all_parameters if parameter.state not in loaded]
+    loaded_count = len(state.all_parameters) - len(others)
+    if saved_count > loaded_count:
         warnings.warn(
-            f"The saved optimizer had state for {count} variables, and only {found} have been loaded. To resume "
+            f"The saved optimizer had state for {saved_count} variables, and only {loaded_count} have been loaded. To resume "
             "training, give the layers their saved names, call `optimizer.build(model.trainable_variables)`, and load "
             "again. Sharded state also needs the same number of replicas, and int8 state the same `state_dtype`.",
             stacklevel=3,
         )
-    elif count and others:
-        for own in others:  # the saved optimizer had yet to meet these
-            detached(own.reset, state.steps)
+    elif saved_count and others:
+        for parameter_state in others:  # the saved optimizer had yet to meet these
+            detached(parameter_state.reset, state.steps)
         state.write_tables()
+
+
+def _check_assigned(state: OptimizerState, assigned: Collection[ParameterState]) -> None:
+    validated(Counters, state.scalars.values(), "The optimizer's state")
+    slots = (variable for parameter in state.all_parameters for variable in parameter.state.variables)
+    check_shared_scalars(state, state.scalars.values(), slots)
+    latest = max((parameter_state.first_step for parameter_state in assigned), default=0)
+    if latest > state.steps:
+        raise ValueError(f"The optimizer's state is damaged: a `first_step` is {latest}, after {state.steps} steps.")

@@ -19,60 +19,72 @@ from tf_optim._structure.identity import fingerprint
 from tf_optim._update.config import SlotSpec
 from tf_optim._update.quantization import without_scales
 from tf_optim._utils.rates import VariableRate
+from tf_optim._utils.schema import validated
 from tf_optim._utils.scopes import detached
-from tf_optim.saving import int8_format_2, views
+from tf_optim.saving import migration, views
 from tf_optim.saving.conversion import converted
-from tf_optim.saving.migration import limit_first_steps, migrate, warn_of_inherited_rates
+from tf_optim.saving.manifest import WHAT, Manifest, version_of
+from tf_optim.saving.reading import SavedState, to_snapshot
 from tf_optim.saving.saver import deferred_record
-from tf_optim.saving.snapshot import Record, SavedState, Snapshot
-from tf_optim.saving.validation import AFRESH, check_backup, check_record, check_snapshot, match_added, match_variables
+from tf_optim.saving.snapshot import Record, Snapshot
+from tf_optim.saving.validation import AFRESH, check_backup, check_record, check_snapshot, claim_added, claim_state
 
 
 def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
-    """Checked as far as is possible without the variables. None, with a warning, for another algorithm's state."""
-    manifest = migrate(saved.manifest, state.algorithm)
+    """Returns saved state in the current format, checked as far as is possible without the variables.
+
+    For another algorithm's state it warns, and returns None.
+    """
+    manifest = validated(Manifest, migration.upgrade_manifest(saved.manifest, state), WHAT)
     if manifest.optimizer != state.algorithm.name:
         warn_of_other_state(f"tf_optim.{manifest.optimizer}", state.algorithm.name)
         return None
-    snapshot = saved._replace(manifest=manifest).to_snapshot()
-    if saved.manifest.format_version == 1:
-        limit_first_steps(snapshot)
-    if saved.manifest.format_version == 2:
-        warn_of_inherited_rates(state.groups)
+    snapshot = to_snapshot(manifest, saved.store)
+    migration.upgrade_values(snapshot, version_of(saved.manifest), state)
     check_snapshot(state, snapshot)
-    int8_format_2.decode_saved(snapshot)
     return snapshot
 
 
 def _match(state: OptimizerState, snapshot: Snapshot, strict: bool) -> tuple[dict[Parameter, Record], list[Record]]:
-    """The record of each parameter that has one, and the records that are left."""
-    parameters, records = list(state.parameters.values()), snapshot.records
-    pairs = match_variables([each.identity for each in records], [each.variable for each in parameters], strict)
-    taken = set(pairs.values())
-    return {parameters[i]: records[j] for i, j in pairs.items()}, [x for j, x in enumerate(records) if j not in taken]
+    """Returns the record of each parameter that has one, and the records that are left."""
+    parameters = state.parameters.values()
+    found = claim_state(snapshot.records, [parameter.variable for parameter in parameters], strict)
+    return {parameters[index]: record for index, record in found.matched.items()}, found.left
 
 
 def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = None) -> None:
-    """Checks everything first, so that state that does not fit changes nothing. `extra` is as in `restore_extra`."""
+    """Replaces the optimizer's state. It checks everything first, so state that does not fit changes nothing.
+
+    Args:
+        state: The optimizer's.
+        saved: What the container holds.
+        extra: As for `restore_extra`.
+    """
     snapshot = read_snapshot(state, saved)
     if snapshot is None:
         return
+    steps = snapshot.steps
+
+    # 1. Match the records to the variables, and check that they fit.
     matched, unmatched = _match(state, snapshot, strict=True)
-    added = match_added(state.added, snapshot.added)
-    window = match_added(state.window, snapshot.window)
+    added = claim_added(state.added, snapshot.added)
+    window = claim_added(state.window, snapshot.window)
     saved_views = views.saved_views(state, matched)
     for parameter, record in matched.items():
-        check_record(saved_views[parameter][1] if parameter in saved_views else parameter, record)
-    write_extra = extra and _checked_extra(state, extra)
-    scalars = {**state.scalars.initial, "learning_rate": state.scalars.values()["learning_rate"], **snapshot.scalars}
-    if not state.rate_is_number:
+        view = saved_views.get(parameter)
+        check_record(view.parameter if view else parameter, record)
+    write_extra = _checked_extra(state, extra) if extra else None
+
+    # 2. Prepare what will be written. A rate that was not saved stays as it is.
+    scalars = {**state.scalars.initial, **snapshot.scalars}
+    if not state.rate_is_number or "learning_rate" not in snapshot.scalars:
         del scalars["learning_rate"]
-    steps = scalars["iteration"] // state.accumulation_steps
     deferred = detached(lambda: [_deferred(state, record, steps, unverified=not matched) for record in unmatched])
-    _warn_of_differences(state, snapshot)
     excluded = [parameter.variable for parameter, record in matched.items() if record.excluded]
     assignments = state.groups.with_saved_exclusions(state.groups.assignments, excluded)
+    _warn_of_differences(state, snapshot)
 
+    # 3. Write it, in a thread that Ctrl-C does not stop.
     def write() -> None:
         change_settings(state, "weight_decay", state.settings, assignments)  # the last thing that can refuse
         state.partly_restored = True
@@ -83,12 +95,12 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
             else:
                 parameter.state.reset(steps)
         state.scalars.assign(scalars)
-        if isinstance(state.rate, VariableRate) and "learning_rate" in snapshot.scalars:
-            state.rate.assign(snapshot.scalars["learning_rate"])
-        state.added.restore(snapshot.added, added)
-        state.window.restore(snapshot.window, window)
+        _write_variable_rate(state, snapshot)
+        state.added.restore(added)
+        state.window.restore(window)
+        state.deferred = tuple(deferred)
         state.needs_resume = True
-        state.deferred, state.iteration_when_finalized = tuple(deferred), scalars["iteration"]
+        state.iteration_when_finalized = scalars["iteration"]
         state.write_tables()
         if write_extra:
             write_extra()
@@ -111,40 +123,57 @@ def restore_extra(state: OptimizerState, extra: Snapshot | None) -> list[Paramet
 
 
 def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[ParameterState]]:
-    """The function that writes `extra`, which has been found to fit."""
+    """Checks that `extra` fits, and returns the function that writes it."""
+    steps = extra.steps
     matched, unmatched = _match(state, extra, strict=False)
-    added = match_added(state.added, extra.added)
-    window = match_added(state.window, extra.window)
-    whole = {parameter: record for parameter, record in matched.items() if record.is_frozen or record.slots}
+    added = claim_added(state.added, extra.added)
+    window = claim_added(state.window, extra.window)
+
+    # Only some records bring their slots. The others have at most a backup and a mark.
+    whole = {}
     for parameter, record in matched.items():
-        (check_record if parameter in whole else check_backup)(parameter, record)
-    steps = extra.scalars["iteration"] // state.accumulation_steps
+        if record.is_frozen or record.slots:
+            check_record(parameter, record)
+            whole[parameter] = record
+        else:
+            check_backup(parameter, record)
 
     def write() -> list[ParameterState]:
         for parameter in state.parameters.values():
-            record = matched.get(parameter)
-            if record and parameter in whole:
-                write_record(parameter.state, record, steps)
+            if parameter in whole:
+                write_record(parameter.state, whole[parameter], steps)
             else:
                 parameter.state.last_step = None
-                _write_backup_and_mark(parameter.state, record, steps)
+                _write_backup_and_mark(parameter.state, matched.get(parameter), steps)
+
+        # The saved frozen variables replace those that have been waiting.
         frozen = [_deferred(state, record, steps, unverified=False) for record in unmatched if record.is_frozen]
-        others = [each for each in state.deferred if not (extra.records and deferred_record(each, steps).is_frozen)]
-        state.deferred = (*others, *frozen)
-        if isinstance(state.rate, VariableRate) and "learning_rate" in extra.scalars:
-            state.rate.assign(extra.scalars["learning_rate"])
+        kept = list(state.deferred)
+        if extra.records:
+            kept = [deferred for deferred in kept if not deferred_record(deferred, steps).is_frozen]
+        state.deferred = (*kept, *frozen)
+
+        _write_variable_rate(state, extra)
         if extra.added:
-            state.added.restore(extra.added, added)
-        state.window.restore(extra.window, window)
+            state.added.restore(added)
+        state.window.restore(window)
         state.needs_resume = True
         state.write_tables()
-        return [*(each.state for each in whole), *(each.state for each in frozen)]
+        return [parameter.state for parameter in whole] + [deferred.state for deferred in frozen]
 
     return write
 
 
+def _write_variable_rate(state: OptimizerState, snapshot: Snapshot) -> None:
+    if isinstance(state.rate, VariableRate) and "learning_rate" in snapshot.scalars:
+        state.rate.assign(snapshot.scalars["learning_rate"])
+
+
 def _replay_under_a_trace(state: OptimizerState, records: Mapping[Parameter, Record]) -> None:
-    """A trace may run again with no call of `apply`, which is what makes up for missed steps otherwise."""
+    """Makes up at once for the steps that restored state has missed, if the step is traced.
+
+    Otherwise the next `apply` does that, but a trace may run again without one.
+    """
     behind = [parameter for parameter in state.parameters.values() if parameter.state.last_step is not None]
     if behind and state.is_traced():
         _warn_of_other_weights({parameter: records[parameter] for parameter in behind if parameter in records})
@@ -164,7 +193,7 @@ def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
 
 
 def write_record(target: ParameterState, record: Record, steps: int) -> None:
-    """One array at a time. Call it detached."""
+    """Writes a record into a variable's state, one array at a time. Call it detached."""
     for name, slot in without_scales(target.specs).items():
         if name == LISTED and name not in record.slots:  # rows that were accumulated without a mask all count
             target.write(name, 1.0)
@@ -193,22 +222,33 @@ def _stored_type(name: str) -> tf.DType:
 
 
 def _deferred(state: OptimizerState, record: Record, steps: int, unverified: bool) -> DeferredParameter:
-    specs = [SlotSpec(name, 0, tuple(x.shape), False, _stored_type(x.dtype)) for name, x in record.slots.items()]
+    """Copies a record that has no variable yet to the host, where it waits for one."""
+    specs = []
+    for name, value in record.slots.items():
+        specs.append(
+            SlotSpec(name, initial=0, shape=tuple(value.shape), per_row=False, dtype=_stored_type(value.dtype))
+        )
     with keras.name_scope(state.name):
         on_host = ParameterState(record.identity.path, specs)
     write_record(on_host, record, steps)
     on_host.last_step = steps if record.last_step is None else record.last_step
     return DeferredParameter(
-        record.identity, record.algorithm, on_host, record.excluded, unverified, record.kind, record.axes
+        identity=record.identity,
+        algorithm=record.algorithm,
+        state=on_host,
+        excluded=record.excluded,
+        unverified=unverified,
+        head=record.head,
+        layout=record.layout,
     )
 
 
 def _warn_of_differences(state: OptimizerState, snapshot: Snapshot) -> None:
     with tf.init_scope():
-        own = state.saved_learning_rate()
-    rate = 0.0 if own is None else float(own)
+        present = state.saved_learning_rate()
+    rate = 0.0 if present is None else float(present)
     saved_rate = snapshot.scalars.get("learning_rate", rate)
-    if own is not None and not np.isclose(saved_rate, rate, rtol=1e-6, atol=0):
+    if present is not None and not np.isclose(saved_rate, rate, rtol=1e-6, atol=0):
         warnings.warn(
             f"Loading the optimizer's state replaced its learning rate {rate:g} with the saved {saved_rate:g}. "
             + AFRESH,
@@ -221,9 +261,9 @@ def _warn_of_differences(state: OptimizerState, snapshot: Snapshot) -> None:
         )
 
 
-def warn_of_other_state(saved: str, own: str) -> None:
+def warn_of_other_state(saved: str, loading: str) -> None:
     warnings.warn(
-        f"The file holds the state of another optimizer ({saved}), which tf_optim.{own} has not loaded; the "
+        f"The file holds the state of another optimizer ({saved}), which tf_optim.{loading} has not loaded; the "
         "model's weights are not affected. To go on from a Keras optimizer's state, use tf_optim.from_keras.",
         stacklevel=3,
     )

@@ -1,7 +1,11 @@
-"""The one description of saved state: its manifest, its counters, and the types of its arrays. See docs/saving.md."""
+"""The schema of saved state in the current format: its manifest, its counters and its arrays' types.
+
+docs/architecture.md describes each field.
+"""
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias, get_args
 
@@ -10,10 +14,10 @@ from pydantic import Field
 
 from tf_optim._structure.identity import SavedIdentity, SavedLayout
 from tf_optim._utils.rate_variable import ROUNDING
-from tf_optim._utils.schema import LARGEST_COUNT, Count, Flag, Items, Name, SavedShape, Schema, validated
+from tf_optim._utils.schema import LARGEST_COUNT, Count, Flag, Items, Name, Schema
 from tf_optim._utils.versions import check_version
 
-LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 350
+LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 400
 WHAT = "The manifest of the saved optimizer state"
 
 PackedType: TypeAlias = Literal["int64", "float16", "bfloat16", "float32", "float64", "int8"]
@@ -23,14 +27,15 @@ ARRAY_TYPES = (*PACKED_TYPES, *INTEGER_TYPES)
 
 
 class SavedVariable(SavedLayout):
-    algorithm: Name | None = None  # from format 2, as is `last_step`
+    algorithm: Name
+    head: Flag | None
     first_step: Count
-    last_step: Count | None = None
+    last_step: Count | None
     excluded: Flag
     slots: Items[Name]
     stash: Items[Name]
-    checksum: Count | None = None  # from format 3, as is `stash_checksum`
-    stash_checksum: Count | None = None
+    checksum: Count | None
+    stash_checksum: Count | None
 
 
 class SavedAddedVariable(SavedIdentity):
@@ -44,9 +49,8 @@ class Manifest(Schema):
     groups: Items[Annotated[str, Field(strict=True)]]
     scalars: Items[Name]
     variables: Items[SavedVariable]
-    added: Items[SavedAddedVariable] = []
-    window: Items[SavedAddedVariable] = []
-    layout: Items[tuple[Name, PackedType, SavedShape]] = []  # where the arrays are packed
+    added: Items[SavedAddedVariable]
+    window: Items[SavedAddedVariable]
 
 
 # A list of arrays may hold a count as a float, so these are not strict.
@@ -54,7 +58,7 @@ _Counter: TypeAlias = Annotated[int, Field(ge=0, le=LARGEST_COUNT)]
 
 
 class Counters(Schema, extra="allow"):
-    """The other scalars are the algorithms'."""
+    """The scalars that every optimizer has. Any others are its algorithms'."""
 
     iteration: _Counter
     learning_rate: Annotated[float, Field(ge=-ROUNDING, allow_inf_nan=False)] = 0.0  # absent for a schedule
@@ -62,16 +66,18 @@ class Counters(Schema, extra="allow"):
     skipped_in_a_row: _Counter = 0
 
 
-def parse(given: bytes | Mapping[str, Any]) -> Manifest:
-    """From JSON, or from the data that it stands for."""
-    data: Any = given
-    if isinstance(given, bytes):
-        if len(given) > LARGEST_MANIFEST:
-            raise ValueError(f"{WHAT} has {len(given):,} bytes; the limit is {LARGEST_MANIFEST:,}.")
-        try:
-            data = pydantic_core.from_json(given)
-        except ValueError as error:
-            raise ValueError(f"{WHAT} is damaged: {error}.") from None
-    if isinstance(data, Mapping):  # a newer format may have any other keys
-        check_version(data.get("format_version"), "state")
-    return validated(Manifest, data, WHAT)
+def parse(text: bytes) -> Any:
+    """Returns the data of a manifest in any format, without checking it."""
+    if len(text) > LARGEST_MANIFEST:
+        raise ValueError(f"{WHAT} has {len(text):,} bytes; the limit is {LARGEST_MANIFEST:,}.")
+    try:
+        return pydantic_core.from_json(text)
+    except ValueError as error:
+        raise ValueError(f"{WHAT} is damaged: {error}.") from None
+
+
+def version_of(manifest: Any) -> int:
+    """Returns the format of a manifest, if this release can read it. A newer one may have any keys."""
+    if not isinstance(manifest, Mapping):
+        raise ValueError(f"{WHAT} is damaged: it is no dictionary; got {reprlib.repr(manifest)}.")
+    return check_version(manifest.get("format_version"), "state")

@@ -1,4 +1,7 @@
-"""Whether saved state fits an optimizer and its variables. These raise with the first mismatch, and change nothing."""
+"""Checks that saved state fits an optimizer and its variables.
+
+Each function raises at the first mismatch, and changes nothing.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,11 @@ from tf_optim._state.added import AddedRecord, AddedVariables
 from tf_optim._state.listed_rows import LISTED
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
-from tf_optim._structure.identity import Identity, identify
-from tf_optim._structure.matching import match
+from tf_optim._structure.claims import Claim, Item, claim
+from tf_optim._structure.identity import identify
 from tf_optim._update import averaging, history, lookahead
 from tf_optim._update.algorithm import CUSTOM
-from tf_optim._update.blocks import scales_shape
-from tf_optim._update.quantization import SCALES, is_quantized, without_scales
+from tf_optim._update.quantization import is_quantized, without_scales
 from tf_optim.rule import REFRESH_IN, Shape
 from tf_optim.saving.snapshot import Record, Snapshot
 
@@ -42,32 +44,56 @@ def _mismatch(cause: object) -> ValueError:
 
 
 def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
-    """The checks that need no variables."""
+    """Makes the checks that need no variables."""
     if snapshot.accumulation != state.accumulation_steps:
         raise ValueError(
             f"The optimizer state was saved with `gradient_accumulation_steps` {snapshot.accumulation}, "
             f"not {state.accumulation_steps}. {AFRESH}"
         )
+
     algorithms = {algorithm.name for algorithm in state.algorithms}
-    steps = snapshot.scalars["iteration"] // snapshot.accumulation
     for record in snapshot.records:
         path = record.identity.path
         if record.identity.trainable and record.algorithm not in algorithms:
             raise _mismatch(f"It has {record.algorithm}'s state for {path}, but no group here has that algorithm.")
-        _check_scales(record)
         _check_values(record)
         for name, step in (("first_step", record.first_step), ("last_step", record.last_step)):
-            if step is not None and step > steps:
-                raise _mismatch(f"The `{name}` of {path} is {step}, after {steps} steps in all.")
-    if extra := sorted(snapshot.scalars.keys() - state.scalars.variables.keys()):
-        raise _mismatch(f"It has the scalars {extra}, which none of this optimizer's algorithms has.")
-    used = {record.algorithm for record in snapshot.records if record.identity.trainable}
-    needed = (x for algorithm, own in state.shared_scalars.items() if algorithm.name in used for x in own.values())
-    if missing := [x.name for x in needed if x.name not in snapshot.scalars and not x.appended]:
-        raise _mismatch(f"It lacks the scalars {missing}.")
+            if step is not None and step > snapshot.steps:
+                raise _mismatch(f"The `{name}` of {path} is {step}, after {snapshot.steps} steps in all.")
+
+    _check_scalar_names(state, snapshot)
     slots = (value for record in snapshot.records for value in record.slots.values())
     check_shared_scalars(state, snapshot.scalars, slots)
     _check_tallies(snapshot)
+
+
+def _check_scalar_names(state: OptimizerState, snapshot: Snapshot) -> None:
+    if extra := sorted(snapshot.scalars.keys() - state.scalars.variables.keys()):
+        raise _mismatch(f"It has the scalars {extra}, which none of this optimizer's algorithms has.")
+
+    in_use = {record.algorithm for record in snapshot.records if record.identity.trainable}
+    for algorithm, scalars in state.shared_scalars.items():
+        missing = [scalar.name for scalar in scalars.values() if scalar.name not in snapshot.scalars]
+        if missing and algorithm.name in in_use:
+            raise _mismatch(f"It lacks the scalars {missing}.")
+
+
+def claim_state(saved: Sequence[Item], variables: Sequence[Any], strict: bool) -> Claim[Item]:
+    """Finds the saved state of `variables`, as `claim` does."""
+    if not saved:  # fingerprints cost a read of each variable
+        return Claim({}, [])
+    try:
+        return claim(saved, identify(variables, fingerprints=True), strict)
+    except ValueError as error:
+        raise _mismatch(error) from None
+
+
+def claim_added(variables: AddedVariables, saved: Sequence[AddedRecord]) -> Claim[AddedRecord]:
+    """Finds the saved values of a subclass's variables, or of the window's."""
+    try:
+        return variables.claim(saved)
+    except ValueError as error:
+        raise _mismatch(error) from None
 
 
 def _check_tallies(snapshot: Snapshot) -> None:
@@ -97,17 +123,6 @@ def check_shared_scalars(state: OptimizerState, values: Mapping[str, Any], slots
                 raise ValueError(f"The saved optimizer state is damaged: {error}") from None
 
 
-def _check_scales(record: Record) -> None:
-    for name, codes in record.slots.items():
-        if is_quantized(codes):
-            scales, shapes = record.slots.get(name + SCALES), [scales_shape(codes.shape, x) for x in (True, False)]
-            if scales is None or scales.shape not in shapes or "float" not in scales.dtype or 0 in codes.shape:
-                raise ValueError(
-                    f"The saved optimizer state is damaged: the int8 slot {name!r} of {record.identity.path} needs "
-                    f"{name + SCALES!r}, of floats in the shape {shapes[0]} or {shapes[1]}."
-                )
-
-
 def _check_values(record: Record) -> None:
     """Refuses values that no run of a built-in algorithm can have saved."""
     if record.algorithm.startswith(CUSTOM):
@@ -122,51 +137,30 @@ def _check_values(record: Record) -> None:
         raise ValueError(f"The saved optimizer state is damaged: the slot {name!r} of {record.identity.path} {cause}.")
 
 
-def match_variables(saved: Sequence[Identity], variables: Sequence[Any], strict: bool) -> dict[int, int]:
-    """For each index of `variables` that has one, its index in `saved`.
-
-    With `strict`, it is an error if a variable and a trainable saved one are both left over.
-    """
-    if not saved or not variables:
-        return {}
-    current = identify(variables, fingerprints=True)
-    try:
-        pairs = match(saved, current)
-    except ValueError as error:
-        raise _mismatch(error) from None
-    taken = set(pairs.values())
-    lost = [identity for j, identity in enumerate(saved) if j not in taken and identity.trainable]
-    if strict and lost and len(pairs) < len(variables):
-        unmatched = next(identity for i, identity in enumerate(current) if i not in pairs)
-        raise _mismatch(f"The variable {unmatched} has no saved state, and the saved {lost[0]} no variable.")
-    return pairs
-
-
-def match_added(variables: AddedVariables, saved: Sequence[AddedRecord]) -> dict[int, int]:
-    try:
-        return variables.match(saved)
-    except ValueError as error:
-        raise _mismatch(error) from None
-
-
 def check_backup(parameter: Parameter, record: Record) -> None:
-    saved, needed = {name: tuple(value.shape) for name, value in record.backup.items()}, parameter.backup_specs
+    saved = {name: tuple(value.shape) for name, value in record.backup.items()}
+    needed = parameter.backup_specs
     if saved and saved != needed:
         raise _mismatch(f"The `stash` of {parameter.info.path} has {saved}, but this optimizer needs {needed}.")
 
 
 def _slot_shapes(parameter: Parameter, record: Record) -> tuple[dict[str, Shape], dict[str, Shape]]:
-    """The needed ones and the saved ones."""
-    needed, saved = (
-        {name: tuple(slot.shape) for name, slot in without_scales(slots).items()}
-        for slots in ({slot.name: slot for slot in parameter.specs}, record.slots)
-    )
-    if LISTED not in needed.keys() & saved.keys():  # the mask comes and goes with `lazy`
-        needed.pop(LISTED, None)
-        saved.pop(LISTED, None)
-    if history.CLOCK not in needed.keys() & saved.keys():  # and these with `catch_up`
-        needed, saved = ({k: v for k, v in each.items() if k not in history.SLOTS} for each in (needed, saved))
-    return needed, saved
+    """Returns the shapes of the slots that the parameter needs, and of those that the record has."""
+    needed = without_scales({slot.name: slot for slot in parameter.specs})
+    saved = without_scales(record.slots)
+
+    # The mask comes and goes with `lazy`, and the history with `catch_up`.
+    optional = set()
+    in_both = needed.keys() & saved.keys()
+    if LISTED not in in_both:
+        optional.add(LISTED)
+    if history.CLOCK not in in_both:
+        optional.update(history.SLOTS)
+
+    def shapes(slots: Mapping[str, Any]) -> dict[str, Shape]:
+        return {name: tuple(slot.shape) for name, slot in slots.items() if name not in optional}
+
+    return shapes(needed), shapes(saved)
 
 
 def slots_fit(parameter: Parameter, record: Record) -> bool:
@@ -175,8 +169,10 @@ def slots_fit(parameter: Parameter, record: Record) -> bool:
 
 
 def check_record(parameter: Parameter, record: Record) -> None:
-    if record.algorithm != (own := parameter.config.algorithm.name):
-        raise _mismatch(f"It has {record.algorithm}'s state for {parameter.info.path}, which {own} trains here.")
+    """Raises unless the record has the parameter's algorithm and slots."""
+    algorithm = parameter.config.algorithm.name
+    if record.algorithm != algorithm:
+        raise _mismatch(f"It has {record.algorithm}'s state for {parameter.info.path}, which {algorithm} trains here.")
     needed, saved = _slot_shapes(parameter, record)
     if needed != saved:
         raise _mismatch(f"For {parameter.info.path} it has {saved}, but this optimizer's settings need {needed}.")

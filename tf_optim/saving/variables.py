@@ -1,14 +1,14 @@
 """`optimizer.variables`: all that a resumed run needs, for Keras's state tree and for tools that copy variables.
 
-The counters and slots come first, as the first release listed them. What the optimizer keeps in Python follows, as
-variables that pass on what is assigned to them.
+The counters and slots come first. What the optimizer keeps in Python follows, as variables that
+pass on what is assigned to them.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -22,14 +22,15 @@ from tf_optim._state.variables import common_name, valid_name
 from tf_optim._utils.scopes import detached, scope, spans_workers
 from tf_optim.arguments import STEPS
 from tf_optim.rule import Shape
-from tf_optim.saving import extra_state, int8_format_2
+from tf_optim.saving import extra_state, migration
+from tf_optim.saving.order import leading_scalars, trailing_scalars
 
 # Orbax sorts a state tree's keys, and this variable must be assigned after the slots, which it may update.
 EXTRA_STATE = "~extra_state"
 
 
-class _View(keras.Variable):
-    """Integers that come from `read`, in any shape. `assign` calls `write`."""
+class _Proxy(keras.Variable):
+    """A variable whose integers, of any shape, come from `read`. Assigning to it calls `write`."""
 
     def __init__(
         self, name: str, read: Callable[[], Any], write: Callable[..., None], shape: Callable[[], Shape] = tuple
@@ -40,11 +41,14 @@ class _View(keras.Variable):
 
     @property
     def value(self) -> tf.Variable:
-        now, scalar = np.asarray(self._read(), np.int64), super().value
+        now = np.asarray(self._read(), np.int64)
         if now.shape:
             vector = detached(lambda: tf.Variable(now, trainable=False, name="optimizer_state"))
-            self._captured = self._captured if tf.executing_eagerly() else vector  # a trace does not keep it alive
+            if not tf.executing_eagerly():  # a trace does not keep it alive
+                self._captured = vector
             return vector
+
+        scalar = super().value
         with tf.init_scope():
             if scalar.numpy() != now:
                 detached(scalar.assign, now)
@@ -75,7 +79,7 @@ class _View(keras.Variable):
 
 
 class VariableList:
-    """Hands out the same objects each time. Those that only this list needs are created when it is first read."""
+    """Makes the list. It hands out the same objects each time, and creates those that only it needs when first asked."""
 
     def __init__(self, state: OptimizerState) -> None:
         self.state = state
@@ -85,18 +89,23 @@ class VariableList:
     def __call__(self) -> list[keras.Variable]:
         state = self.state
         parameters = state.all_parameters
-        if new := [each for each in parameters if each.state not in self._first_steps]:
-            self._first_steps.update(self._created(lambda: {each.state: self._first_step(each) for each in new}))
-            for parameter in new:
-                int8_format_2.recode_when_restored(parameter.state)
+        if new := [parameter for parameter in parameters if parameter.state not in self._first_steps]:
+            self._add(new)
         return [
-            *(state.scalars[name] for name in state.scalar_names[0]),
-            *(variable for each in parameters for variable in each.state.variables),
-            *(state.scalars[name] for name in state.scalar_names[1]),
-            *(self._first_steps[each.state] for each in parameters),
-            *(each.variable for each in state.added.live),
+            *(state.scalars[name] for name in leading_scalars(state)),
+            *(variable for parameter in parameters for variable in parameter.state.variables),
+            *(state.scalars[name] for name in trailing_scalars(state)),
+            *(self._first_steps[parameter.state] for parameter in parameters),
+            *(added.variable for added in state.added.live),
             self._extra_state,
         ]
+
+    def _add(self, parameters: Sequence[Parameter | DeferredParameter]) -> None:
+        """Prepares parameters that the list has not had before."""
+        created = self._created(lambda: [self._first_step(parameter) for parameter in parameters])
+        for parameter, first_step in zip(parameters, created, strict=True):
+            self._first_steps[parameter.state] = first_step
+            migration.upgrade_when_restored(parameter.state)
 
     def _created(self, create: Callable[[], Any]) -> Any:
         def in_scope() -> Any:
@@ -114,12 +123,16 @@ class VariableList:
             self._assigned.clear()
             extra_state.write(self.state, value, assigned)
 
-        read, shape = (functools.partial(each, self.state) for each in (extra_state.read, extra_state.shape))
-        return self._created(lambda: _View(EXTRA_STATE, read, write, shape))
+        read = functools.partial(extra_state.read, self.state)
+        shape = functools.partial(extra_state.shape, self.state)
+        return self._created(lambda: _Proxy(EXTRA_STATE, read, write, shape))
 
     def _first_step(self, parameter: Parameter | DeferredParameter) -> keras.Variable:
         path = parameter.info.path if isinstance(parameter, Parameter) else parameter.identity.path
         state, owner = self.state, weakref.ref(parameter.state)  # deferred state is dropped when it goes live
+
+        def read() -> int:
+            return min(getattr(owner(), "first_step", 0), state.steps)
 
         def write(value: Any, in_order: bool = True) -> None:
             try:
@@ -127,12 +140,15 @@ class VariableList:
             except (TypeError, ValueError) as error:
                 state.partly_restored = True
                 raise ValueError(error) from None
-            if own := owner():
-                state.set_first_step(own, step)
-                self._assigned.add(own)
+            if parameter_state := owner():
+                state.set_first_step(parameter_state, step)
+                self._assigned.add(parameter_state)
 
         # Slots that are split or quantized have other paths. This one then differs too, so that a loss is noticed.
         shards = len(parameter.state.all_shards)
-        quantized = any(slot.quantized for slot in parameter.state.specs.values())
-        name = valid_name(path + f"_in_{shards}_shards" * (shards > 1) + "_in_int8" * quantized + "_first_step")
-        return _View(name, lambda: min(getattr(owner(), "first_step", 0), state.steps), write)
+        name = path
+        if shards > 1:
+            name += f"_in_{shards}_shards"
+        if any(slot.quantized for slot in parameter.state.specs.values()):
+            name += "_in_int8"
+        return _Proxy(valid_name(f"{name}_first_step"), read, write)

@@ -123,7 +123,7 @@ def _muon(theirs: Any, config: Mapping[str, Any]) -> Call:
         if theirs._should_use_adamw(variable):
             return False
         path, shape = path_of(variable), tuple(variable.shape)
-        if ParameterInfo(path, shape, False, *guess(path, shape)).is_bias_or_norm:
+        if ParameterInfo(path, shape, kind=guess(path, shape).kind).is_bias_or_norm:
             raise differs(f"orthogonalizes {path}, where tf_optim's gives AdamW to all biases and norms")
         return True
 

@@ -13,6 +13,7 @@ from tf_optim._structure.variables import is_overwritten
 from tf_optim._update.averaging import AVERAGE, STARTED
 from tf_optim._update.quantization import SCALES
 from tf_optim.optimizer import Optimizer
+from tf_optim.saving.order import leading_scalars
 
 _ADAM = {"momentum": "_momentums", "velocity": "_velocities", "velocity_hat": "_velocity_hats"}
 SLOTS = {  # for each Keras class, the attribute that holds each of our slots
@@ -60,7 +61,7 @@ def carry_state(variables: Sequence[Any], owner_of: Callable[[Any], Any], ours: 
     ours.build(variables)
     if not variables:
         return
-    fresh, scalars = ours.get_weights(), len(ours._opt_state.scalar_names[0])
+    fresh, scalars = ours.get_weights(), len(leading_scalars(ours._opt_state))
     weights, initial = [calls_of(owner_of(variables[0])), *fresh[1:scalars]], iter(fresh[scalars:])
     for variable, line in zip(variables, ours.plan(), strict=True):
         slots, theirs = {name: next(initial) for name in line["state"]}, owner_of(variable)

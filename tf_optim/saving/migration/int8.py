@@ -34,6 +34,7 @@ class _Decoded:
     """The values of old codes. Like any saved array, they are read only when they are needed."""
 
     dtype = "float32"
+    has_negative = False  # a block that had no negative value cannot get one
 
     def __init__(self, codes: Any, scales: Any) -> None:
         self.codes = codes
@@ -59,10 +60,10 @@ def decode_saved(snapshot: Snapshot) -> None:
                 record.slots[name] = _Decoded(codes, record.slots.pop(name + SCALES))
 
 
-def _pairs(own: ParameterState) -> Iterator[tuple[Any, Any]]:
+def _pairs(state: ParameterState) -> Iterator[tuple[Any, Any]]:
     """Yields the variables of each quantized slot's codes and scales, shard by shard."""
-    for variables in own.shards.values():
-        for name, slot in own.specs.items():
+    for variables in state.shards.values():
+        for name, slot in state.specs.items():
             if slot.quantized:
                 yield variables[name], variables[slot.scales]
 
@@ -76,15 +77,15 @@ def _recode(codes: tf.Variable, scales: tf.Variable) -> None:
         scales.assign(new_scales)
 
 
-def recode_assigned(own: ParameterState) -> None:
+def upgrade_assigned(state: ParameterState) -> None:
     """Converts old codes that have been assigned to the slots' variables."""
-    for codes, scales in _pairs(own):
+    for codes, scales in _pairs(state):
         detached(_recode, codes.value, scales.value)
 
 
-def recode_when_restored(own: ParameterState) -> None:
+def upgrade_when_restored(state: ParameterState) -> None:
     """Prepares for a checkpoint of `optimizer.variables`, which restores codes and scales in any order."""
-    for codes, scales in _pairs(own):
+    for codes, scales in _pairs(state):
         recode = _RecodeSecond(codes.value, scales.value)
         codes.after_restore = recode
         scales.after_restore = recode
