@@ -1,4 +1,6 @@
-"""One optimizer step on given tensors, in each library. torch and optax take part where they are installed."""
+"""One optimizer step on given tensors, in each library. torch and optax take part where they are
+installed.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +27,9 @@ class Case(NamedTuple):
 
 CASES = {
     "AdamW": Case("AdamW", {"weight_decay": DECAY}, 3, 1),
-    "AdamW, clip, average": Case("AdamW", {"weight_decay": DECAY, "global_clipnorm": 1.0, "use_ema": True}, 4, 2),
+    "AdamW, clip, average": Case(
+        "AdamW", {"weight_decay": DECAY, "global_clipnorm": 1.0, "use_ema": True}, 4, 2
+    ),
     "SGD, momentum": Case("SGD", {"momentum": 0.9}, 2, 1),
     "Lion": Case("Lion", {"weight_decay": DECAY}, 2, 1),
     "Lamb": Case("Lamb", {"weight_decay": DECAY}, 3, 4),
@@ -38,7 +42,9 @@ def arrays(shapes: Shapes, seed: int) -> list[np.ndarray]:
 
 
 def tensorflow_step(library: Any, case: Case, shapes: Shapes, mode: str = "graph") -> Step:
-    """`mode` is "eager", "graph" (as `fit` runs on a CPU) or "xla". The gradients are captured, not passed."""
+    """`mode` is "eager", "graph" (as `fit` runs on a CPU) or "xla". The gradients are captured, not
+    passed.
+    """
     variables = [keras.Variable(x) for x in arrays(shapes, 0)]
     grads = [tf.constant(x) for x in arrays(shapes, 1)]
     optimizer = getattr(library, case.name)(RATE, **case.options)
@@ -47,7 +53,9 @@ def tensorflow_step(library: Any, case: Case, shapes: Shapes, mode: str = "graph
     # In variables, so that no compiler takes them for constants; reading one copies nothing.
     held = [tf.Variable(g, trainable=False) for g in grads]
     return tf.function(
-        lambda: optimizer.apply([g.value() for g in held], variables), jit_compile=mode == "xla", autograph=False
+        lambda: optimizer.apply([g.value() for g in held], variables),
+        jit_compile=mode == "xla",
+        autograph=False,
     )
 
 
@@ -65,7 +73,10 @@ def torch_step(case: Case, shapes: Shapes) -> Step | None:
     )
     if "use_ema" not in case.options:
         return optimizer.step
-    averages, average = [w.detach().clone() for w in weights], torch.optim.swa_utils.get_ema_multi_avg_fn(AVERAGE)
+    averages, average = (
+        [w.detach().clone() for w in weights],
+        torch.optim.swa_utils.get_ema_multi_avg_fn(AVERAGE),
+    )
 
     def step() -> None:
         torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
@@ -81,7 +92,11 @@ def optax_step(case: Case, shapes: Shapes) -> Step | None:
     import jax  # noqa: PLC0415
     import optax  # noqa: PLC0415
 
-    rule = optax.sgd(RATE, 0.9) if case.name == "SGD" else getattr(optax, case.name.lower())(RATE, weight_decay=DECAY)
+    rule = (
+        optax.sgd(RATE, 0.9)
+        if case.name == "SGD"
+        else getattr(optax, case.name.lower())(RATE, weight_decay=DECAY)
+    )
     averaging = "use_ema" in case.options
     rule = optax.chain(optax.clip_by_global_norm(1.0), rule) if averaging else rule
     weights, grads = ([jax.numpy.array(x) for x in arrays(shapes, seed)] for seed in (0, 1))
@@ -90,7 +105,11 @@ def optax_step(case: Case, shapes: Shapes) -> Step | None:
         weights, state, averages = carried
         steps, state = rule.update(grads, state, weights)
         weights = optax.apply_updates(weights, steps)
-        return weights, state, optax.incremental_update(weights, averages, 1 - AVERAGE) if averaging else None
+        return (
+            weights,
+            state,
+            optax.incremental_update(weights, averages, 1 - AVERAGE) if averaging else None,
+        )
 
     compiled = jax.jit(update, donate_argnums=0)
     carried = [(weights, rule.init(weights), [w.copy() for w in weights] if averaging else None)]
@@ -102,7 +121,9 @@ def optax_step(case: Case, shapes: Shapes) -> Step | None:
 
 
 def least_step(shapes: Shapes) -> Step:
-    """w += g for each tensor, with no state: the least that any optimizer costs in a `tf.function`."""
+    """w += g for each tensor, with no state: the least that any optimizer costs in
+    a `tf.function`.
+    """
     pairs = [(tf.Variable(x), tf.Variable(x)) for x in arrays(shapes, 0)]
 
     def step() -> None:
@@ -113,7 +134,9 @@ def least_step(shapes: Shapes) -> Step:
 
 
 def bandwidth_step(weights: int) -> Step:
-    """x += y over as many bytes as AdamW keeps for `weights`: 3 floats moved for each of 2·`weights` elements."""
+    """x += y over as many bytes as AdamW keeps for `weights`: 3 floats moved for each of
+    2·`weights` elements.
+    """
     x, y = (tf.Variable(tf.ones([2 * weights])) for _ in range(2))
     return tf.function(lambda: (x.assign_add(y, read_value=False), None)[1], autograph=False)
 

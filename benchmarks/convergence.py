@@ -1,8 +1,9 @@
-"""The shortest complete schedule with which each optimizer reaches the final loss of Keras's tuned AdamW.
+"""The shortest complete schedule with which each optimizer reaches the final loss of Keras's tuned
+AdamW.
 
-docs/benchmarks.md describes the method. Runs are single-threaded, one on each core, and only the steps' times at the
-end need an idle machine. Finished runs are kept in `--cache`: start it again to go on, and empty that folder after
-changing the library or a task.
+docs/benchmarks.md describes the method. Runs are single-threaded, one on each core, and only the
+steps' times at the end need an idle machine. Finished runs are kept in `--cache`: start it again to
+go on, and empty that folder after changing the library or a task.
 """
 
 from __future__ import annotations
@@ -54,7 +55,13 @@ STARTS: dict[str, Settings] = {
         "beta_2": 0.99,
         "nesterov": True,
     },
-    "Soap": {**_ADAM, "lr": 0.012, "cooldown": 0.3, "precondition_frequency": 3, "max_precondition_dim": 512},
+    "Soap": {
+        **_ADAM,
+        "lr": 0.012,
+        "cooldown": 0.3,
+        "precondition_frequency": 3,
+        "max_precondition_dim": 512,
+    },
     "ScheduleFreeAdamW": {**_ADAM, "lr": 0.012},
 }
 
@@ -81,7 +88,9 @@ class Result(NamedTuple):
 
 
 def coordinate_search(loss: Callable[[Settings], float], start: Settings, trials: int) -> Settings:
-    """Moves one setting at a time along its grid for as long as the loss falls, until the trials are spent."""
+    """Moves one setting at a time along its grid for as long as the loss falls, until the trials
+    are spent.
+    """
     best, tried = dict(start), {tuple(start.values()): loss(start)}
 
     def improves(key: str, way: int) -> bool:
@@ -107,9 +116,15 @@ def coordinate_search(loss: Callable[[Settings], float], start: Settings, trials
 def tuned(loss: Loss, title: str, name: str) -> Settings:
     study = STUDIES[title]
     start = tuned(loss, study.starts_from, name) if study.starts_from else STARTS[name]
-    start = {key: value for key, value in start.items() if key != "embedding_lr_scale" or title != "images"}
+    start = {
+        key: value
+        for key, value in start.items()
+        if key != "embedding_lr_scale" or title != "images"
+    }
     share = 1.0 if name == BASELINE else study.tuned_at
-    return coordinate_search(lambda settings: loss(title, name, settings, share, 0), start, study.trials)
+    return coordinate_search(
+        lambda settings: loss(title, name, settings, share, 0), start, study.trials
+    )
 
 
 def shortest_schedule(loss: Loss, title: str, name: str, target: float | None = None) -> Result:
@@ -127,9 +142,13 @@ def shortest_schedule(loss: Loss, title: str, name: str, target: float | None = 
 
 
 def each(function: Callable[..., Any], cases: Sequence[Sequence[Any]]) -> list[Any]:
-    """On all cores. joblib limits each process's threads for other libraries, but not for TensorFlow."""
+    """On all cores. joblib limits each process's threads for other libraries, but not for
+    TensorFlow.
+    """
     with timing.environment(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1"):
-        return list(joblib.Parallel(-1, batch_size=1)(joblib.delayed(function)(*case) for case in cases))
+        return list(
+            joblib.Parallel(-1, batch_size=1)(joblib.delayed(function)(*case) for case in cases)
+        )
 
 
 def spread(values: Sequence[float], form: str = ".3f") -> str:
@@ -137,7 +156,9 @@ def spread(values: Sequence[float], form: str = ".3f") -> str:
 
 
 def report(title: str, results: Mapping[str, Result]) -> None:
-    times = timing.in_new_process(training.step_times, title, {name: x.settings for name, x in results.items()})
+    times = timing.in_new_process(
+        training.step_times, title, {name: x.settings for name, x in results.items()}
+    )
     steps, rows = training.TASKS[title]().steps, []
     for name, result in results.items():
         share = result.share
@@ -146,35 +167,56 @@ def report(title: str, results: Mapping[str, Result]) -> None:
             row += [share and share * steps * each_time[name] / 1000]
             row += [share and share * each_time[name] / each_time[BASELINE]]
         rows.append(row)
-    seconds = [column for jit_compile in times for column in (f"Seconds, {jit_compile=}", "÷ baseline")]
+    seconds = [
+        column for jit_compile in times for column in (f"Seconds, {jit_compile=}", "÷ baseline")
+    ]
     timing.print_table(title, ["Optimizer", "Final loss", "Steps", "÷ baseline", *seconds], rows)
-    timing.print_table("Its settings", ["Optimizer", "Best"], [[name, x.settings] for name, x in results.items()])
+    timing.print_table(
+        "Its settings", ["Optimizer", "Best"], [[name, x.settings] for name, x in results.items()]
+    )
 
 
 def compare_at_full_length(loss: Loss, title: str, baseline: Settings) -> None:
-    """What needs no tuning of its own: smaller state, and Prodigy. Each seed is paired with float32 state's."""
+    """What needs no tuning of its own: smaller state, and Prodigy.
+
+    Each seed is paired with float32 state's.
+    """
     like_keras = {**baseline, "eps": 1e-7, "epsilon_after_correction": False}
-    cases = {f"AdamW, {x} state": ("AdamW", {**like_keras, "state_dtype": x}) for x in ("float32", "bfloat16", "int8")}
+    cases = {
+        f"AdamW, {x} state": ("AdamW", {**like_keras, "state_dtype": x})
+        for x in ("float32", "bfloat16", "int8")
+    }
     cases["Prodigy"] = ("Prodigy", {**baseline, "lr": 1.0})
-    losses = {name: each(loss, [(title, *case, 1.0, seed) for seed in PAIRED_SEEDS]) for name, case in cases.items()}
+    losses = {
+        name: each(loss, [(title, *case, 1.0, seed) for seed in PAIRED_SEEDS])
+        for name, case in cases.items()
+    }
     plain = losses["AdamW, float32 state"]
     rows = [
         [name, spread(own), spread([a / b - 1 for a, b in zip(own, plain, strict=True)], "+.2%")]
         for name, own in losses.items()
     ]
-    timing.print_table(f"{title}, all steps", ["Optimizer", "Final loss", "Against float32 state"], rows)
+    timing.print_table(
+        f"{title}, all steps", ["Optimizer", "Final loss", "Against float32 state"], rows
+    )
 
 
 def draw(everything: Mapping[str, Mapping[str, Result]], path: str) -> None:
     figure = Figure(figsize=(3.8 * len(everything), 3.4), layout="constrained")
     panels = figure.subplots(1, len(everything), squeeze=False)[0]
     for axes, (title, results) in zip(panels, everything.items(), strict=True):
-        axes.axhline(statistics.mean(results[BASELINE].losses[1.0]), color="C0", linestyle=":", linewidth=1)
+        axes.axhline(
+            statistics.mean(results[BASELINE].losses[1.0]), color="C0", linestyle=":", linewidth=1
+        )
         for name, result in results.items():
             shares, losses = zip(*sorted(result.losses.items()), strict=True)
-            means, deviations = ([of(x) for x in losses] for of in (statistics.mean, statistics.stdev))
+            means, deviations = (
+                [of(x) for x in losses] for of in (statistics.mean, statistics.stdev)
+            )
             axes.errorbar(shares, means, deviations, marker="o", markersize=3, label=name)
-        axes.set(title=title, xlabel="length of the schedule ÷ the baseline's", xlim=(SHARES[0], 1.05))
+        axes.set(
+            title=title, xlabel="length of the schedule ÷ the baseline's", xlim=(SHARES[0], 1.05)
+        )
     panels[0].set_ylabel("final validation loss")
     panels[0].legend(fontsize=8)
     figure.savefig(path, dpi=110)
@@ -183,19 +225,38 @@ def draw(everything: Mapping[str, Mapping[str, Result]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=list(STUDIES), default=list(STUDIES))
-    parser.add_argument("--fashion-mnist", metavar="FOLDER", default="", help="its IDX files; else Keras downloads it")
+    parser.add_argument(
+        "--fashion-mnist",
+        metavar="FOLDER",
+        default="",
+        help="its IDX files; else Keras downloads it",
+    )
     parser.add_argument("--plot", help="draw the losses into this image")
     parser.add_argument("--cache", metavar="FOLDER", default="build/convergence")
     arguments = parser.parse_args()
     os.environ["FASHION_MNIST"] = arguments.fashion_mnist  # for the processes that load it
-    warnings.filterwarnings("ignore", "A worker stopped")  # joblib replaces one that old traces have made large
+    # Joblib replaces one that old traces have made large.
+    warnings.filterwarnings("ignore", "A worker stopped")
     timing.print_machine()
-    loss, titles = joblib.Memory(arguments.cache, verbose=0).cache(training.final_loss), arguments.tasks
+    loss, titles = (
+        joblib.Memory(arguments.cache, verbose=0).cache(training.final_loss),
+        arguments.tasks,
+    )
     pairs = [(title, name) for title in titles for name in STUDIES[title].optimizers]
     each(tuned, [(loss, *pair) for pair in pairs])  # fills the cache
-    baselines = dict(zip(titles, each(shortest_schedule, [(loss, title, BASELINE) for title in titles]), strict=True))
+    baselines = dict(
+        zip(
+            titles,
+            each(shortest_schedule, [(loss, title, BASELINE) for title in titles]),
+            strict=True,
+        )
+    )
     everything = {title: {BASELINE: result} for title, result in baselines.items()}
-    cases = [(loss, t, name, statistics.mean(baselines[t].losses[1.0])) for t, name in pairs if name != BASELINE]
+    cases = [
+        (loss, t, name, statistics.mean(baselines[t].losses[1.0]))
+        for t, name in pairs
+        if name != BASELINE
+    ]
     for (_, title, name, _), result in zip(cases, each(shortest_schedule, cases), strict=True):
         everything[title][name] = result
     for title in titles:

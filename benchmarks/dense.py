@@ -42,12 +42,16 @@ def time_case(workload: str, name: str) -> dict[str, float]:
 
     def heat(keys: list[str]) -> dict[str, float]:
         rivals = {key: step for key in keys if (step := makers[key]())}
-        return timing.race({"ours": ours, **rivals}, *((3, 1) if large else (15, 3))) if rivals else {}
+        return (
+            timing.race({"ours": ours, **rivals}, *((3, 1) if large else (15, 3))) if rivals else {}
+        )
 
     # The large workload does not fit in memory six times, so there each contender races ours alone.
     for result in filter(None, map(heat, [[key] for key in makers] if large else [list(makers)])):
         times.setdefault("ours", result["ours"])
-        times.update({key: result[key] * times["ours"] / result["ours"] for key in result if key != "ours"})
+        times.update(
+            {key: result[key] * times["ours"] / result["ours"] for key in result if key != "ours"}
+        )
         gc.collect()
     return {**times, "limit": contenders.memory_limit(case, times["limit"])}
 
@@ -57,29 +61,48 @@ def steps(arguments: argparse.Namespace) -> None:
     for workload in arguments.workloads:
         for name in arguments.cases:
             times = timing.in_new_process(time_case, workload, name)
-            ratios = [times[key] / times["ours"] if key in times else None for key in (*CONTENDERS[1:], "least")]
+            ratios = [
+                times[key] / times["ours"] if key in times else None
+                for key in (*CONTENDERS[1:], "least")
+            ]
             rows.append([workload, name, times["ours"], *ratios])
             print(f"{workload}, {name}: {json.dumps(times)}", file=sys.stderr)
             chart[workload, name] = times
-    header = ["Tensors", "Rule", "Ours, ms", *(f"{key} ÷ ours" for key in (*CONTENDERS[1:], "`w += g`"))]
+    header = [
+        "Tensors",
+        "Rule",
+        "Ours, ms",
+        *(f"{key} ÷ ours" for key in (*CONTENDERS[1:], "`w += g`")),
+    ]
     timing.print_table("A step in a `tf.function`. Above 1, ours is faster.", header, rows)
     if arguments.chart:
-        draw({workload: times for (workload, name), times in chart.items() if name == "AdamW"}, arguments.chart)
+        draw(
+            {workload: times for (workload, name), times in chart.items() if name == "AdamW"},
+            arguments.chart,
+        )
 
 
 def draw(results: dict[str, dict[str, float]], path: str) -> None:
     from matplotlib.figure import Figure  # noqa: PLC0415
 
     labels = dict(
-        zip(CONTENDERS, ("tf_optim", "Keras", "Keras, XLA", "torch, fused", "optax", "memory limit"), strict=True)
+        zip(
+            CONTENDERS,
+            ("tf_optim", "Keras", "Keras, XLA", "torch, fused", "optax", "memory limit"),
+            strict=True,
+        )
     )
     figure = Figure(figsize=(2.4 * len(results) + 1, 2.6), layout="constrained")
     for axes, (workload, times) in zip(
-        figure.subplots(1, len(results), sharey=True, squeeze=False)[0], results.items(), strict=True
+        figure.subplots(1, len(results), sharey=True, squeeze=False)[0],
+        results.items(),
+        strict=True,
     ):
         keys = [key for key in CONTENDERS if key in times][::-1]
         bars = axes.barh(
-            [labels[k] for k in keys], [times[k] for k in keys], color=["C0" if k == "ours" else "0.7" for k in keys]
+            [labels[k] for k in keys],
+            [times[k] for k in keys],
+            color=["C0" if k == "ours" else "0.7" for k in keys],
         )
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         axes.margins(x=0.25)
@@ -91,7 +114,9 @@ def against_keras(title: str, mode: str, *workloads: str) -> None:
     rows = []
     for workload in workloads:
         shapes = WORKLOADS[workload]()
-        times = timing.race({key: tensorflow_step(x, ADAMW, shapes, mode) for key, x in LIBRARIES.items()}, 4)
+        times = timing.race(
+            {key: tensorflow_step(x, ADAMW, shapes, mode) for key, x in LIBRARIES.items()}, 4
+        )
         rows.append([workload, times["ours"], times["keras"] / times["ours"]])
     timing.print_table(title, ["Tensors", "Ours, ms", "keras ÷ ours"], rows)
 
@@ -107,7 +132,9 @@ def time_muon() -> dict[str, float]:
 def muon(_: argparse.Namespace) -> None:
     times = timing.in_new_process(time_muon)
     rows = [[key, time, time / times["ours"]] for key, time in times.items()]
-    timing.print_table("Muon's step on the six matrices of one transformer block.", ["", "ms", "÷ ours"], rows)
+    timing.print_table(
+        "Muon's step on the six matrices of one transformer block.", ["", "ms", "÷ ours"], rows
+    )
 
 
 def time_tiles() -> dict[str, float]:
@@ -117,7 +144,9 @@ def time_tiles() -> dict[str, float]:
         with mock.patch("tf_optim._runtime.tiles.largest_tiled", return_value=limit):
             steps[key] = tensorflow_step(LIBRARIES["ours"], ADAMW, shapes)
             steps[key]()
-    return timing.race({**steps, "limit": contenders.bandwidth_step(sum(map(math.prod, shapes)))}, 15)
+    return timing.race(
+        {**steps, "limit": contenders.bandwidth_step(sum(map(math.prod, shapes)))}, 15
+    )
 
 
 def settings(_: argparse.Namespace) -> None:
@@ -126,7 +155,13 @@ def settings(_: argparse.Namespace) -> None:
         times = timing.in_new_process(time_tiles, **environment)
         times["limit"] = contenders.memory_limit(ADAMW, times["limit"])
         label = " ".join(f"{name}={value}" for name, value in environment.items()) or "none"
-        rows.append([label, times["ours"], *(times[key] / times["ours"] for key in ("no tiles", "all tiled", "limit"))])
+        rows.append(
+            [
+                label,
+                times["ours"],
+                *(times[key] / times["ours"] for key in ("no tiles", "all tiled", "limit")),
+            ]
+        )
     header = ["Setting", "Ours, ms", "no tiles ÷ ours", "all tiled ÷ ours", "limit ÷ ours"]
     timing.print_table("AdamW on the transformer, under TensorFlow's settings.", header, rows)
 
@@ -144,14 +179,20 @@ def extra_memory(workload: str, name: str) -> float:
 
 
 def memory(arguments: argparse.Namespace) -> None:
-    rows = [[name, timing.in_new_process(extra_memory, "transformer", name)] for name in arguments.cases]
-    timing.print_table("Peak memory during a step on the transformer.", ["Rule", "Extra, in largest tensors"], rows)
+    rows = [
+        [name, timing.in_new_process(extra_memory, "transformer", name)] for name in arguments.cases
+    ]
+    timing.print_table(
+        "Peak memory during a step on the transformer.", ["Rule", "Extra, in largest tensors"], rows
+    )
 
 
 PARTS = {
     "steps": steps,
     "eager": lambda _: against_keras("An eager AdamW `apply`.", "eager", "transformer", "small"),
-    "compiled": lambda _: against_keras("AdamW inside the caller's own XLA function.", "xla", "transformer"),
+    "compiled": lambda _: against_keras(
+        "AdamW inside the caller's own XLA function.", "xla", "transformer"
+    ),
     "muon": muon,
     "settings": settings,
     "memory": memory,

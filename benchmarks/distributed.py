@@ -12,7 +12,9 @@ import tf_optim
 
 
 def dense_model(optimizer: keras.Optimizer) -> keras.Model:
-    model = keras.Sequential([keras.Input((1024,)), *(keras.layers.Dense(1024, "tanh") for _ in range(12))])
+    model = keras.Sequential(
+        [keras.Input((1024,)), *(keras.layers.Dense(1024, "tanh") for _ in range(12))]
+    )
     model.compile(optimizer=optimizer, loss="mse")
     return model
 
@@ -38,8 +40,14 @@ def main() -> None:
                     label = ", ".join(["lazy"] * lazy + ["sharded" if shard else "mirrored"])
                     models[label] = make(tf_optim.AdamW(lazy=lazy, shard_state=shard))
         times = timing.race_fits(models, lambda _, data=data: data)
-        rows += [[name, label, time, times["keras"] / time] for label, time in times.items() if label != "keras"]
-    timing.print_table("A `fit` step on two replicas.", ["Model", "State", "Ours, ms", "keras ÷ ours"], rows)
+        rows += [
+            [name, label, time, times["keras"] / time]
+            for label, time in times.items()
+            if label != "keras"
+        ]
+    timing.print_table(
+        "A `fit` step on two replicas.", ["Model", "State", "Ours, ms", "keras ÷ ours"], rows
+    )
 
 
 if __name__ == "__main__":

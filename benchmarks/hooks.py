@@ -37,7 +37,10 @@ def two_output_model(kind: type[keras.Model], accumulation: int | None) -> keras
     x = keras.layers.Embedding(1000, 256, mask_zero=True)(ids)
     for _ in range(3):
         x = keras.layers.Dense(256, "tanh")(x)
-    model = kind(ids, (keras.layers.Dense(1)(x), keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x))))
+    model = kind(
+        ids,
+        (keras.layers.Dense(1)(x), keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x))),
+    )
     model.compile(tf_optim.AdamW(gradient_accumulation_steps=accumulation), ["mse", "mse"])
     return model
 
@@ -46,7 +49,9 @@ def time_steps() -> None:
     x = RNG.standard_normal((200, 32, 64), np.float32)
     dense = tf.data.Dataset.from_tensor_slices((x, x))
     ids = RNG.integers(1000, size=(24, 32, 32), dtype="int32")
-    tokens = tf.data.Dataset.from_tensor_slices((ids, (np.ones((24, 32, 32, 1), "f"), np.ones((24, 32, 1), "f"))))
+    tokens = tf.data.Dataset.from_tensor_slices(
+        (ids, (np.ones((24, 32, 32, 1), "f"), np.ones((24, 32, 1), "f")))
+    )
     rows = []
     for name, make, accumulation, data in (
         ("3 layers of width 64", dense_model, None, dense),
@@ -55,16 +60,24 @@ def time_steps() -> None:
     ):
         # Two equal models can differ by several percent, so each side has three.
         models = {
-            f"{kind.__name__} {i}": make(kind, accumulation) for i in range(3) for kind in (keras.Model, Unhooked)
+            f"{kind.__name__} {i}": make(kind, accumulation)
+            for i in range(3)
+            for kind in (keras.Model, Unhooked)
         }
-        times = list(timing.race_fits(models, lambda _, data=data: data, rounds=7, period=accumulation or 1).values())
+        times = list(
+            timing.race_fits(
+                models, lambda _, data=data: data, rounds=7, period=accumulation or 1
+            ).values()
+        )
         hooked = statistics.mean(times[::2])
         rows.append([name, hooked, hooked / statistics.mean(times[1::2])])
     timing.print_table("A `fit` step.", ["Model", "ms", "With ÷ without the hooks"], rows)
 
 
 def epoch_end_milliseconds(clock: timing.Clock, batches: int) -> float:
-    """Returns the time from an epoch's last batch to the next one's first, less that of an ordinary step."""
+    """Returns the time from an epoch's last batch to the next one's first, less that of an ordinary
+    step.
+    """
     gaps = np.diff(clock.ends)
     return 1000 * (statistics.median(gaps[batches - 1 :: batches]) - statistics.median(gaps))
 
@@ -72,7 +85,9 @@ def epoch_end_milliseconds(clock: timing.Clock, batches: int) -> float:
 def time_epoch_ends() -> None:
     batches = 10
     data = sparse.batches(sparse.ROWS, batches)
-    one_pass = timing.race_fits({"": sparse.table_model(sparse.ROWS, tf_optim.AdamW())}, lambda _: data)[""]
+    one_pass = timing.race_fits(
+        {"": sparse.table_model(sparse.ROWS, tf_optim.AdamW())}, lambda _: data
+    )[""]
     rows = []
     for name, optimizer in {
         "AdamW": tf_optim.AdamW(),
@@ -81,7 +96,9 @@ def time_epoch_ends() -> None:
         "ScheduleFreeAdamW": tf_optim.ScheduleFreeAdamW(),
     }.items():
         clock = timing.Clock()
-        sparse.table_model(sparse.ROWS, optimizer).fit(data, epochs=12, verbose=0, shuffle=False, callbacks=[clock])
+        sparse.table_model(sparse.ROWS, optimizer).fit(
+            data, epochs=12, verbose=0, shuffle=False, callbacks=[clock]
+        )
         milliseconds = epoch_end_milliseconds(clock, batches)
         rows.append([name, milliseconds, milliseconds / one_pass])
     header = ["Optimizer", "ms", "÷ a step of AdamW over all rows"]
@@ -94,11 +111,15 @@ def time_mixed_precision() -> None:
         "ours": tf_optim.AdamW(catch_up=True),
         "keras": keras.optimizers.LossScaleOptimizer(tf_optim.AdamW(catch_up=True)),
     }
-    models = {name: sparse.table_model(sparse.ROWS, optimizer) for name, optimizer in optimizers.items()}
+    models = {
+        name: sparse.table_model(sparse.ROWS, optimizer) for name, optimizer in optimizers.items()
+    }
     times = timing.race_fits(models, lambda _: sparse.batches(sparse.ROWS, 40))
     header = ["With the wrapper from `compile`, ms", "Keras's wrapper ÷ that"]
     timing.print_table(
-        "A catch-up step under `mixed_float16`.", header, [[times["ours"], times["keras"] / times["ours"]]]
+        "A catch-up step under `mixed_float16`.",
+        header,
+        [[times["ours"], times["keras"] / times["ours"]]],
     )
 
 

@@ -16,7 +16,12 @@ import tf_optim
 
 STATE_BYTES = 1 << 30
 OPTIMIZERS = {"keras": keras.optimizers.Adam, "ours": tf_optim.Adam}
-ROUTES = ("load_weights", "checkpoint", "load_weights, then build", "load_weights, the optimizer alone")
+ROUTES = (
+    "load_weights",
+    "checkpoint",
+    "load_weights, then build",
+    "load_weights, the optimizer alone",
+)
 
 
 def new_model(contender: str, tensors: int, built: bool) -> keras.Model:
@@ -67,18 +72,38 @@ def main(counts: list[int]) -> None:
         for contender in OPTIMIZERS:
             with tempfile.TemporaryDirectory() as folder:
                 timing.in_new_process(measure, "save", contender, tensors, Path(folder))
-                for route in (x for x in ROUTES if contender == "ours" or x != ROUTES[2]):  # Keras would skip it
-                    found[contender, route] = timing.in_new_process(measure, route, contender, tensors, Path(folder))
+                for route in (x for x in ROUTES if contender == "ours" or x != ROUTES[2]):
+                    # Keras would skip it.
+                    found[contender, route] = timing.in_new_process(
+                        measure, route, contender, tensors, Path(folder)
+                    )
         largest = STATE_BYTES / 2 / tensors / 2**20
         for route in ROUTES:
-            (ours, seconds), (theirs, their_seconds) = found["ours", route], found.get(("keras", route), (None, None))
+            (ours, seconds), (theirs, their_seconds) = (
+                found["ours", route],
+                found.get(("keras", route), (None, None)),
+            )
             ratios = (ours / theirs, seconds / their_seconds) if theirs else (None, None)
             rows.append([largest, route, ours, ours / largest, theirs, *ratios])
-    header = ["Largest tensor, MB", "Route", "Ours, MB", "÷ largest", "Keras, MB", "Peak ÷ Keras's", "Time ÷ Keras's"]
+    header = [
+        "Largest tensor, MB",
+        "Route",
+        "Ours, MB",
+        "÷ largest",
+        "Keras, MB",
+        "Peak ÷ Keras's",
+        "Time ÷ Keras's",
+    ]
     timing.print_table("Peak memory above rest", header, rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tensors", type=int, nargs="+", default=[32, 8], help="how many the weights are split into")
+    parser.add_argument(
+        "--tensors",
+        type=int,
+        nargs="+",
+        default=[32, 8],
+        help="how many the weights are split into",
+    )
     main(parser.parse_args().tensors)

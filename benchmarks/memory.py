@@ -1,4 +1,7 @@
-"""What each `state_dtype` saves of a process's peak memory, and what it costs in time. Linux only."""
+"""What each `state_dtype` saves of a process's peak memory, and what it costs in time.
+
+Linux only.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,9 @@ def peak_bytes(workload: str, state_dtype: str) -> int:
 
 def step_times(workload: str) -> dict[str, float]:
     theirs = tensorflow_step(LIBRARIES["keras"], ADAMW, WORKLOADS[workload]())
-    return timing.race({"keras": theirs, **{each: our_step(workload, each) for each in TYPES}}, 5, 1)
+    return timing.race(
+        {"keras": theirs, **{each: our_step(workload, each) for each in TYPES}}, 5, 1
+    )
 
 
 def main() -> None:
@@ -49,17 +54,39 @@ def main() -> None:
     parser.add_argument("--workload", choices=list(WORKLOADS), default="large")
     workload = parser.parse_args().workload
     timing.print_machine()
-    count, times, rows = sum(map(math.prod, WORKLOADS[workload]())), timing.in_new_process(step_times, workload), []
+    count, times, rows = (
+        sum(map(math.prod, WORKLOADS[workload]())),
+        timing.in_new_process(step_times, workload),
+        [],
+    )
     for each in TYPES:
-        wide, narrow = (timing.in_new_process(variable_bytes, workload, each, x) for x in ("float32", "bfloat16"))
+        wide, narrow = (
+            timing.in_new_process(variable_bytes, workload, each, x)
+            for x in ("float32", "bfloat16")
+        )
         peak = timing.in_new_process(peak_bytes, workload, each)
         if each == "float32":
             first_wide, first_peak = wide, peak
         share = (first_peak - peak) / (first_wide - wide) if rows else None
         rows.append(
-            [each, wide / count, narrow / count, peak / 2**20, share, times[each], times["keras"] / times[each]]
+            [
+                each,
+                wide / count,
+                narrow / count,
+                peak / 2**20,
+                share,
+                times[each],
+                times["keras"] / times[each],
+            ]
         )
-    header = ["State", "Bytes a float32 weight", "a bfloat16 weight", "Peak, MB", "Its fall ÷ the state's", "ms"]
+    header = [
+        "State",
+        "Bytes a float32 weight",
+        "a bfloat16 weight",
+        "Peak, MB",
+        "Its fall ÷ the state's",
+        "ms",
+    ]
     timing.print_table(f"AdamW on {count / 1e6:.0f} M weights.", [*header, "keras ÷ ours"], rows)
 
 

@@ -34,7 +34,9 @@ def table_sizes(count: int, largest: int) -> list[int]:
 def recommender(sizes: list[int], optimizer: str) -> keras.Model:
     ids = keras.Input((len(sizes),), dtype="int32")
     columns = keras.ops.unstack(ids, axis=1)
-    rows = [keras.layers.Embedding(size, TABLE_WIDTH)(x) for size, x in zip(sizes, columns, strict=True)]
+    rows = [
+        keras.layers.Embedding(size, TABLE_WIDTH)(x) for size, x in zip(sizes, columns, strict=True)
+    ]
     hidden = keras.layers.Dense(64, "relu")(keras.layers.Concatenate()(rows))
     model = keras.Model(ids, keras.layers.Dense(1)(hidden))
     model.compile(optimizer=OPTIMIZERS[optimizer](), loss="mse")
@@ -44,7 +46,11 @@ def recommender(sizes: list[int], optimizer: str) -> keras.Model:
 def clicks(sizes: list[int], examples: int) -> tf.data.Dataset:
     rng = np.random.default_rng(0)
     ids = rng.integers(sizes, size=(examples, len(sizes)), dtype="int32")
-    return tf.data.Dataset.from_tensor_slices((ids, rng.random((examples, 1), np.float32))).batch(BATCH).cache()
+    return (
+        tf.data.Dataset.from_tensor_slices((ids, rng.random((examples, 1), np.float32)))
+        .batch(BATCH)
+        .cache()
+    )
 
 
 class FirstFit(NamedTuple):
@@ -75,27 +81,55 @@ def tables() -> None:
     rows = []
     for count, largest in ((16, 100_000), (26, 100_000), (26, 500_000)):
         sizes = table_sizes(count, largest)
-        first = {name: timing.in_new_process(first_fit, sizes, name, 20 * BATCH + 100).seconds for name in OPTIMIZERS}
+        first = {
+            name: timing.in_new_process(first_fit, sizes, name, 20 * BATCH + 100).seconds
+            for name in OPTIMIZERS
+        }
         steady = timing.in_new_process(steady_tables, sizes)
         for name in ("default", "catch_up"):
-            ratios = [first[name], first[name] / first["Keras"], steady[name], steady["Keras"] / steady[name]]
+            ratios = [
+                first[name],
+                first[name] / first["Keras"],
+                steady[name],
+                steady["Keras"] / steady[name],
+            ]
             rows.append([count, sum(sizes), name, *ratios])
-    header = ["Tables", "Rows", "Mode", "First 21 steps, s", "÷ Keras", "Steady step, ms", "Keras ÷ ours"]
-    timing.print_table("Adam's `fit` on tables of different sizes, with a short last batch.", header, rows)
+    header = [
+        "Tables",
+        "Rows",
+        "Mode",
+        "First 21 steps, s",
+        "÷ Keras",
+        "Steady step, ms",
+        "Keras ÷ ours",
+    ]
+    timing.print_table(
+        "Adam's `fit` on tables of different sizes, with a short last batch.", header, rows
+    )
 
 
 def many_tables() -> None:
     rows = []
     for count in (125, 500):
         sizes = table_sizes(count, 30_000)
-        results = {name: timing.in_new_process(first_fit, sizes, name, BATCH) for name in OPTIMIZERS}
+        results = {
+            name: timing.in_new_process(first_fit, sizes, name, BATCH) for name in OPTIMIZERS
+        }
         for name in ("default", "catch_up"):
             ours = results[name]
             theirs = results["Keras"]
             time = [ours.seconds, ours.seconds / theirs.seconds]
             memory = [ours.megabytes, ours.megabytes / theirs.megabytes]
             rows.append([count, name, *time, *memory, theirs.later_step / ours.later_step])
-    header = ["Tables", "Mode", "Seconds", "÷ Keras", "Peak memory, MB", "÷ Keras", "Later steps, Keras ÷ ours"]
+    header = [
+        "Tables",
+        "Mode",
+        "Seconds",
+        "÷ Keras",
+        "Peak memory, MB",
+        "÷ Keras",
+        "Later steps, Keras ÷ ours",
+    ]
     timing.print_table("A `fit` of one step on many tables.", header, rows)
 
 
@@ -114,27 +148,44 @@ def own_step(model: keras.Model) -> timing.Step:
     def step(x: tf.Tensor, y: tf.Tensor) -> None:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(model(x) - y))
-        model.optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        model.optimizer.apply(
+            tape.gradient(loss, model.trainable_variables), model.trainable_variables
+        )
 
     return lambda: step(x, y)
 
 
 def small_network() -> None:
     rows = []
-    data = tf.data.Dataset.from_tensors((tf.random.normal((32, 16)), tf.random.normal((32, 1)))).repeat(200)
+    data = tf.data.Dataset.from_tensors(
+        (tf.random.normal((32, 16)), tf.random.normal((32, 1)))
+    ).repeat(200)
     for name, options in (("Adam", {"global_clipnorm": 1.0}), ("Adam", {}), ("SGD", {})):
-        models = {key: network((48, 48), getattr(x, name)(1e-3, **options)) for key, x in LIBRARIES.items()}
+        models = {
+            key: network((48, 48), getattr(x, name)(1e-3, **options))
+            for key, x in LIBRARIES.items()
+        }
         own = timing.race({key: own_step(model) for key, model in models.items()}, 200, 10)
         fit = timing.race_fits(models, lambda _: data, rounds=15)
         label = name + ", global clipping" * bool(options)
-        rows.append([label, own["ours"], own["keras"] / own["ours"], fit["ours"], fit["keras"] / fit["ours"]])
+        rows.append(
+            [
+                label,
+                own["ours"],
+                own["keras"] / own["ours"],
+                fit["ours"],
+                fit["keras"] / fit["ours"],
+            ]
+        )
     header = ["Optimizer", "`tf.function`, ms", "Keras ÷ ours", "`fit`, ms", "Keras ÷ ours"]
     timing.print_table("A whole step of a 3-layer network of width 48.", header, rows)
 
 
 def many_shapes_step(library: str, case: Case) -> timing.Step:
     if library == "keras":  # it has no smaller state
-        case = case._replace(options={key: x for key, x in case.options.items() if key != "state_dtype"})
+        case = case._replace(
+            options={key: x for key, x in case.options.items() if key != "state_dtype"}
+        )
     return tensorflow_step(LIBRARIES[library], case, different_shapes(300))
 
 
@@ -162,12 +213,19 @@ def small_tensors() -> None:
 def repeated_ids() -> None:
     rows = []
     rng = np.random.default_rng(0)
-    batch = (rng.integers(10_000, size=(1024, 100), dtype="int32"), rng.random((1024, 1), np.float32))
+    batch = (
+        rng.integers(10_000, size=(1024, 100), dtype="int32"),
+        rng.random((1024, 1), np.float32),
+    )
     data = tf.data.Dataset.from_tensors(batch).repeat(20)
     for name in ("SGD", "Adam"):
         models = {}
         for key, library in LIBRARIES.items():
-            layers = [keras.layers.Embedding(10_000, 32), keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+            layers = [
+                keras.layers.Embedding(10_000, 32),
+                keras.layers.GlobalAveragePooling1D(),
+                keras.layers.Dense(1),
+            ]
             models[key] = keras.Sequential([keras.Input((100,), dtype="int32"), *layers])
             models[key].compile(optimizer=getattr(library, name)(), loss="mse")
         times = timing.race_fits(models, lambda _: data, rounds=7)
@@ -187,7 +245,9 @@ def trials(library: str, count: int) -> list[Any]:
     levels = []
     for trial in range(count):
         keras.backend.clear_session(free_memory=False)
-        network(tuple(rng.integers(8, 257, 2).tolist()), LIBRARIES[library].Adam()).train_on_batch(x, x[:, :1])
+        network(tuple(rng.integers(8, 257, 2).tolist()), LIBRARIES[library].Adam()).train_on_batch(
+            x, x[:, :1]
+        )
         if trial + 1 in (count // 10, count):
             timing.release_free_memory()
             levels.append([timing.resident_bytes() / MEGABYTE, memory_maps()])

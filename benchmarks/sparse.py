@@ -33,7 +33,9 @@ def table_model(rows: int, optimizer: keras.Optimizer, jit_compile: bool = False
 def batches(rows: int, steps: int) -> tf.data.Dataset:
     rng = np.random.default_rng(0)
     ids = rng.integers(rows, size=(steps, BATCH, LENGTH), dtype="int32")
-    return tf.data.Dataset.from_tensor_slices((ids, rng.standard_normal((steps, BATCH, 1), np.float32)))
+    return tf.data.Dataset.from_tensor_slices(
+        (ids, rng.standard_normal((steps, BATCH, 1), np.float32))
+    )
 
 
 def sparse_model(rows: int, mode: str, condition: str) -> keras.Model:
@@ -49,9 +51,15 @@ def sparse_model(rows: int, mode: str, condition: str) -> keras.Model:
 
 def growth(condition: str) -> dict[str, float]:
     """Milliseconds by mode and rows, and the peak memory over table and state of the last model."""
-    strategy = timing.logical_cpus(2) if condition == "MirroredStrategy" else tf.distribute.get_strategy()
+    strategy = (
+        timing.logical_cpus(2) if condition == "MirroredStrategy" else tf.distribute.get_strategy()
+    )
     models = {}
-    for mode, rows in (("lazy", ROWS // 10), ("lazy", ROWS), *(("catch_up", x) for x in (ROWS // 10, ROWS, 4 * ROWS))):
+    for mode, rows in (
+        ("lazy", ROWS // 10),
+        ("lazy", ROWS),
+        *(("catch_up", x) for x in (ROWS // 10, ROWS, 4 * ROWS)),
+    ):
         baseline = timing.resident_bytes()
         with strategy.scope():
             last = models[f"{mode} {rows}"] = sparse_model(rows, mode, condition)
@@ -73,7 +81,9 @@ def against_keras() -> None:
         "Adam, exact, no decay or clipping": tf_optim.Adam(),
     }
     models = {name: table_model(ROWS, optimizer) for name, optimizer in optimizers.items()}
-    times = timing.race_fits(models, lambda name: batches(ROWS, 40 if "=True" in name else 8), rounds=5)
+    times = timing.race_fits(
+        models, lambda name: batches(ROWS, 40 if "=True" in name else 8), rounds=5
+    )
     rows, theirs = [], 0.0
     for name, time in times.items():
         theirs = time if name.startswith("keras") else theirs
@@ -95,12 +105,21 @@ def against_torch() -> None:
         ("Zipf, 1.1", rng.zipf(1.1, len(values)) % ROWS),
     ):
         weight.grad = torch.sparse_coo_tensor(
-            torch.from_numpy(ids[None]), torch.from_numpy(values), weight.shape, check_invariants=False
+            torch.from_numpy(ids[None]),
+            torch.from_numpy(values),
+            weight.shape,
+            check_invariants=False,
         )
         tensors = tf.constant(ids), tf.constant(values)
-        times = timing.race({"ours": lambda tensors=tensors: update(*tensors), "torch": theirs.step}, 15, 10)
+        times = timing.race(
+            {"ours": lambda tensors=tensors: update(*tensors), "torch": theirs.step}, 15, 10
+        )
         rows.append([name, times["ours"], times["torch"] / times["ours"]])
-    timing.print_table("The update alone, beside `torch.optim.SparseAdam`.", ["Ids", "Ours, ms", "torch ÷ ours"], rows)
+    timing.print_table(
+        "The update alone, beside `torch.optim.SparseAdam`.",
+        ["Ids", "Ours, ms", "torch ÷ ours"],
+        rows,
+    )
 
 
 def main() -> None:
@@ -108,10 +127,31 @@ def main() -> None:
     timing.print_machine()
     rows = []
     for condition in CONDITIONS:
-        lazy_small, lazy, small, middle, large, memory = timing.in_new_process(growth, condition).values()
-        rows.append([condition, middle, middle / lazy, lazy / lazy_small, middle / small, large / small, memory])
-    header = ["Condition", "ms at 1 M rows", "÷ lazy", "Lazy: 1 M ÷ 100 k", "1 M ÷ 100 k", "4 M ÷ 100 k"]
-    timing.print_table("AdamW's `fit` step with catch-up.", [*header, "Peak ÷ (table + state) at 4 M"], rows)
+        lazy_small, lazy, small, middle, large, memory = timing.in_new_process(
+            growth, condition
+        ).values()
+        rows.append(
+            [
+                condition,
+                middle,
+                middle / lazy,
+                lazy / lazy_small,
+                middle / small,
+                large / small,
+                memory,
+            ]
+        )
+    header = [
+        "Condition",
+        "ms at 1 M rows",
+        "÷ lazy",
+        "Lazy: 1 M ÷ 100 k",
+        "1 M ÷ 100 k",
+        "4 M ÷ 100 k",
+    ]
+    timing.print_table(
+        "AdamW's `fit` step with catch-up.", [*header, "Peak ÷ (table + state) at 4 M"], rows
+    )
     against_keras()
     if importlib.util.find_spec("torch"):
         against_torch()

@@ -37,9 +37,12 @@ def seconds(step: Step) -> float:
 
 
 def race(steps: Mapping[str, Step], rounds: int = 9, burst: int = 3) -> dict[str, float]:
-    """Median milliseconds of each step. The contenders take turns, so that all meet the same machine.
+    """Median milliseconds of each step.
 
-    The first step of each turn is not timed: it pays for the caches and spinning threads of the one before.
+    The contenders take turns, so that all meet the same machine.
+
+    The first step of each turn is not timed: it pays for the caches and spinning threads of the one
+    before.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
     for step in steps.values():
@@ -67,7 +70,8 @@ def race_fits(
 ) -> dict[str, float]:
     """Median milliseconds of a `fit` step of each model, taking turns. `data(name)` is its dataset.
 
-    Where some steps do more than others, the median must be of the means of a whole `period` of steps.
+    Where some steps do more than others, the median must be of the means of a whole `period` of
+    steps.
     """
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(rounds):
@@ -80,7 +84,9 @@ def race_fits(
 
 def resident_bytes(peak: bool = False) -> int:
     """Linux only."""
-    found = re.search(rf"Vm{'HWM' if peak else 'RSS'}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    found = re.search(
+        rf"Vm{'HWM' if peak else 'RSS'}:\s+(\d+) kB", Path("/proc/self/status").read_text()
+    )
     assert found
     return 1024 * int(found[1])
 
@@ -101,13 +107,18 @@ def environment(**variables: str) -> AbstractContextManager[Any]:
 
 
 def in_new_process(function: Callable[..., Result], *arguments: Any, **variables: str) -> Result:
-    with environment(**variables), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with (
+        environment(**variables),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
         return pool.submit(function, *arguments).result()
 
 
 def logical_cpus(count: int) -> tf.distribute.MirroredStrategy:
     cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * count
+    )
     return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(count)])
 
 
@@ -115,12 +126,21 @@ def print_machine() -> None:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     processor = found[1] if found else platform.processor()
-    print(f"{processor}, {os.cpu_count()} cores; TensorFlow {tf.__version__}, Keras {keras.__version__}")
+    print(
+        f"{processor}, {os.cpu_count()} cores; TensorFlow {tf.__version__}, Keras "
+        f"{keras.__version__}"
+    )
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     def cell(x: Any) -> str:
-        return "–" if x is None else (f"{x:.0f}" if x >= 1000 else f"{x:.3g}") if isinstance(x, float) else str(x)
+        return (
+            "–"
+            if x is None
+            else (f"{x:.0f}" if x >= 1000 else f"{x:.3g}")
+            if isinstance(x, float)
+            else str(x)
+        )
 
     print(f"\n{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:

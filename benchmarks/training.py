@@ -57,7 +57,9 @@ def images() -> Task:
         picks = np.random.default_rng(seed).integers(kept, size=count)
         return x[picks], y[picks]
 
-    return Task(lambda: lenet((28, 28, 1), 10), examples, (x[kept:], y[kept:]), 64, 300, jit_compile=False)
+    return Task(
+        lambda: lenet((28, 28, 1), 10), examples, (x[kept:], y[kept:]), 64, 300, jit_compile=False
+    )
 
 
 TASKS: dict[str, Callable[[], Task]] = {
@@ -67,24 +69,35 @@ TASKS: dict[str, Callable[[], Task]] = {
 }
 
 
-def create_optimizer(model: keras.Model, name: str, settings: Settings, steps: int) -> keras.Optimizer:
+def create_optimizer(
+    model: keras.Model, name: str, settings: Settings, steps: int
+) -> keras.Optimizer:
     """`warmup` is a share of all steps, and `cooldown` of the rest."""
     options = {"global_clipnorm": 1.0, **settings}
     peak, warmup = options.pop("lr"), round(options.pop("warmup") * steps)
     cooldown = round(options.pop("cooldown", 0) * (steps - warmup))
-    rate = tf_optim.schedules.WarmupStableDecay(peak, steps, warmup, cooldown or 1, 0.0 if cooldown else peak)
+    rate = tf_optim.schedules.WarmupStableDecay(
+        peak, steps, warmup, cooldown or 1, 0.0 if cooldown else peak
+    )
     if name == BASELINE:
         optimizer = keras.optimizers.AdamW(rate, **options)
         optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
         return optimizer
     scales = {"embedding_lr_scale": ["tokens/*", "positions/*"], "head_lr_scale": "head/*"}
-    groups = [{"params": params, "lr_scale": options.pop(key)} for key, params in scales.items() if key in options]
+    groups = [
+        {"params": params, "lr_scale": options.pop(key)}
+        for key, params in scales.items()
+        if key in options
+    ]
     return tf_optim.create_optimizer(model, name, rate, groups=groups, **options)
 
 
 @functools.cache
 def _compiled(title: str) -> tuple[Task, keras.Model, Callable[..., Any], Callable[..., Any]]:
-    """A task, its model, and the model's loss and gradients. All runs of a process share them, to compile only once."""
+    """A task, its model, and the model's loss and gradients.
+
+    All runs of a process share them, to compile only once.
+    """
     task = TASKS[title]()
     model, compile_ = task.model(), tf.function(jit_compile=task.jit_compile, autograph=False)
 
@@ -116,7 +129,14 @@ def final_loss(title: str, name: str, settings: Settings, share: float, seed: in
     for batch in zip(*_batches(task.examples(steps * task.batch, seed), task.batch), strict=True):
         update(gradients(*batch))
     optimizer.finalize_variable_values(variables)
-    mean = float(np.mean([loss(*batch) for batch in zip(*_batches(task.validation, EXAMPLES_AT_ONCE), strict=True)]))
+    mean = float(
+        np.mean(
+            [
+                loss(*batch)
+                for batch in zip(*_batches(task.validation, EXAMPLES_AT_ONCE), strict=True)
+            ]
+        )
+    )
     return mean if math.isfinite(mean) else math.inf
 
 
@@ -128,7 +148,14 @@ def step_times(title: str, optimizers: Mapping[str, Settings]) -> dict[bool, dic
             model = models[jit_compile, name] = task.model()
             compile_classifier(model, create_optimizer(model, name, settings, task.steps))
             model.jit_compile = jit_compile
-    period = math.lcm(10, *(settings.get("precondition_frequency", 1) for settings in optimizers.values()))
-    data = tf.data.Dataset.from_tensor_slices(_batches(task.examples((period + 2) * task.batch, 0), task.batch))
+    period = math.lcm(
+        10, *(settings.get("precondition_frequency", 1) for settings in optimizers.values())
+    )
+    data = tf.data.Dataset.from_tensor_slices(
+        _batches(task.examples((period + 2) * task.batch, 0), task.batch)
+    )
     times = timing.race_fits(models, lambda _: data, 9, period)
-    return {jit_compile: {name: times[jit_compile, name] for name in optimizers} for jit_compile, _ in times}
+    return {
+        jit_compile: {name: times[jit_compile, name] for name in optimizers}
+        for jit_compile, _ in times
+    }

@@ -21,7 +21,11 @@ def resnet50_shapes() -> Shapes:
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         shapes += convolution(1, inputs, 4 * width)
         for _ in range(blocks):
-            shapes += convolution(1, inputs, width) + convolution(3, width, width) + convolution(1, width, 4 * width)
+            shapes += (
+                convolution(1, inputs, width)
+                + convolution(3, width, width)
+                + convolution(1, width, 4 * width)
+            )
             inputs = 4 * width
     return [*shapes, (2048, 1000), (1000,)]
 
@@ -37,7 +41,9 @@ def different_shapes(count: int) -> Shapes:
 
 WORKLOADS: dict[str, Callable[[], Shapes]] = {
     "transformer": lambda: transformer_shapes(512, 6, 8192),  # 23 M weights in 97 tensors
-    "width 600": lambda: transformer_shapes(600, 5, 7001),  # 26 M in 81, none of them a power of two
+    "width 600": lambda: transformer_shapes(
+        600, 5, 7001
+    ),  # 26 M in 81, none of them a power of two
     "resnet50": resnet50_shapes,  # 26 M in 161
     "small": lambda: small_shapes(300),  # 0.6 M in 300
     "large": lambda: transformer_shapes(1024, 16, 30000),  # 232 M in 257

@@ -1,4 +1,7 @@
-"""Trains one model with several optimizers and seeds, and prints a table. The two embedding examples share it."""
+"""Trains one model with several optimizers and seeds, and prints a table.
+
+The two embedding examples share it.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser, optimizers: Optimizers) -> No
     parser.add_argument("--optimizers", nargs="+", choices=optimizers, default=list(optimizers))
 
 
-def chosen(arguments: argparse.Namespace, optimizers: Optimizers) -> Iterator[tuple[str, keras.Optimizer]]:
+def chosen(
+    arguments: argparse.Namespace, optimizers: Optimizers
+) -> Iterator[tuple[str, keras.Optimizer]]:
     """Sets the seed before each, so that all optimizers get the same first weights and batches."""
     for name in arguments.optimizers:
         for seed in range(arguments.seeds):
@@ -45,13 +50,24 @@ def chosen(arguments: argparse.Namespace, optimizers: Optimizers) -> Iterator[tu
             yield name, optimizers[name]()
 
 
-def train(name: str, model: keras.Model, data: Any, held_out: Any, batch: int, epochs: int, metric: str) -> Run:
+def train(
+    name: str, model: keras.Model, data: Any, held_out: Any, batch: int, epochs: int, metric: str
+) -> Run:
     print(f"Training with {name}.", flush=True)
-    timer, options = StepTimer(), {"validation_data": held_out, "validation_batch_size": 1024, "verbose": 0}
+    timer, options = (
+        StepTimer(),
+        {"validation_data": held_out, "validation_batch_size": 1024, "verbose": 0},
+    )
     history = model.fit(*data, batch, epochs, callbacks=[timer], **options).history
     final = model.evaluate(*held_out, 1024, verbose=0, return_dict=True)[metric]
     state = sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in model.optimizer.variables)
-    return Run(name, 1000 * np.median(np.diff(timer.ends)), state / 1e6, history[f"val_{metric}"][-1], final)
+    return Run(
+        name,
+        1000 * np.median(np.diff(timer.ends)),
+        state / 1e6,
+        history[f"val_{metric}"][-1],
+        final,
+    )
 
 
 def print_runs(runs: Sequence[Run], metric: str, style: str) -> None:

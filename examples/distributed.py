@@ -1,9 +1,11 @@
 """Trains on several devices or machines, with clipping, accumulation and sharded state.
 
-By itself it uses all GPUs, or else two logical CPU devices. `--workers 2` starts two workers on this machine. On real
-machines, run it once on each, with the same list of workers and the machine's own index:
+By itself it uses all GPUs, or else two logical CPU devices. `--workers 2` starts two workers on
+this machine. On real machines, run it once on each, with the same list of workers and the machine's
+own index:
 
-    TF_CONFIG='{"cluster": {"worker": ["host-a:2222", "host-b:2222"]}, "task": {"type": "worker", "index": 0}}'
+    TF_CONFIG='{"cluster": {"worker": ["host-a:2222", "host-b:2222"]}, "task": {"type": "worker",
+    "index": 0}}'
 """
 
 from __future__ import annotations
@@ -33,9 +35,16 @@ def start_workers(count: int, epochs: int) -> int:
     for index in range(count):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
         print(f"TF_CONFIG='{config}'", flush=True)
-        environment = {**os.environ, "TF_CONFIG": config, "CUDA_VISIBLE_DEVICES": ""}  # they cannot share a GPU
+        # They cannot share a GPU.
+        environment = {
+            **os.environ,
+            "TF_CONFIG": config,
+            "CUDA_VISIBLE_DEVICES": "",
+        }
         command = [sys.executable, __file__, "--epochs", str(epochs)]
-        workers.append(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL if index else None))
+        workers.append(
+            subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL if index else None)
+        )
     return max(abs(worker.wait()) for worker in workers)
 
 
@@ -51,9 +60,15 @@ def new_strategy(cpus: int) -> tf.distribute.Strategy:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workers", type=int, help="worker processes to start on this machine's CPU")
-    parser.add_argument("--cpus", type=int, default=2, help="logical devices to use where there is no GPU")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--workers", type=int, help="worker processes to start on this machine's CPU"
+    )
+    parser.add_argument(
+        "--cpus", type=int, default=2, help="logical devices to use where there is no GPU"
+    )
     parser.add_argument("--epochs", type=int, default=10)
     arguments = parser.parse_args()
     if arguments.workers:
@@ -67,7 +82,9 @@ def main() -> None:
     with strategy.scope():
         model = lenet(x.shape[1:], 10)
         options = {"global_clipnorm": 1.0, "gradient_accumulation_steps": 2, "shard_state": True}
-        compile_classifier(model, tf_optim.create_optimizer(model, "adamw", lr=2e-3, weight_decay=0.05, **options))
+        compile_classifier(
+            model, tf_optim.create_optimizer(model, "adamw", lr=2e-3, weight_decay=0.05, **options)
+        )
     model.optimizer.summary()
     model.fit(batches, epochs=arguments.epochs, shuffle=False, verbose=2)
     accuracy = model.evaluate(*held_out, verbose=0)[1]

@@ -1,4 +1,5 @@
-"""Tells which package of Python's standard library a passage comes from, by its hashed word n-grams.
+"""Tells which package of Python's standard library a passage comes from, by its hashed word
+n-grams.
 
 Compares Keras's Adam, `lazy`, `catch_up` and RowWiseAdagrad on a table of a million rows.
 """
@@ -24,13 +25,22 @@ OPTIMIZERS = {
     "keras": lambda: keras.optimizers.Adam(0.01),
     "lazy": lambda: tf_optim.Adam(0.01, lazy=True),
     "catch_up": lambda: tf_optim.Adam(0.01, catch_up=True),
-    "row_wise_adagrad": lambda: tf_optim.RowWiseAdagrad(0.1, initial_accumulator_value=0.0, epsilon=1e-12),
+    "row_wise_adagrad": lambda: tf_optim.RowWiseAdagrad(
+        0.1, initial_accumulator_value=0.0, epsilon=1e-12
+    ),
 }
 
 
 def hashed_passages(rows: int) -> tuple[real_data.Split, real_data.Split]:
-    """Passages of 32 words as their 32 words and 31 pairs. The last fifth of each file is held out."""
-    texts = {path: re.findall(r"\w+", text) for path, text in real_data.standard_library().items() if "/" in path}
+    """Passages of 32 words as their 32 words and 31 pairs.
+
+    The last fifth of each file is held out.
+    """
+    texts = {
+        path: re.findall(r"\w+", text)
+        for path, text in real_data.standard_library().items()
+        if "/" in path
+    }
     sizes: Counter[str] = Counter()
     for path, words in texts.items():
         sizes[path.split("/")[0]] += len(words)
@@ -51,12 +61,20 @@ def main() -> None:
     add_arguments(parser, OPTIMIZERS)
     arguments = parser.parse_args()
     training, held_out = hashed_passages(arguments.rows)
-    print(f"{len(training[0]):,} passages to train on, {len(held_out[0]):,} held out; {arguments.rows:,} rows.")
-    print(f"Always guessing the largest package: {np.bincount(held_out[1]).max() / len(held_out[1]):.2%}")
+    print(
+        f"{len(training[0]):,} passages to train on, {len(held_out[0]):,} held out; "
+        f"{arguments.rows:,} rows."
+    )
+    print(
+        "Always guessing the largest package: "
+        f"{np.bincount(held_out[1]).max() / len(held_out[1]):.2%}"
+    )
     runs = []
     for name, optimizer in chosen(arguments, OPTIMIZERS):
         table = keras.layers.Embedding(arguments.rows, WIDTH)
-        model = keras.Sequential([table, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(CLASSES)])
+        model = keras.Sequential(
+            [table, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(CLASSES)]
+        )
         compile_classifier(model, optimizer)
         runs.append(train(name, model, training, held_out, BATCH, arguments.epochs, "accuracy"))
     print_runs(runs, "held-out accuracy", ".2%")

@@ -15,14 +15,26 @@ def main() -> None:
     keras.utils.set_random_seed(0)
     (x, y), (test_x, test_y) = real_data.digits()
     pretrained = lenet(x.shape[1:], 5)
-    compile_classifier(pretrained, tf_optim.create_optimizer(pretrained, "adamw", lr=3e-3, weight_decay=0.05))
+    compile_classifier(
+        pretrained, tf_optim.create_optimizer(pretrained, "adamw", lr=3e-3, weight_decay=0.05)
+    )
     pretrained.fit(x[y < 5], y[y < 5], BATCH, EPOCHS, verbose=0)
-    print(f"Accuracy on 0-4: {pretrained.evaluate(test_x[test_y < 5], test_y[test_y < 5], verbose=0)[1]:.2%}")
+    print(
+        "Accuracy on 0-4: "
+        f"{pretrained.evaluate(test_x[test_y < 5], test_y[test_y < 5], verbose=0)[1]:.2%}"
+    )
 
     x, y, held_out = x[y >= 5], y[y >= 5] - 5, (test_x[test_y >= 5], test_y[test_y >= 5] - 5)
-    model = keras.Sequential([keras.Input(x.shape[1:]), *pretrained.layers[:-1], keras.layers.Dense(5, name="head")])
+    model = keras.Sequential(
+        [keras.Input(x.shape[1:]), *pretrained.layers[:-1], keras.layers.Dense(5, name="head")]
+    )
     schedule = tf_optim.schedules.create_schedule(
-        "cosine_decay", 2e-3, steps_per_epoch=-(-len(x) // BATCH), num_epochs=EPOCHS, warmup_epochs=1, warmup_factor=0.1
+        "cosine_decay",
+        2e-3,
+        steps_per_epoch=-(-len(x) // BATCH),
+        num_epochs=EPOCHS,
+        warmup_epochs=1,
+        warmup_factor=0.1,
     )
     head = {"name": "head", "params": "head/*", "lr_scale": 10}
     optimizer = tf_optim.create_optimizer(

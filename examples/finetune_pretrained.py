@@ -1,7 +1,8 @@
-"""Fine-tunes an ImageNet ResNet-18 from KerasHub on handwritten digits, with layer decay and a warm-up.
+"""Fine-tunes an ImageNet ResNet-18 from KerasHub on handwritten digits, with layer decay and a
+warm-up.
 
-It stops after the first epoch, and resumes from a checkpoint in a new model. It needs `pip install ".[hub]"`, and
-downloads the pretrained weights (47 MB) from Hugging Face.
+It stops after the first epoch, and resumes from a checkpoint in a new model. It needs
+`pip install ".[hub]"`, and downloads the pretrained weights (47 MB) from Hugging Face.
 """
 
 from __future__ import annotations
@@ -20,7 +21,11 @@ import tf_optim
 
 PRESET = "hf://timm/resnet18.a1_in1k"
 EPOCHS, BATCH, PIXELS = 4, 32, 32
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])  # of ImageNet's colours
+# Of ImageNet's colours.
+MEAN, DEVIATION = (
+    np.float32([0.485, 0.456, 0.406]),
+    np.float32([0.229, 0.224, 0.225]),
+)
 
 
 def like_imagenet(images: np.ndarray) -> np.ndarray:
@@ -34,24 +39,37 @@ def new_model(lora_rank: int | None, steps_per_epoch: int) -> keras.Model:
             layer.enable_lora(lora_rank)
     model = keras_hub.models.ResNetImageClassifier(backbone, num_classes=10, preprocessor=None)
     schedule = tf_optim.schedules.create_schedule(
-        "cosine_decay", 1e-2, steps_per_epoch=steps_per_epoch, num_epochs=EPOCHS, warmup_steps=steps_per_epoch // 2
+        "cosine_decay",
+        1e-2,
+        steps_per_epoch=steps_per_epoch,
+        num_epochs=EPOCHS,
+        warmup_steps=steps_per_epoch // 2,
     )
     optimizer = tf_optim.create_optimizer(
         model, "adamw", schedule, weight_decay=0.05, layer_decay=0.8, global_clipnorm=1.0
     )
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    model.compile(
+        optimizer,
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
+    )
     return model
 
 
 def checkpoint(model: keras.Model) -> tf.train.Checkpoint:
-    """Not `save_weights`: it merges LoRA's factors into the kernels and loads them as zeros, which get no gradient."""
+    """Not `save_weights`: it merges LoRA's factors into the kernels and loads them as zeros, which
+    get no gradient.
+    """
     return tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--lora", type=int, metavar="RANK", help="freeze the convolutions, and train factors of this rank"
+        "--lora",
+        type=int,
+        metavar="RANK",
+        help="freeze the convolutions, and train factors of this rank",
     )
     arguments = parser.parse_args()
 
@@ -61,7 +79,8 @@ def main() -> None:
 
     model = new_model(arguments.lora, steps_per_epoch)
     model.optimizer.summary()
-    model.fit(x, y, BATCH, epochs=1, shuffle=False, verbose=2)  # a KerasHub task cannot shuffle arrays
+    # A KerasHub task cannot shuffle arrays.
+    model.fit(x, y, BATCH, epochs=1, shuffle=False, verbose=2)
     print(f"Held-out accuracy after one epoch: {model.evaluate(*held_out, verbose=0)[1]:.2%}")
 
     with tempfile.TemporaryDirectory() as folder:
@@ -69,9 +88,14 @@ def main() -> None:
         model = new_model(arguments.lora, steps_per_epoch)
         checkpoint(model).read(path).assert_existing_objects_matched()
     step = int(model.optimizer.iterations)
-    print(f"Held-out accuracy when resumed at step {step}: {model.evaluate(*held_out, verbose=0)[1]:.2%}")
+    print(
+        f"Held-out accuracy when resumed at step {step}: "
+        f"{model.evaluate(*held_out, verbose=0)[1]:.2%}"
+    )
 
-    model.fit(x, y, BATCH, epochs=EPOCHS, initial_epoch=step // steps_per_epoch, shuffle=False, verbose=2)
+    model.fit(
+        x, y, BATCH, epochs=EPOCHS, initial_epoch=step // steps_per_epoch, shuffle=False, verbose=2
+    )
     print(f"Held-out accuracy at the end: {model.evaluate(*held_out, verbose=0)[1]:.2%}")
 
 

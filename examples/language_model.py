@@ -1,4 +1,5 @@
-"""Trains a character transformer with Keras's tuned AdamW, then with Muon in fewer steps, and plots both curves.
+"""Trains a character transformer with Keras's tuned AdamW, then with Muon in fewer steps, and plots
+both curves.
 
 The settings are those that benchmarks/convergence.py found.
 """
@@ -31,12 +32,18 @@ def transformer(vocabulary: int, length: int, width: int, blocks: int) -> keras.
         x = x + keras.layers.MultiHeadAttention(4, width // 4)(normed, normed, use_causal_mask=True)
         hidden = keras.layers.Dense(4 * width, "relu")(keras.layers.LayerNormalization()(x))
         x = x + keras.layers.Dense(width)(hidden)
-    return keras.Model(ids, keras.layers.Dense(vocabulary, name="head")(keras.layers.LayerNormalization()(x)))
+    return keras.Model(
+        ids, keras.layers.Dense(vocabulary, name="head")(keras.layers.LayerNormalization()(x))
+    )
 
 
 def adamw(_: keras.Model) -> keras.Optimizer:
-    rate = tf_optim.schedules.WarmupStableDecay(0.006, ADAMW_STEPS, warmup_steps=40, decay_steps=108)
-    optimizer = keras.optimizers.AdamW(rate, weight_decay=0.3, beta_1=0.7, beta_2=0.95, global_clipnorm=1.0)
+    rate = tf_optim.schedules.WarmupStableDecay(
+        0.006, ADAMW_STEPS, warmup_steps=40, decay_steps=108
+    )
+    optimizer = keras.optimizers.AdamW(
+        rate, weight_decay=0.3, beta_1=0.7, beta_2=0.95, global_clipnorm=1.0
+    )
     optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
     return optimizer
 
@@ -50,12 +57,18 @@ def muon(model: keras.Model) -> keras.Optimizer:
         momentum=0.7,
         nesterov=True,
         global_clipnorm=1.0,
-        groups=[{"params": ["tokens", "positions"], "lr_scale": 3.0}, {"params": "head", "lr_scale": 0.3}],
+        groups=[
+            {"params": ["tokens", "positions"], "lr_scale": 3.0},
+            {"params": "head", "lr_scale": 0.3},
+        ],
     )
 
 
 class Curve(keras.callbacks.Callback):
-    """The validation loss after each epoch, by steps and by seconds. The first step compiles, and is not timed."""
+    """The validation loss after each epoch, by steps and by seconds.
+
+    The first step compiles, and is not timed.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,7 +91,9 @@ def train(create: Callable[[keras.Model], keras.Optimizer], steps: int, seed: in
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer=create(model), loss=loss, jit_compile=True)
     text, held_out = real_data.characters()
-    batches = tf.data.Dataset.from_tensor_slices(real_data.windows(text, steps * BATCH, CONTEXT, seed)).batch(BATCH)
+    batches = tf.data.Dataset.from_tensor_slices(
+        real_data.windows(text, steps * BATCH, CONTEXT, seed)
+    ).batch(BATCH)
     model.fit(
         batches,
         epochs=EVALUATIONS,
@@ -103,7 +118,10 @@ def main() -> None:
     by_steps, by_seconds = figure.subplots(1, 2, sharey=True)
     for name, create, length in (("Keras's AdamW", adamw, ADAMW_STEPS), ("Muon", muon, MUON_STEPS)):
         steps, seconds, losses = zip(*train(create, length, arguments.seed).points, strict=True)
-        print(f"{name}: validation loss {losses[-1]:.3f} after {steps[-1]} steps and {seconds[-1]:.1f} s")
+        print(
+            f"{name}: validation loss {losses[-1]:.3f} after {steps[-1]} steps and "
+            f"{seconds[-1]:.1f} s"
+        )
         by_steps.plot(steps, losses, marker=".", label=name)
         by_seconds.plot(seconds, losses, marker=".")
     by_steps.set(xlabel="steps", ylabel="validation loss")

@@ -54,11 +54,17 @@ def main() -> None:
         metavar="FOLDER",
         help="use Fashion-MNIST, from a folder of IDX files or downloaded",
     )
-    parser.add_argument("--epochs", type=int, help="default: 20 for the digits, 3 for Fashion-MNIST")
-    parser.add_argument("--output", type=Path, help="keep the saved and the exported model in this folder")
+    parser.add_argument(
+        "--epochs", type=int, help="default: 20 for the digits, 3 for Fashion-MNIST"
+    )
+    parser.add_argument(
+        "--output", type=Path, help="keep the saved and the exported model in this folder"
+    )
     arguments = parser.parse_args()
     fashion = arguments.fashion_mnist is not None
-    (x, y), held_out = real_data.fashion_mnist(arguments.fashion_mnist) if fashion else real_data.digits()
+    (x, y), held_out = (
+        real_data.fashion_mnist(arguments.fashion_mnist) if fashion else real_data.digits()
+    )
     epochs = arguments.epochs or (3 if fashion else 20)
 
     keras.utils.set_random_seed(0)

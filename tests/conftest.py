@@ -8,33 +8,14 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("helpers", "devices")
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=20, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-CORE = (
-    *("reference", "saving", "resume", "from_keras", "groups", "averages", "loss_scale", "precision", "compilation"),
-    *(
-        "released_interface",
-        "own_rules",
-        "mixed",
-        "frozen",
-        "interrupts",
-        "numbers",
-        "checkpoints",
-        "state_tree",
-        "subclasses",
-        "damaged_files",
-        "layer_decay",
-        "kinds",
-        "saved_views",
-        "catch_up",
-        "devices",
-        "tiles",
-        "packs",
-        "many_tables",
-    ),
-)
 
 
 @pytest.fixture
@@ -51,9 +32,3 @@ def traces(monkeypatch):
 
     monkeypatch.setattr(tf, "function", counted)
     return lambda: len(made)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.stem.removeprefix("test_") in CORE and not item.get_closest_marker("slow"):
-            item.add_marker(pytest.mark.core)

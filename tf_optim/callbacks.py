@@ -37,14 +37,17 @@ class _OptimizerCallback(keras.callbacks.Callback):
 
     @property
     def _outer_optimizer(self) -> Any:
-        """With its loss scale wrapper, which `compile` may have added."""
+        """The optimizer with its loss scale wrapper, which `compile` may have added."""
         compiled = getattr(self.model, "optimizer", None)
         is_compiled = self._given_optimizer is None or self._given_optimizer is unwrapped(compiled)
         return compiled if is_compiled else self._given_optimizer
 
     @property
     def _unwrapped_optimizer(self) -> Optimizer:
-        needs = f"{type(self).__name__} needs a model compiled with a tf_optim optimizer, or one as `optimizer=`"
+        needs = (
+            f"{type(self).__name__} needs a model compiled with a tf_optim optimizer, or one as "
+            "`optimizer=`"
+        )
         return _unwrapped(self._outer_optimizer, needs)
 
 
@@ -52,28 +55,38 @@ def _input_batches(data: Any, batch_size: int) -> Iterator[Any]:
     parts = keras.tree.flatten(data) if isinstance(data, list | tuple | dict) else [data]
     if all(hasattr(part, "shape") for part in parts):
         for start in range(0, len(parts[0]), batch_size):
-            yield keras.tree.map_structure(lambda x, start=start: x[start : start + batch_size], data)
+            yield keras.tree.map_structure(
+                lambda x, start=start: x[start : start + batch_size], data
+            )
         return
-    batches = (data[i] for i in range(len(data))) if isinstance(data, keras.utils.PyDataset) else data
+    batches = (
+        (data[i] for i in range(len(data))) if isinstance(data, keras.utils.PyDataset) else data
+    )
     for batch in batches:
         yield batch[0] if isinstance(batch, tuple) else batch
 
 
 def refresh_batch_norm(model: keras.Model, data: Any, batch_size: int = 32) -> None:
-    """Recomputes BatchNormalization's statistics for the weights that the model holds, such as an average.
+    """Recomputes BatchNormalization's statistics for the weights that the model holds, such as an
+    average.
 
     Args:
         model: The model. Only its trainable BatchNormalization layers change.
         data: The model's input as arrays, or a finite dataset of batches, with or without targets.
         batch_size: The batch size, if `data` is arrays. Defaults to `32`.
     """
-    layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
+    layers = [
+        layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)
+    ]
     layers = [layer for layer in layers if layer.trainable]
-    momenta, seen = [layer.momentum for layer in layers], 0
+    if not layers:
+        return
+    momenta = [layer.momentum for layer in layers]
+    seen = 0
     weights = set(map(id, model.weights))
     seeds = [(v, v.numpy()) for v in model.variables if id(v) not in weights]
     try:
-        for batch in _input_batches(data, batch_size) if layers else ():
+        for batch in _input_batches(data, batch_size):
             size = len(keras.tree.flatten(batch)[0])
             for layer in layers:
                 layer.momentum = seen / (seen + size)  # the mean over all examples so far
@@ -84,7 +97,7 @@ def refresh_batch_norm(model: keras.Model, data: Any, batch_size: int = 32) -> N
             layer.momentum = momentum
         for variable, value in seeds:  # Dropout draws the same numbers afterwards as it would have
             variable.assign(value)
-    if layers and not seen:
+    if not seen:
         raise ValueError("`data` holds no batch.")
 
 
@@ -96,10 +109,10 @@ class AveragedWeights(_OptimizerCallback):
     on from the training weights, bit for bit, also in a later `fit` or from a checkpoint.
 
     Args:
-        batch_norm_data: Inputs from which `refresh_batch_norm` recomputes the statistics when `fit` ends. `None` leaves
-            them as they are.
-        optimizer: The optimizer that keeps the average, for a model that holds several, such as a GAN. `None` is the
-            one that was given to `compile`.
+        batch_norm_data: Inputs from which `refresh_batch_norm` recomputes the statistics when `fit`
+            ends. `None` leaves them as they are.
+        optimizer: The optimizer that keeps the average, for a model that holds several, such as a
+            GAN. `None` is the one that was given to `compile`.
 
     Example:
         ```python
@@ -124,7 +137,8 @@ class AveragedWeights(_OptimizerCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         if not self._unwrapped_optimizer.has_averaged_weights:
             raise ValueError(
-                "AveragedWeights needs an optimizer with an average: give it `use_ema=True` or `swa_start`."
+                "AveragedWeights needs an optimizer with an average: give it `use_ema=True` or "
+                "`swa_start`."
             )
         fit = current_fit(self.model)
         self._serving = fit.serving if fit else Serving(self.model)
@@ -151,9 +165,12 @@ class AveragedWeights(_OptimizerCallback):
         if self._serving and not self._serving.is_finished:
             self._serving.serve()
             return
-        variables = self.model.trainable_variables or self.model.weights  # all are frozen in a model for serving
+        # All are frozen in a model for serving.
+        variables = self.model.trainable_variables or self.model.weights
         # An interrupted call may have left them in.
-        self._swapped = self._unwrapped_optimizer.swap_in_averaged_weights(variables) or self._swapped
+        self._swapped = (
+            self._unwrapped_optimizer.swap_in_averaged_weights(variables) or self._swapped
+        )
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self._swapped:
@@ -165,20 +182,27 @@ class AveragedWeights(_OptimizerCallback):
 
 
 class _UnseenSkips:
-    """Counts the steps that Keras's LossScaleOptimizer skips. They never reach ours, but each halves the scale."""
+    """Counts the steps that Keras's LossScaleOptimizer skips.
+
+    They never reach ours, but each halves the scale.
+    """
 
     def __init__(self, wrapper: Any) -> None:
-        self.wrapper, self.total = wrapper, 0
+        self.wrapper = wrapper
+        self.total = 0
         self.begin()
 
     def begin(self) -> None:
         wrapper = self.wrapper
-        self.scale = float(wrapper.dynamic_scale.numpy() if wrapper.built else wrapper.initial_scale)
+        self.scale = float(
+            wrapper.dynamic_scale.numpy() if wrapper.built else wrapper.initial_scale
+        )
         self.good_steps = int(wrapper.step_counter.numpy()) if wrapper.built else 0
 
     def count(self, steps: int) -> None:
-        """After one execution of at most `steps` steps."""
-        scale, good_steps = self.scale, self.good_steps
+        """Adds the skips of one execution of at most `steps` steps."""
+        scale = self.scale
+        good_steps = self.good_steps
         self.begin()
         if not self.scale:  # halved to nothing
             self.total += 0 if self.good_steps else steps
@@ -189,23 +213,27 @@ class _UnseenSkips:
 
 
 class OptimizerMonitor(_OptimizerCallback):
-    """Adds what the optimizer did to each epoch's logs. List it before `CSVLogger` and `TensorBoard`.
+    """Adds what the optimizer did to each epoch's logs.
+
+    List it before `CSVLogger` and `TensorBoard`.
 
     For each group, with "default" for the variables in none:
 
     - `<group>/learning_rate`: at the last step; with layer decay, the group's highest.
     - `<group>/gradient_norm`: the mean norm of its gradient, unscaled and before clipping.
-    - `<group>/update_ratio`: the mean of ‖step‖ / ‖weights‖; for a lazy table, over the rows in the batch. With
-      `catch_up` it includes the steps that are made up for, also by the rows that are updated in turn.
+    - `<group>/update_ratio`: the mean of ‖step‖ / ‖weights‖; for a lazy table, over the rows in the
+      batch. With `catch_up` it includes the steps that are made up for, also by the rows that are
+      updated in turn.
 
-    And `clipped_share`, the share of steps that `clipnorm`, `global_clipnorm` or `clipvalue` changed, and
-    `skipped_steps`, the number so far. Without this callback a step computes none of them.
+    And `clipped_share`, the share of steps that `clipnorm`, `global_clipnorm` or `clipvalue`
+    changed, and `skipped_steps`, the number so far. Without this callback a step computes none of
+    them.
 
     Args:
-        optimizer: The optimizer to watch, for a model that holds several, such as a GAN. `None` is the one that was
-            given to `compile`.
-        prefix: A string to put before each name in the logs, such as `"generator/"`. If another monitor has already
-            used the names, the optimizer's name is put before them too.
+        optimizer: The optimizer to watch, for a model that holds several, such as a GAN. `None` is
+            the one that was given to `compile`.
+        prefix: A string to put before each name in the logs, such as `"generator/"`. If another
+            monitor has already used the names, the optimizer's name is put before them too.
 
     Example:
         ```python
@@ -229,7 +257,8 @@ class OptimizerMonitor(_OptimizerCallback):
         self.model.make_train_function(force=True)
         if fit := current_fit(self.model):
             fit.cleanup.callback(self.on_train_end)  # Keras does not call it after an interrupt
-        outer, self._unseen = self._outer_optimizer, None
+        outer = self._outer_optimizer
+        self._unseen = None
         inner: Any = getattr(self.model.optimizer, "inner_optimizer", None)
         if is_multi_optimizer(inner) and outer in inner.optimizers:
             outer = self.model.optimizer

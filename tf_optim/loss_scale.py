@@ -24,38 +24,58 @@ from tf_optim.optimizer.base import KERAS_S_NAMES
 from tf_optim.saving import wrappers
 from tf_optim.saving.checkpoint import CheckpointState
 
-# The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or infinity.
-LOWEST_SCALE, HIGHEST_SCALE = 2.0**-24, 2.0**100
-_SETTINGS = {"initial_scale": POSITIVE, "dynamic_growth_steps": COUNT}  # these can be set until it is built
+# The scale stays a normal float32, so that neither it nor its reciprocal can get stuck at 0 or
+# infinity.
+LOWEST_SCALE = 2.0**-24
+HIGHEST_SCALE = 2.0**100
+# These can be set until it is built.
+_SETTINGS = {
+    "initial_scale": POSITIVE,
+    "dynamic_growth_steps": COUNT,
+}
 _FORWARDED = (
     *("summary", "plan", "get_state", "skipped_steps", "set_monitoring", "monitor_logs"),
     *("averaged_weights", "has_averaged_weights", "use_training_weights"),
     *("swap_in_averaged_weights", "swap_out_averaged_weights"),
 )
 
-# Older versions of Keras put these into the wrapper's config. Any other value belongs to the inner optimizer.
+# Older versions of Keras put these into the wrapper's config. Any other value belongs to the inner
+# optimizer.
 _BASE_DEFAULTS = {name: DEFAULTS[name] for name in POSITIONAL if name in DEFAULTS}
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """Returns the optimizer inside a loss scale wrapper, ours or Keras's, or else the optimizer itself."""
-    return optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
+    """Returns the optimizer inside a loss scale wrapper, ours or Keras's, or else the optimizer
+    itself.
+    """
+    return (
+        optimizer.inner_optimizer
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        else optimizer
+    )
 
 
 def _check_keras_s_keywords(given: Mapping[str, Any]) -> None:
     for name, value in given.items():
         if name == "dynamic":
             if not value:
-                raise ValueError("For `dynamic=False`, use the inner optimizer alone, with `loss_scale_factor`.")
+                raise ValueError(
+                    "For `dynamic=False`, use the inner optimizer alone, with `loss_scale_factor`."
+                )
         elif name not in _BASE_DEFAULTS:
             known = ("inner_optimizer", "initial_scale", "dynamic_growth_steps", "name")
             raise ValueError(unknown("argument of LossScaleOptimizer:", name, known))
         elif value != _BASE_DEFAULTS[name]:
-            raise ValueError(f"LossScaleOptimizer does not support `{name}`. Set it on the `inner_optimizer`.")
+            raise ValueError(
+                f"LossScaleOptimizer does not support `{name}`. Set it on the `inner_optimizer`."
+            )
 
 
 def _in_a_checkpoint(scalars: Scalars) -> Mapping[str, CheckpointState]:
-    """They are saved as variables are, but not under Keras's names, because its wrapper's have other types."""
+    """Returns the scalars as a checkpoint's children.
+
+    They lack Keras's names, because its wrapper's have other types.
+    """
 
     def state(name: str) -> CheckpointState:
         return wrappers.checkpoint_scalar(
@@ -69,24 +89,26 @@ def _in_a_checkpoint(scalars: Scalars) -> Mapping[str, CheckpointState]:
 
 @keras.saving.register_keras_serializable("tf_optim")
 class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
-    """Scales the loss for float16 gradients. `compile` adds it under `mixed_float16`, in place of Keras's wrapper.
+    """Scales the loss for float16 gradients.
+
+    `compile` adds it under `mixed_float16`, in place of Keras's wrapper.
 
     Create one yourself for a custom loop, or to choose its settings.
 
-    A step with a NaN or infinite gradient on any replica is skipped and halves the scale on all of them;
-    `dynamic_growth_steps` good steps in a row double it. Sparse gradients stay sparse, and the scale and the
-    inner optimizer's state resume exactly. Settings, `summary`, `plan`, `skipped_steps` and the averages are
-    the inner optimizer's.
+    A step with a NaN or infinite gradient on any replica is skipped and halves the scale on all of
+    them; `dynamic_growth_steps` good steps in a row double it. Sparse gradients stay sparse, and
+    the scale and the inner optimizer's state resume exactly. Settings, `summary`, `plan`,
+    `skipped_steps` and the averages are the inner optimizer's.
 
     Args:
-        inner_optimizer: The tf_optim optimizer that updates the weights. If it has a fixed `loss_scale_factor`, that is
-            set to `None`, as in Keras.
+        inner_optimizer: The tf_optim optimizer that updates the weights. If it has a fixed
+            `loss_scale_factor`, that is set to `None`, as in Keras.
         initial_scale: Float > 0. The loss scale to start with. Defaults to `2**15`.
-        dynamic_growth_steps: Integer >= 1. The number of finite steps in a row after which the scale doubles. Defaults
-            to `2000`.
+        dynamic_growth_steps: Integer >= 1. The number of finite steps in a row after which the
+            scale doubles. Defaults to `2000`.
         name: String or `None`. The optimizer's name.
-        **kwargs: Keras's base arguments, such as `clipnorm`, are accepted at their default values, so that Keras's
-            configs load. Set them on the inner optimizer.
+        **kwargs: Keras's base arguments, such as `clipnorm`, are accepted at their default values,
+            so that Keras's configs load. Set them on the inner optimizer.
 
     Raises:
         ValueError: For a bad argument.
@@ -110,8 +132,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         _check_keras_s_keywords(kwargs)
         if not isinstance(inner_optimizer, Optimizer):
             raise ValueError(
-                f"`inner_optimizer` must be a tf_optim optimizer; got {type(inner_optimizer).__name__}. "
-                "tf_optim.from_keras converts one of Keras's."
+                "`inner_optimizer` must be a tf_optim optimizer; got "
+                f"{type(inner_optimizer).__name__}. tf_optim.from_keras converts one of Keras's."
             )
         try:
             initial_scale = POSITIVE.check("initial_scale", initial_scale)
@@ -144,7 +166,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if "_scalars" not in self.__dict__:
             super().__setattr__(name, value)
         elif name == "loss_scale_factor" or (name in _SETTINGS and self.built):
-            raise ValueError(f"`{name}` cannot be set on this LossScaleOptimizer; create a new one.")
+            raise ValueError(
+                f"`{name}` cannot be set on this LossScaleOptimizer; create a new one."
+            )
         elif name in _SETTINGS:
             super().__setattr__(name, _SETTINGS[name].check(name, value))
             if name == "initial_scale":
@@ -187,7 +211,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         Args:
             loss: The loss.
         """
-        if not self.built:  # a trace keeps the scale where it is, so this is the last chance to bring it to the step
+        # A trace keeps the scale where it is, so this is the last chance to bring it to the step.
+        if not self.built:
             self._scalars.move(current_strategy(), default_device())
         loss = tf.convert_to_tensor(loss)
         loss = tf.cast(loss, tf.float32) if loss.dtype == tf.float16 else loss
@@ -196,37 +221,63 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def _adjust(self, replicas: Replicas, finite: tf.Tensor) -> None:
         counter, scale = (replicas.read(self._scalars[name].value) for name in wrappers.SCALE)
         grow = finite & (counter + 1 >= self.dynamic_growth_steps)
-        changed = tf.where(finite, tf.minimum(scale * 2, HIGHEST_SCALE), tf.maximum(scale / 2, LOWEST_SCALE))
+        changed = tf.where(
+            finite, tf.minimum(scale * 2, HIGHEST_SCALE), tf.maximum(scale / 2, LOWEST_SCALE)
+        )
         replicas.assign(self.dynamic_scale.value, tf.where(grow | ~finite, changed, scale))
-        replicas.assign(self.step_counter.value, tf.where(grow | ~finite, tf.zeros_like(counter), counter + 1))
+        replicas.assign(
+            self.step_counter.value, tf.where(grow | ~finite, tf.zeros_like(counter), counter + 1)
+        )
 
     @tf.autograph.experimental.do_not_convert
     def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None, *, weight: Any = None
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any] | None = None,
+        *,
+        weight: Any = None,
     ) -> None:
         """Takes one step, unless a gradient is not finite, and adjusts the scale.
 
         Args:
             grads: The gradients of the scaled loss.
-            trainable_variables: The variables to update. Without them, those that the optimizer was built with.
+            trainable_variables: The variables to update. Without them, those that the optimizer was
+                built with.
             weight: As for `Optimizer.apply`.
         """
         inner = self.inner_optimizer
-        variables = inner._opt_state.default_variables() if trainable_variables is None else list(trainable_variables)
+        variables = (
+            inner._opt_state.default_variables()
+            if trainable_variables is None
+            else list(trainable_variables)
+        )
         if not self.built:
             self.build(variables)
-        scale = DynamicLossScale(lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust)
+        scale = DynamicLossScale(
+            lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust
+        )
         if type(inner).apply is not Optimizer.apply:
             grads, overflowed = self._unscaled(grads, variables)
-            scale = DynamicLossScale(lambda replicas: tf.ones([], tf.float64), self._adjust, overflowed)
-        options = {} if weight is None else {"weight": weight}  # a subclass's `apply` may not take it
+            scale = DynamicLossScale(
+                lambda replicas: tf.ones([], tf.float64), self._adjust, overflowed
+            )
+        # A subclass's `apply` may not take it.
+        options = {} if weight is None else {"weight": weight}
         with scaled_by(inner._opt_state, scale):
             inner.apply(grads, None if trainable_variables is None else variables, **options)
 
-    def _unscaled(self, grads: Iterable[Any], variables: Sequence[Any]) -> tuple[list[Any], tf.Tensor]:
-        """Returns the gradients for a subclass's `apply`, with zeros if any has overflowed, and whether one has."""
+    def _unscaled(
+        self, grads: Iterable[Any], variables: Sequence[Any]
+    ) -> tuple[list[Any], tf.Tensor]:
+        """Returns the gradients for a subclass's `apply`, with zeros if any has overflowed, and
+        whether one has.
+        """
         grads = list(grads)
-        finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in grads if g is not None]
+        finite = [
+            tf.reduce_all(tf.math.is_finite(getattr(g, "values", g)))
+            for g in grads
+            if g is not None
+        ]
         overflowed = ~tf.reduce_all(finite)
         factor = tf.cast(~overflowed, tf.float64) / tf.convert_to_tensor(self.dynamic_scale)
 
@@ -239,7 +290,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return grads, overflowed
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None
+    ) -> Any:
         """Takes one step, as `apply` does, and returns `iterations`.
 
         Args:
@@ -248,11 +301,15 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """
         pairs = list(grads_and_vars)
         options = {} if weight is None else {"weight": weight}
-        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs], **options)
+        self.apply(
+            [gradient for gradient, _ in pairs], [variable for _, variable in pairs], **options
+        )
         return self.iterations
 
     # These only say what to use instead.
-    update_step, stateless_apply, __str__ = Optimizer.update_step, Optimizer.stateless_apply, Optimizer.__str__
+    update_step = Optimizer.update_step
+    stateless_apply = Optimizer.stateless_apply
+    __str__ = Optimizer.__str__
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Exempts variables from the inner optimizer's weight decay.
@@ -264,7 +321,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def add_variable(self, *args: Any, **kwargs: Any) -> keras.Variable:
-        """Creates a variable for a subclass's own use. It is saved with the inner optimizer's state.
+        """Creates a variable for a subclass's own use.
+
+        It is saved with the inner optimizer's state.
 
         Args:
             *args: As for `Optimizer.add_variable`.
@@ -287,7 +346,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         }
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> LossScaleOptimizer:
+    def from_config(
+        cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> LossScaleOptimizer:
         """Creates an optimizer, without state, from a config.
 
         Args:
@@ -296,10 +357,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """
         try:
             arguments = dict(config)
-            inner = keras.saving.deserialize_keras_object(arguments.pop("inner_optimizer"), custom_objects)
+            inner = keras.saving.deserialize_keras_object(
+                arguments.pop("inner_optimizer"), custom_objects
+            )
             return cls(inner, **arguments)
         except (TypeError, AttributeError, ImportError, LookupError, RecursionError) as error:
-            raise ValueError(f"The config of a LossScaleOptimizer cannot be read: {error!r}") from error
+            raise ValueError(
+                f"The config of a LossScaleOptimizer cannot be read: {error!r}"
+            ) from error
 
     def get_weights(self) -> list[Any]:
         """Returns the inner optimizer's arrays, then the count of good steps and the scale."""
@@ -311,7 +376,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """Replaces the inner optimizer's state and the scale.
 
         Args:
-            weights: The list from `get_weights`, or the values of `variables`, with any wrapper or none.
+            weights: The list from `get_weights`, or the values of `variables`, with any wrapper or
+                none.
         """
         inner_weights, scale = wrappers.split_list(self.inner_optimizer.variables, weights)
         self.inner_optimizer.set_weights(inner_weights)
@@ -341,7 +407,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self._scalars.assign(wrappers.checked_scale(state))
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """TensorFlow asks for each object in a checkpoint by name. It may have another wrapper, or none."""
+        """Returns the object that restores a checkpoint's child.
+
+        The checkpoint may have another wrapper, or none.
+        """
         if "_scalars" not in self.__dict__:  # Keras's constructor is tracking its own attributes
             return super()._lookup_dependency(name, *args, **kwargs)
         if name in self._trackable_children():
@@ -349,7 +418,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return self.inner_optimizer._checkpoint_child(name, self._scalars.assign)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        scalars = {f"loss_scale_{name}": variable for name, variable in self._scalars.variables.items()}
+        scalars = {
+            f"loss_scale_{name}": variable for name, variable in self._scalars.variables.items()
+        }
         return {
             "inner_optimizer": self.inner_optimizer,
             **(self._checkpoint_state if save_type == "checkpoint" else scalars),

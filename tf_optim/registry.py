@@ -1,4 +1,7 @@
-"""The one table of optimizers. It serves the factory, `list_optimizers`, serialization and the tests."""
+"""The one table of optimizers.
+
+It serves the factory, `list_optimizers`, serialization and the tests.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,8 @@ Class = TypeVar("Class", bound=OptimizerClass)
 class Registration:
     cls: OptimizerClass
     kind: str  # "drop-in", "classic", "embeddings" or "newer"
-    factory: Mapping[str, Any] = field(default_factory=dict)  # what `create_optimizer` passes by default
+    # What `create_optimizer` passes by default.
+    factory: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def capabilities(self) -> dict[str, bool]:
@@ -37,7 +41,8 @@ class Registration:
         }
 
 
-# By the class's name in lower case. A user's class hides a built-in one of its name in `REGISTRY` alone.
+# By the class's name in lower case. A user's class hides a built-in one of its name in `REGISTRY`
+# alone.
 REGISTRY: dict[str, Registration] = {}
 BUILT_IN: dict[str, Registration] = {}
 USUAL_RATE = 1e-3
@@ -48,7 +53,9 @@ def is_built_in(cls: OptimizerClass) -> bool:
 
 
 def default_rate(cls: OptimizerClass) -> Any:
-    """Returns the default of the constructor's first argument, or Keras's usual rate if it has none."""
+    """Returns the default of the constructor's first argument, or Keras's usual rate if it has
+    none.
+    """
     for base in cls.__mro__:
         if "__init__" not in vars(base):
             continue
@@ -66,11 +73,16 @@ def starting_rate(cls: OptimizerClass) -> float:
 
 
 def _remarks(entry: Registration) -> dict[str, str]:
-    """What an argument's documentation says of this class alone."""
+    """Returns what an argument's documentation says of this class alone."""
     refused = [name for name in ("lazy", "catch_up", "cautious") if not entry.capabilities[name]]
-    refused += [] if entry.capabilities["weight_averages"] else ["use_ema", "swa_start", "lookahead_steps"]
+    refused += (
+        [] if entry.capabilities["weight_averages"] else ["use_ema", "swa_start", "lookahead_steps"]
+    )
     return {
-        **{k: f"`create_optimizer` passes {docstrings.literal(v)} by default." for k, v in entry.factory.items()},
+        **{
+            k: f"`create_optimizer` passes {docstrings.literal(v)} by default."
+            for k, v in entry.factory.items()
+        },
         **dict.fromkeys(refused, f"{entry.cls.__name__} does not support it."),
     }
 
@@ -78,22 +90,24 @@ def _remarks(entry: Registration) -> dict[str, str]:
 def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
     """Returns a class decorator that makes an optimizer class known by its name.
 
-    `create_optimizer`, a group's `"optimizer"` key and `keras.saving.load_model` then find the class, and
-    `list_optimizers` lists it. Its signature and, if it has one, its docstring gain the arguments that all optimizers
-    share. A class with the name of a built-in one takes over that name, with a warning.
+    `create_optimizer`, a group's `"optimizer"` key and `keras.saving.load_model` then find the
+    class, and `list_optimizers` lists it. Its signature and, if it has one, its docstring gain the
+    arguments that all optimizers share. A class with the name of a built-in one takes over that
+    name, with a warning.
 
     Args:
-        kind: String. A label: `"drop-in"` for a replacement of a Keras class, `"classic"`, `"embeddings"` or
-            `"newer"`. Use `"newer"` for a class of your own.
-        **factory: Arguments that `create_optimizer` passes by default, where they should differ from the class's own
-            defaults.
+        kind: String. A label: `"drop-in"` for a replacement of a Keras class, `"classic"`,
+            `"embeddings"` or `"newer"`. Use `"newer"` for a class of your own.
+        **factory: Arguments that `create_optimizer` passes by default, where they should differ
+            from the class's own defaults.
 
     Returns:
         A decorator that returns the class it is given.
     """
 
     def enter(cls: Class) -> Class:
-        name, package = cls.__name__.lower(), "tf_optim"
+        name = cls.__name__.lower()
+        package = "tf_optim"
         REGISTRY[name] = Registration(cls, kind, factory)
         if is_built_in(cls):
             BUILT_IN[name] = REGISTRY[name]
@@ -101,8 +115,8 @@ def register(kind: str, **factory: Any) -> Callable[[Class], Class]:
             if cls.__name__ == BUILT_IN[name].cls.__name__:  # in Keras's names, letter case counts
                 package = "tf_optim.custom"
             warnings.warn(
-                f"The name {name!r} now means {cls.__module__}.{cls.__name__}. "
-                f"Files that were saved with tf_optim.{BUILT_IN[name].cls.__name__} still load as that class.",
+                f"The name {name!r} now means {cls.__module__}.{cls.__name__}. Files that were "
+                f"saved with tf_optim.{BUILT_IN[name].cls.__name__} still load as that class.",
                 stacklevel=2,
             )
         cls.__signature__ = docstrings.full_signature(cls)
@@ -117,10 +131,10 @@ def list_optimizers(**capabilities: bool) -> list[str]:
     """Lists the names of the optimizer classes. `create_optimizer` takes them in any letter case.
 
     Args:
-        **capabilities: Booleans that keep only the classes with, or without, a capability. `drop_in`: it replaces
-            the Keras class of its name. `lazy`, `catch_up` and `cautious`: it supports that argument.
-            `lazy_by_default`: `lazy` defaults to `True`. `weight_averages`: it supports `use_ema`, `swa_start` and
-            `lookahead_steps`.
+        **capabilities: Booleans that keep only the classes with, or without, a capability.
+            `drop_in`: it replaces the Keras class of its name. `lazy`, `catch_up` and `cautious`:
+            it supports that argument. `lazy_by_default`: `lazy` defaults to `True`.
+            `weight_averages`: it supports `use_ema`, `swa_start` and `lookahead_steps`.
 
     Returns:
         The names in alphabetical order, with those of your own registered classes.

@@ -1,4 +1,6 @@
-"""What has been decided for each variable: its group, its depth, its kind and axes, whether it decays."""
+"""What has been decided for each variable: its group, its depth, its kind and axes, whether it
+decays.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +25,9 @@ class Assignment(NamedTuple):
     layout: Layout
 
     def excluding(self, excluded: bool = True) -> Assignment:
-        """Returns a copy that is excluded from weight decay if `excluded` is true, or if this one is."""
+        """Returns a copy that is excluded from weight decay if `excluded` is true, or if this one
+        is.
+        """
         return self._replace(excluded=self.excluded or excluded)
 
 
@@ -72,7 +76,9 @@ class Assignments(NamedTuple):
 
     def replacing(self, changed: Iterable[tuple[Any, Assignment]]) -> Assignments:
         """Returns a copy with new assignments for some variables."""
-        entries = {key(variable): (weakref.ref(variable), assignment) for variable, assignment in changed}
+        entries = {
+            key(variable): (weakref.ref(variable), assignment) for variable, assignment in changed
+        }
         return self._replace(live={**self.live, **entries})
 
     def claim_saved(self, variables: Sequence[Any]) -> Claim[SavedAssignment]:
@@ -82,4 +88,6 @@ class Assignments(NamedTuple):
         try:
             return claim(self.saved, identify(variables), strict=True)
         except ValueError as error:
-            raise ValueError(f"This optimizer's groups were made for other variables. {error}") from None
+            raise ValueError(
+                f"This optimizer's groups were made for other variables. {error}"
+            ) from None

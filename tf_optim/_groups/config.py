@@ -85,21 +85,28 @@ def parse(given: Any, owner: Any, rate: rates.Rate) -> ParameterGroups:
     else:
         listed, order = parse_groups([] if given is None else given, owner, rate)
         groups = ParameterGroups(listed, order, reference_rate=None if callable(rate) else rate)
-    groups.needs_head = owner.needs_head or any(group.own.needs_head for group in groups.groups if group.own)
+    groups.needs_head = owner.needs_head or any(
+        group.own.needs_head for group in groups.groups if group.own
+    )
     return groups
 
 
 def _from_config(saved: _SavedGroups, owner: Any) -> ParameterGroups:
     for line in saved.roster:
         if line.group is not None and line.group >= len(saved.groups):
-            raise ValueError(f"The config puts {line.path} in group {line.group}, but has {len(saved.groups)} groups.")
+            raise ValueError(
+                f"The config puts {line.path} in group {line.group}, but has {len(saved.groups)} "
+                "groups."
+            )
 
     listed = [Group.from_saved(group, owner) for group in saved.groups]
     groups = ParameterGroups(listed, reference_rate=saved.reference_rate)
     groups.filter_bias_and_bn = saved.filter_bias_and_bn
     groups.closed = saved.closed
     groups.layer_decay = LayerDecay(saved.layer_decay, saved.layer_decay_min_scale)
-    groups.exclusions = Exclusions(no_weight_decay=saved.no_weight_decay).adding(None, saved.excluded_names)
+    groups.exclusions = Exclusions(no_weight_decay=saved.no_weight_decay).adding(
+        None, saved.excluded_names
+    )
     groups.needs_saved_assignments = saved.needs_roster
     groups.assignments = Assignments(
         saved=tuple(SavedAssignment(line.identity, line.assignment) for line in saved.roster),
@@ -124,7 +131,10 @@ def to_config(
     needs_roster = _goes_beyond_patterns(groups)
     if needs_roster or groups.groups or groups.exclusions or _goes_beyond_names(assignments):
         variables = assignments.variables
-        roster = [*zip(identify(variables), map(assignments.of, variables), strict=True), *assignments.saved]
+        roster = [
+            *zip(identify(variables), map(assignments.of, variables), strict=True),
+            *assignments.saved,
+        ]
     else:
         roster = list(groups.assignments.saved)
         if not roster and not groups.filter_bias_and_bn:
@@ -135,8 +145,9 @@ def to_config(
         unanswered = [] if groups.has_met_variables else selection.predicates
         if unanswered and plain:
             raise ValueError(
-                f"The function in {selection.where} cannot be saved before it has met the variables. Build the model "
-                "and use `create_optimizer`, or call `optimizer.build(model.trainable_variables)` first."
+                f"The function in {selection.where} cannot be saved before it has met the "
+                "variables. Build the model and use `create_optimizer`, or call "
+                "`optimizer.build(model.trainable_variables)` first."
             )
         return [*selection.as_patterns(), *unanswered]
 
@@ -189,7 +200,10 @@ def _goes_beyond_names(assignments: Assignments) -> bool:
 
 
 def following_the_rate(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `config` without the groups' rates that would not follow the optimizer's. A rate of 0 stays."""
+    """Returns `config` without the groups' rates that would not follow the optimizer's.
+
+    A rate of 0 stays.
+    """
     groups = []
     for group in config["groups"]:
         is_absolute = callable(group["lr"]) or (group["lr"] and not config["reference_rate"])

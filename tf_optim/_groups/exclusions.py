@@ -1,4 +1,6 @@
-"""The variables that `exclude_from_weight_decay` or the factory's `no_weight_decay` has exempted."""
+"""The variables that `exclude_from_weight_decay` or the factory's `no_weight_decay`
+has exempted.
+"""
 
 from __future__ import annotations
 
@@ -11,42 +13,64 @@ from tf_optim._structure.variables import key, path_of
 
 
 def is_named(path: str, expressions: Sequence[str]) -> bool:
-    """Found in the variable's or its layer's name, or the whole name of a layer further out.
+    """Returns whether an expression is found in a variable's or its layer's name, or is the whole
+    name of a layer further out.
 
     So "dense" does not hit "dense_net/conv/kernel".
     """
+    if not expressions:
+        return False
     parts = path.split("/")
-    runs = (
-        ["/".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)] if expressions else []
-    )
     near = (parts[-1], "/".join(parts[-2:]))
-    return any(matches(x, near, whole=False) or matches(x, runs, whole=True) for x in expressions)
+    stretches = [
+        "/".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)
+    ]
+    return any(
+        matches(expression, near, whole=False) or matches(expression, stretches, whole=True)
+        for expression in expressions
+    )
 
 
 class Exclusions:
-    """Variables and layers, and regular expressions for names. Only the latter can be saved as they are."""
+    """Variables and layers, and regular expressions for names.
 
-    def __init__(self, names: Sequence[str] = (), objects: Any = (), no_weight_decay: Any = ()) -> None:
-        self.objects, self.names = Selection(objects, "`var_list`"), list(names)
+    Only the latter can be saved as they are.
+    """
+
+    def __init__(
+        self, names: Sequence[str] = (), objects: Any = (), no_weight_decay: Any = ()
+    ) -> None:
+        self.objects = Selection(objects, "`var_list`")
+        self.names = list(names)
         self.no_weight_decay = Selection(no_weight_decay, "`no_weight_decay`")
 
     def __bool__(self) -> bool:
         return bool(self.objects.items or self.names or self.no_weight_decay.items)
 
     def adding(self, var_list: Any, var_names: Any) -> Exclusions:
-        """These exclusions and the given ones."""
+        """Returns these exclusions and the given ones."""
         names = [var_names] if isinstance(var_names, str) else list(var_names or ())
         for name in names:
             check(name)
         both = Exclusions([*self.names, *names], () if var_list is None else var_list)
         if patterns := both.objects.patterns:
-            raise TypeError(f"`var_list` takes variables or layers; give {patterns[0]!r} in `var_names`.")
+            raise TypeError(
+                f"`var_list` takes variables or layers; give {patterns[0]!r} in `var_names`."
+            )
         if both.objects.predicates:
-            raise TypeError("`var_list` takes variables or layers; give a function as the factory's `no_weight_decay`.")
-        both.objects.items[:0], both.no_weight_decay = self.objects.items, self.no_weight_decay
+            raise TypeError(
+                "`var_list` takes variables or layers; give a function as the factory's "
+                "`no_weight_decay`."
+            )
+        both.objects.items[:0] = self.objects.items
+        both.no_weight_decay = self.no_weight_decay
         return both
 
     def test(self, among: Candidates | None = None, by_name: bool = True) -> Callable[[Any], bool]:
-        """Tells whether a variable is excluded, given the variables that the layers have now."""
+        """Returns a function that tells whether a variable is excluded, given the variables that
+        the layers have now.
+        """
         keys = set(map(key, [*self.objects.pick(), *self.no_weight_decay.pick(among)]))
-        return lambda variable: key(variable) in keys or (by_name and is_named(path_of(variable), self.names))
+        return lambda variable: (
+            key(variable) in keys or (by_name and is_named(path_of(variable), self.names))
+        )

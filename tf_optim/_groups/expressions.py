@@ -28,14 +28,19 @@ def check(expression: Any) -> None:
     """Raises a ValueError unless `expression` can be matched."""
     try:
         re.compile(expression)
-        if math.prod(max(int(count), 1) for count in re.findall(r"\{(\d+)", expression)) > _MOST_REPEATS:
+        if (
+            math.prod(max(int(count), 1) for count in re.findall(r"\{(\d+)", expression))
+            > _MOST_REPEATS
+        ):
             raise re.error("it has too many repeats")
     except (re.error, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"`var_names` must hold regular expressions; got {expression!r}: {error}.") from None
+        raise ValueError(
+            f"`var_names` must hold regular expressions; got {expression!r}: {error}."
+        ) from None
 
 
 def matches(expression: str, texts: Sequence[str], whole: bool) -> bool:
-    """Whether any of the texts matches, as a whole or else in some part."""
+    """Returns whether any of the texts matches, as a whole or else in some part."""
     if not _MAY_BACKTRACK.search(expression):
         match = re.fullmatch if whole else re.search
         return any(match(expression, text) for text in texts)
@@ -49,7 +54,8 @@ def matches(expression: str, texts: Sequence[str], whole: bool) -> bool:
         return any(timed_match(expression, text, timeout=_SECONDS) for text in texts)
     except TimeoutError:
         raise ValueError(
-            f"The weight decay exclusion {expression!r} takes too long to match {texts[0]!r}. Use a simpler expression."
+            f"The weight decay exclusion {expression!r} takes too long to match {texts[0]!r}. Use "
+            "a simpler expression."
         ) from None
 
 

@@ -63,7 +63,9 @@ class Group:
     has_automatic_scale: bool = False
 
     @classmethod
-    def parse(cls, keys: Mapping[str, Any], settings: Mapping[str, Any], owner: Any, saved: bool = False) -> Group:
+    def parse(
+        cls, keys: Mapping[str, Any], settings: Mapping[str, Any], owner: Any, saved: bool = False
+    ) -> Group:
         """Checks a group, and returns it.
 
         Args:
@@ -142,16 +144,19 @@ class Group:
             return
         if rates.is_schedule(rate) or not rates.first_value(rate):
             raise ValueError(
-                f"The group {self.name!r} needs an `lr` or an `lr_scale`, because the optimizer's learning rate means "
-                f"something else to {self.own.algorithm.label}, whose usual rate is {self.own.starting_rate:g}. "
-                "To follow the optimizer's schedule, set `lr_scale` to that rate divided by the schedule's highest."
+                f"The group {self.name!r} needs an `lr` or an `lr_scale`, because the optimizer's "
+                f"learning rate means something else to {self.own.algorithm.label}, whose usual "
+                f"rate is {self.own.starting_rate:g}. To follow the optimizer's schedule, set "
+                "`lr_scale` to that rate divided by the schedule's highest."
             )
         self.lr_scale = self.own.starting_rate / rates.first_value(rate)
         self.has_automatic_scale = self.lr_scale != 1
 
 
 def _ranges(owner: Any, own_class: OptimizerClass | None) -> dict[str, Range]:
-    """Returns the settings that a group may have, with a class of its own or with the optimizer's."""
+    """Returns the settings that a group may have, with a class of its own or with
+    the optimizer's.
+    """
     ranges = {name: RANGES[name] for name in PER_GROUP}
     ranges.update((own_class or owner).ranges)
     if own_class is None and owner.rule.reduction:  # all its variables must share these
@@ -160,8 +165,12 @@ def _ranges(owner: Any, own_class: OptimizerClass | None) -> dict[str, Range]:
     return ranges
 
 
-def _check_names(group: str, settings: Mapping[str, Any], ranges: Mapping[str, Range], cls: OptimizerClass) -> None:
-    """Refuses a key that is no setting of the group's class, or that only a whole optimizer can have."""
+def _check_names(
+    group: str, settings: Mapping[str, Any], ranges: Mapping[str, Range], cls: OptimizerClass
+) -> None:
+    """Refuses a key that is no setting of the group's class, or that only a whole optimizer can
+    have.
+    """
     for key in settings:
         if key in ranges:
             continue
@@ -176,15 +185,17 @@ def _check_names(group: str, settings: Mapping[str, Any], ranges: Mapping[str, R
 def _checked_rate(value: Any, is_multiplier: bool) -> rates.Rate:
     if is_variable(value) and not is_an_optimizer_s_rate(value):
         raise TypeError(
-            "`lr` cannot be a variable, because only the optimizer's own is saved and restored. Use "
-            "`lr_scale`, or pass `lambda: variable` and save the variable yourself."
+            "`lr` cannot be a variable, because only the optimizer's own is saved and restored. "
+            "Use `lr_scale`, or pass `lambda: variable` and save the variable yourself."
         )
     return rates.checked_rate("lr", value, is_multiplier)
 
 
 def parse_groups(given: Any, owner: Any, rate: rates.Rate) -> tuple[list[Group], Selection | None]:
     """Returns the groups in a user's list, and its `order_params` entry if it has one."""
-    if not isinstance(given, list | tuple) or not all(isinstance(entry, Mapping) for entry in given):
+    if not isinstance(given, list | tuple) or not all(
+        isinstance(entry, Mapping) for entry in given
+    ):
         raise TypeError(f"`groups` must be a list of dicts, each with `params`; got {given!r}.")
 
     groups: list[Group] = []
@@ -192,7 +203,10 @@ def parse_groups(given: Any, owner: Any, rate: rates.Rate) -> tuple[list[Group],
     for entry in given:
         if ORDER in entry:
             if len(entry) > 1 or order is not None:
-                raise ValueError(f"`{ORDER}` must be an entry of its own, given once; got the keys {list(entry)}.")
+                raise ValueError(
+                    f"`{ORDER}` must be an entry of its own, given once; got the keys "
+                    f"{list(entry)}."
+                )
             order = _parse_order(entry[ORDER])
             continue
         keys = {key: value for key, value in entry.items() if key in GROUP_KEYS}

@@ -27,8 +27,8 @@ class Overrides(NamedTuple):
         is_valid = isinstance(axes, str) and {INPUT, OUTPUT} <= set(axes) <= set(AXES)
         if axes is not None and not is_valid:
             raise ValueError(
-                '`axes` must have a letter for each axis: "i" for inputs, "o" for outputs, and "s" for any along '
-                f'which matrices are stacked, as in "sio"; got {axes!r}.'
+                '`axes` must have a letter for each axis: "i" for inputs, "o" for outputs, and "s" '
+                f'for any along which matrices are stacked, as in "sio"; got {axes!r}.'
             )
 
         depth = given.get("depth")
@@ -49,5 +49,7 @@ class Overrides(NamedTuple):
         if not self.axes or info.is_bias_or_norm:
             return info
         if len(self.axes) != len(info.shape):
-            raise ValueError(f"`axes={self.axes!r}` does not fit {info.path}, which has shape {info.shape}.")
+            raise ValueError(
+                f"`axes={self.axes!r}` does not fit {info.path}, which has shape {info.shape}."
+            )
         return info._replace(axes=self.axes)

@@ -45,10 +45,15 @@ class ParameterGroups:
     """The groups of one optimizer, and what the factory knows of its model."""
 
     def __init__(
-        self, groups: Sequence[Group] = (), order: Selection | None = None, reference_rate: float | None = None
+        self,
+        groups: Sequence[Group] = (),
+        order: Selection | None = None,
+        reference_rate: float | None = None,
     ) -> None:
-        self.groups, self.order = list(groups), order
-        self.reference_rate = reference_rate  # the optimizer's learning rate when the groups' `lr` were given
+        self.groups = list(groups)
+        self.order = order
+        # The optimizer's learning rate when the groups' `lr` were given.
+        self.reference_rate = reference_rate
         self.filter_bias_and_bn = False
         self.layer_decay = LayerDecay(None)
         self.closed = False  # variables outside `listed` and the groups may not be trained
@@ -56,17 +61,22 @@ class ParameterGroups:
         self.needs_head = False  # a rule asks which variables are the output layer's
         self.exclusions = Exclusions()
         self.assignments = Assignments()
-        self.needs_saved_assignments = False  # the saved patterns alone would not assign the variables
+        # The saved patterns alone would not assign the variables.
+        self.needs_saved_assignments = False
         self.has_model_from_factory = False  # rather than from `compile`
         self._model: weakref.ref[Any] | None = None
         self._structure = ModelStructure()
         scheduled = [index for index, group in enumerate(self.groups) if callable(group.lr)]
-        self._rate_indices = {index: place for place, index in enumerate(scheduled, FIRST_GROUP_RATE)}
+        self._rate_indices = {
+            index: place for place, index in enumerate(scheduled, FIRST_GROUP_RATE)
+        }
 
         # Variables that are named one by one can be checked before the model is known.
         self._memberships(Candidates())
         selections = [group.params for group in self.groups]
-        needs_model = any(params.predicates or params.patterns or params.layers for params in selections)
+        needs_model = any(
+            params.predicates or params.patterns or params.layers for params in selections
+        )
         if order and not order.predicates and not needs_model:
             self._check_order(Candidates())
 
@@ -78,13 +88,17 @@ class ParameterGroups:
     def has_met_variables(self) -> bool:
         model = self.model
         return bool(
-            self.assignments.live or self.assignments.saved or self.listed or (model is not None and weights_of(model))
+            self.assignments.live
+            or self.assignments.saved
+            or self.listed
+            or (model is not None and weights_of(model))
         )
 
     @property
     def names(self) -> list[str]:
         """The groups' names, and then the name for the variables that are in none."""
-        names, rest = [group.name for group in self.groups], DEFAULT_GROUP
+        names = [group.name for group in self.groups]
+        rest = DEFAULT_GROUP
         while rest in names:
             rest += "_rest"
         return [*names, rest]
@@ -95,35 +109,54 @@ class ParameterGroups:
         return [group.own.algorithm for group in self.groups if group.own]
 
     def rates(self) -> list[rates.Rate]:
-        """The step's list of learning rates, after the optimizer's own."""
+        """Returns the step's list of learning rates, after the optimizer's own."""
         return [1.0, *(group.lr for group in self.groups if callable(group.lr))]
 
-    def check_settings(self, settings: Mapping[str, Any], check: Callable[[Settings], None]) -> None:
-        """Raises unless each group can honour the optimizer's `settings`. `check` is that of the optimizer's class."""
+    def check_settings(
+        self, settings: Mapping[str, Any], check: Callable[[Settings], None]
+    ) -> None:
+        """Raises unless each group can honour the optimizer's `settings`.
+
+        `check` is that of the optimizer's class.
+        """
         for group in self.groups:
             with naming(group.name):
                 check_group = group.own.check_settings if group.own else check
                 check_group(Settings(**group.on_top_of(settings)))
 
     def attach(
-        self, model: Any, listed: Sequence[Any] | None, filter_bias_and_bn: Any, layer_decay: LayerDecay, exempt: Any
+        self,
+        model: Any,
+        listed: Sequence[Any] | None,
+        filter_bias_and_bn: Any,
+        layer_decay: LayerDecay,
+        exempt: Any,
     ) -> None:
         """Takes what the factory was given, and checks at once whatever is already known."""
         self.filter_bias_and_bn = FLAG.check("filter_bias_and_bn", filter_bias_and_bn)
         self._model = None if model is None else weakref.ref(model)
         self.has_model_from_factory = model is not None
-        self.closed, self.listed, self.layer_decay = listed is not None, list(listed or ()), layer_decay
-        self.exclusions.no_weight_decay = Selection(() if exempt is None else exempt, "`no_weight_decay`")
+        self.closed = listed is not None
+        self.listed = list(listed or ())
+        self.layer_decay = layer_decay
+        self.exclusions.no_weight_decay = Selection(
+            () if exempt is None else exempt, "`no_weight_decay`"
+        )
         if layer_decay and model is None and not layer_decay.blocks:
-            raise ValueError("`layer_decay` needs a model to find the depths in, or `blocks` that name them.")
-        if self.listed or (model is not None and getattr(model, "built", True) and weights_of(model)):
+            raise ValueError(
+                "`layer_decay` needs a model to find the depths in, or `blocks` that name them."
+            )
+        if self.listed or (
+            model is not None and getattr(model, "built", True) and weights_of(model)
+        ):
             self._check(Candidates(self.known()))
             self.assignments = self.assignments._replace(checked=True)
             if layer_decay:
                 self.assign(self.listed or model.trainable_variables)  # for its warning
 
     def meet(self, model: Any) -> None:
-        """Takes the model that the optimizer is compiled with, unless the factory has told what to train.
+        """Takes the model that the optimizer is compiled with, unless the factory has told what to
+        train.
 
         It only serves to read the variables: a `train_step` of the user's may train others too.
         """
@@ -131,25 +164,31 @@ class ParameterGroups:
             self._model = weakref.ref(model)
 
     def known(self) -> list[Any]:
-        """Every variable that the optimizer can name by itself, frozen ones too."""
+        """Returns every variable that the optimizer can name by itself, frozen ones too."""
         model = self.model
         named = [variable for group in self.groups for variable in group.params.pick()]
         ordered = self.order.pick() if self.order else []
         in_model = [] if model is None else weights_of(model)
         return distinct([*in_model, *self.listed, *self.assignments.variables, *named, *ordered])
 
-    def assign(self, variables: Sequence[Any], check: bool = True, frozen: Sequence[str] = ()) -> Assignments:
-        """Returns the present assignments together with new ones for `variables`. It changes nothing.
+    def assign(
+        self, variables: Sequence[Any], check: bool = True, frozen: Sequence[str] = ()
+    ) -> Assignments:
+        """Returns the present assignments together with new ones for `variables`.
+
+        It changes nothing.
 
         Args:
             variables: The variables to assign. Those that have an assignment keep it.
             check: Whether to refuse a pattern that matches nothing.
-            frozen: The paths of variables that are known from restored state, which count as matches.
+            frozen: The paths of variables that are known from restored state, which count as
+                matches.
         """
         before = self.assignments.without_freed()
         variables = [variable for variable in variables if key(variable) not in before.live]
 
-        # Saved assignments come first, since a pattern that names an automatic layer may now mean another layer.
+        # Saved assignments come first, since a pattern that names an automatic layer may now mean
+        # another layer.
         try:
             saved = before.claim_saved(variables)
         except ValueError:
@@ -166,7 +205,9 @@ class ParameterGroups:
         new = {}
         unmatched = [variable for i, variable in enumerate(variables) if i not in saved.matched]
         if unmatched:
-            new = self._new_assignments(unmatched, among, first=not before.live and not saved.matched)
+            new = self._new_assignments(
+                unmatched, among, first=not before.live and not saved.matched
+            )
         is_excluded = self.exclusions.test(by_name=False)
         for index, (_, assignment) in saved.matched.items():
             variable = variables[index]
@@ -175,8 +216,13 @@ class ParameterGroups:
         after = before.replacing((variable, new[key(variable)]) for variable in variables)
         return after._replace(saved=tuple(saved.left), checked=before.checked or check)
 
-    def _new_assignments(self, variables: Sequence[Any], among: Candidates, first: bool) -> dict[int, Assignment]:
-        """Returns an assignment for each variable, by its key. `first` says that no variable has one yet."""
+    def _new_assignments(
+        self, variables: Sequence[Any], among: Candidates, first: bool
+    ) -> dict[int, Assignment]:
+        """Returns an assignment for each variable, by its key.
+
+        `first` says that no variable has one yet.
+        """
         structure = self._read_model()
         candidates = Candidates(variables)
         members = self._memberships(candidates)
@@ -195,10 +241,13 @@ class ParameterGroups:
             variable_key = key(variable)
             if self.closed and variable_key not in allowed:
                 raise ValueError(
-                    f"The variable {path_of(variable)} is not among those that this optimizer was created for."
+                    f"The variable {path_of(variable)} is not among those that this optimizer was "
+                    "created for."
                 )
             if self.layer_decay and not depths.of and first:
-                raise ValueError("`layer_decay` needs its model, which is gone or was saved before it was built.")
+                raise ValueError(
+                    "`layer_decay` needs its model, which is gone or was saved before it was built."
+                )
             head = variable_key in depths.head
             assignments[variable_key] = Assignment(
                 group=members.get(variable_key),
@@ -218,28 +267,44 @@ class ParameterGroups:
         return assignments
 
     def _read_model(self) -> ModelStructure:
-        """Returns the model's structure. It reads the model again only if that has other variables now."""
+        """Returns the model's structure.
+
+        It reads the model again only if that has other variables now.
+        """
         model = self.model
-        if model is not None and list(map(key, weights_of(model))) != list(map(key, self._structure.variables)):
+        if model is not None and list(map(key, weights_of(model))) != list(
+            map(key, self._structure.variables)
+        ):
             with_depths = self.needs_head or bool(self.layer_decay and not self.layer_decay.blocks)
             self._structure = ModelStructure.read(model, with_depths)
         return self._structure
 
     def with_exclusions(self, exclusions: Exclusions) -> Assignments:
-        """Returns the assignments under `exclusions`, which go on from the present ones. It changes nothing."""
+        """Returns the assignments under `exclusions`, which go on from the present ones.
+
+        It changes nothing.
+        """
         new_names = exclusions.names[len(self.exclusions.names) :]
         saved = []
         for identity, assignment in self.assignments.saved:
-            saved.append(SavedAssignment(identity, assignment.excluding(is_named(identity.path, new_names))))
+            saved.append(
+                SavedAssignment(identity, assignment.excluding(is_named(identity.path, new_names)))
+            )
         excluded = filter(exclusions.test(), self.assignments.variables)
         return self.assignments.excluding(excluded)._replace(saved=tuple(saved))
 
-    def with_saved_exclusions(self, assignments: Assignments, excluded: Sequence[Any]) -> Assignments:
-        """Returns `assignments` with the exclusions of saved state, unless this optimizer has some of its own."""
+    def with_saved_exclusions(
+        self, assignments: Assignments, excluded: Sequence[Any]
+    ) -> Assignments:
+        """Returns `assignments` with the exclusions of saved state, unless this optimizer has some
+        of its own.
+        """
         return assignments if self.exclusions else assignments.excluding(excluded)
 
     def default_variables(self, built: Sequence[Any]) -> list[Any]:
-        """Returns the variables of `apply(grads)`, in order, given those that the optimizer is `built` for."""
+        """Returns the variables of `apply(grads)`, in order, given those that the optimizer is
+        `built` for.
+        """
         if self.needs_saved_assignments:
             placed = [
                 (assignment.position, variable)
@@ -298,7 +363,8 @@ class ParameterGroups:
         if assignment.excluded:
             settings = {**settings, "weight_decay": 0.0}
 
-        # A group's own `lr` replaces layer decay. As a number it follows the optimizer's, if that is one too.
+        # A group's own `lr` replaces layer decay. As a number it follows the optimizer's, if that
+        # is one too.
         rate_index = OWN_RATE
         scale = self.layer_decay.scale(depth)
         if callable(group.lr):
@@ -329,28 +395,36 @@ class ParameterGroups:
                 other = members.setdefault(key(variable), index)
                 if other != index:
                     raise ValueError(
-                        f"The variable {path_of(variable)} is in two groups: {self.groups[other].name!r} and "
-                        f"{group.name!r}. A variable can be in one."
+                        f"The variable {path_of(variable)} is in two groups: "
+                        f"{self.groups[other].name!r} and {group.name!r}. A variable can be in one."
                     )
         return members
 
     def _grouped(self, among: Candidates) -> list[Any]:
-        return [variable for group in self.groups for variable in group.params.pick(among, trainable_only=True)]
+        return [
+            variable
+            for group in self.groups
+            for variable in group.params.pick(among, trainable_only=True)
+        ]
 
     def _check_order(self, among: Candidates) -> None:
         if self.order is None:
             return
         ordered = self.order.pick(among, trainable_only=True)
-        members, places = self._memberships(among), set(map(key, ordered))
+        members = self._memberships(among)
+        places = set(map(key, ordered))
         missing = [path_of(v) for v in self._grouped(among) if key(v) not in places]
         extra = [path_of(v) for v in ordered if key(v) not in members]
         if missing or extra:
             raise ValueError(
-                f"`{ORDER}` must list exactly the grouped variables; it lacks {missing} and has {extra} in excess."
+                f"`{ORDER}` must list exactly the grouped variables; it lacks {missing} and has "
+                f"{extra} in excess."
             )
 
     def _check(self, among: Candidates) -> None:
-        """Refuses patterns and groups that select nothing, another model's variables, or a variable twice."""
+        """Refuses patterns and groups that select nothing, another model's variables, or a variable
+        twice.
+        """
         selections = [group.params for group in self.groups]
         for selection in (*selections, *self.layer_decay.blocks, self.exclusions.no_weight_decay):
             selection.check(among)
@@ -360,20 +434,29 @@ class ParameterGroups:
         for group in self.groups:
             picked = group.params.pick(among)
             if not picked and not group.params.patterns:
-                raise ValueError(f"The group {group.name!r} is empty: its `params` hold no variable.")
+                raise ValueError(
+                    f"The group {group.name!r} is empty: its `params` hold no variable."
+                )
             if group.overrides.depth is not None and not self.layer_decay:
-                raise ValueError(f"The `depth` of the group {group.name!r} needs the factory's `layer_decay`.")
-            foreign = [variable for variable in picked if variable.trainable and key(variable) not in allowed]
+                raise ValueError(
+                    f"The `depth` of the group {group.name!r} needs the factory's `layer_decay`."
+                )
+            foreign = [
+                variable
+                for variable in picked
+                if variable.trainable and key(variable) not in allowed
+            ]
             if allowed and foreign:
                 raise ValueError(
-                    f"The group {group.name!r} holds {path_of(foreign[0])}, which is not in `model_or_params`."
+                    f"The group {group.name!r} holds {path_of(foreign[0])}, which is not in "
+                    "`model_or_params`."
                 )
 
         self._memberships(among)
         self._check_order(among)
 
     def _expected(self, among: Candidates | None = None) -> list[Any]:
-        """The variables in the order that was asked for, if one was."""
+        """Returns the variables in the order that was asked for, if one was."""
         if self.order is None and (self.listed or not self.closed):
             return self.listed
         among = among or Candidates(self.known())

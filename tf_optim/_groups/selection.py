@@ -20,7 +20,8 @@ class Candidates:
     """Variables to select from, and the paths of further ones that are known only by name."""
 
     def __init__(self, variables: Sequence[Any] = (), further_paths: Sequence[str] = ()) -> None:
-        self.variables, self.paths = variables, [*map(path_of, variables), *further_paths]
+        self.variables = variables
+        self.paths = [*map(path_of, variables), *further_paths]
         self._text = "".join(f"/{path}/\n" for path in self.paths)
         self._ends = list(itertools.accumulate(len(path) + 3 for path in self.paths))
         self._matches: dict[str, list[int]] = {}
@@ -54,12 +55,17 @@ def _is_item(item: Any) -> bool:
 
 
 class Selection:
-    """Some variables. It holds layers weakly and reads their variables when asked, so they may be built later."""
+    """Some variables.
+
+    It holds layers weakly and reads their variables when asked, so they may be built later.
+    """
 
     def __init__(self, params: Any, where: str) -> None:
-        """`where` names the argument in error messages."""
+        """Checks `params`. `where` names that argument in error messages."""
         self.where = where
-        message = f"{where} must hold variables, layers or glob patterns, or functions of a variable"
+        message = (
+            f"{where} must hold variables, layers or glob patterns, or functions of a variable"
+        )
         if _is_item(params):
             params = [params]
         elif not isinstance(params, Iterable) or isinstance(params, dict | tf.Tensor):
@@ -94,7 +100,9 @@ class Selection:
         return len(self.patterns) == len(self.items)
 
     def as_patterns(self) -> list[str]:
-        """Returns what can be saved as text: patterns, and the names of layers that have no variables yet."""
+        """Returns what can be saved as text: patterns, and the names of layers that have no
+        variables yet.
+        """
         unbuilt = [layer for layer in self.layers if not weights_of(layer)]
         return self.patterns + [f"{glob.escape(layer.name)}/*" for layer in unbuilt]
 
@@ -102,7 +110,8 @@ class Selection:
         """Returns the selected variables, in order.
 
         Args:
-            among: The variables that patterns and predicates choose from. Without any, they choose none.
+            among: The variables that patterns and predicates choose from. Without any, they choose
+                none.
             trainable_only: Whether to leave out frozen variables, unless they are named one by one.
         """
         among = among or Candidates()

@@ -23,7 +23,10 @@ _SAMPLES = 8
 
 
 def warn_of_zero_lora_factors(model: keras.Model) -> None:
-    """Each factor's gradient is a product with the other, so two zeros get none."""
+    """Warns if both LoRA factors of a layer are zero.
+
+    Each one's gradient is a product with the other.
+    """
     for layer in all_layers(model):
         if not getattr(layer, "lora_enabled", False) or not layer.trainable:
             continue
@@ -31,10 +34,11 @@ def warn_of_zero_lora_factors(model: keras.Model) -> None:
             factors = [getattr(layer, name) for name in names if hasattr(layer, name)]
             if factors and not any(tf.reduce_any(factor.value != 0) for factor in factors):
                 warnings.warn(
-                    f"Both LoRA factors of {layer.path} are zero, so they get no gradient. Keras's files merge the "
-                    "factors into the weights, and load them as zeros. To resume a run, save it in a "
-                    f"`tf.train.Checkpoint`. To go on from the merged weights, give `{names[0]}` of each layer random "
-                    "values and call `optimizer.reset_state()`.",
+                    f"Both LoRA factors of {layer.path} are zero, so they get no gradient. "
+                    "Keras's files merge the factors into the weights, and load them as zeros. To "
+                    "resume a run, save it in a `tf.train.Checkpoint`. To go on from the merged "
+                    f"weights, give `{names[0]}` of each layer random values and call "
+                    "`optimizer.reset_state()`.",
                     stacklevel=2,
                 )
                 return
@@ -43,8 +47,12 @@ def warn_of_zero_lora_factors(model: keras.Model) -> None:
 class Progress:
     """Follows the step counts of a model's optimizers through one `fit`, from its first batch."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], epoch: int, params: Mapping[str, Any]) -> None:
-        self._first_calls = {optimizer._opt_state: optimizer._opt_state.calls for optimizer in optimizers}
+    def __init__(
+        self, optimizers: Sequence[Optimizer], epoch: int, params: Mapping[str, Any]
+    ) -> None:
+        self._first_calls = {
+            optimizer._opt_state: optimizer._opt_state.calls for optimizer in optimizers
+        }
         self._epochs = params.get("epochs", 1) - epoch
         self._has_checked_schedules = bool(params.get("steps"))
         if self._has_checked_schedules:
@@ -64,29 +72,47 @@ class Progress:
             size = state.accumulation_steps
             if state not in compiled:  # Keras has finalized those, which warns
                 skipping.warn_if_stuck(state, finalizing=True)
-            elif first and not batches and state.applied and not int(state.scalars["skipped_in_a_row"]):
+            elif (
+                first
+                and not batches
+                and state.applied
+                and not int(state.scalars["skipped_in_a_row"])
+            ):
                 # Keras's loss scale wrapper skips steps without telling the optimizer.
-                warnings.warn(f"No step was taken in this `fit`: all were skipped {skipping.CAUSE}", stacklevel=2)
+                warnings.warn(
+                    f"No step was taken in this `fit`: all were skipped {skipping.CAUSE}",
+                    stacklevel=2,
+                )
             if batches > 0 and state.steps == first // size:
                 state.warn_once(
-                    f"This `fit` has not changed the weights: `gradient_accumulation_steps` is {size}, and it had "
-                    f"only {batches} batches. Their gradients wait for the next `fit`."
+                    "This `fit` has not changed the weights: `gradient_accumulation_steps` is "
+                    f"{size}, and it had only {batches} batches. Their gradients wait for the next "
+                    "`fit`."
                 )
 
 
 def _warn_of_short_schedules(state: OptimizerState, first: int, end: int) -> None:
-    """Warns of a schedule that seems to be written in update steps: it ends after 1/k of the batches."""
+    """Warns of a schedule that seems to be written in update steps: it ends after 1/k of the
+    batches.
+    """
     size = state.accumulation_steps
     updates = math.ceil(end / size) + 1
     if size == 1 or not first < updates < end - 1:
         return
-    schedules: list[Any] = [rate for rate in (state.rate, *state.group_rates) if rates.is_schedule(rate)]
+    schedules: list[Any] = [
+        rate for rate in (state.rate, *state.group_rates) if rates.is_schedule(rate)
+    ]
     for schedule in schedules:
-        highest = max(float(schedule(tf.constant(updates * i // _SAMPLES, tf.int64))) for i in range(_SAMPLES))
-        later = {float(schedule(tf.constant(step, tf.int64))) for step in (updates, (updates + end) // 2, end - 1)}
+        highest = max(
+            float(schedule(tf.constant(updates * i // _SAMPLES, tf.int64))) for i in range(_SAMPLES)
+        )
+        later = {
+            float(schedule(tf.constant(step, tf.int64)))
+            for step in (updates, (updates + end) // 2, end - 1)
+        }
         if len(later) == 1 and highest > 0 and min(later) <= _DECAYED * highest:
             state.warn_once(
-                f"The learning rate schedule has reached its last value, {min(later):g}, by batch {updates} of {end}. "
-                f"As in Keras, a schedule counts batches, not updates. With `gradient_accumulation_steps={size}`, "
-                f"multiply its lengths by {size}."
+                f"The learning rate schedule has reached its last value, {min(later):g}, by batch "
+                f"{updates} of {end}. As in Keras, a schedule counts batches, not updates. With "
+                f"`gradient_accumulation_steps={size}`, multiply its lengths by {size}."
             )

@@ -1,4 +1,6 @@
-"""Gradients of a loss's terms, beside the gradient that the training step takes with its own tape."""
+"""Gradients of a loss's terms, beside the gradient that the training step takes with its
+own tape.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,9 @@ def current_graph() -> tf.Graph | None:
 
 
 def with_gradients(
-    value: Tensor, pairs: Sequence[tuple[Tensor, Any]], report: Callable[[Tensor], None] = lambda upstream: None
+    value: Tensor,
+    pairs: Sequence[tuple[Tensor, Any]],
+    report: Callable[[Tensor], None] = lambda upstream: None,
 ) -> Tensor:
     """Returns `value`, whose gradient is Σ factor·∇x for the pairs of x and factor.
 
@@ -27,7 +31,10 @@ def with_gradients(
     def combine(value: Tensor, *tensors: Tensor) -> tuple[Tensor, Callable[..., Any]]:
         def gradient(upstream: Tensor) -> list[Tensor | None]:
             report(upstream)
-            return [None, *(tf.cast(upstream, x.dtype) * tf.cast(factor, x.dtype) for x, factor in pairs)]
+            return [
+                None,
+                *(tf.cast(upstream, x.dtype) * tf.cast(factor, x.dtype) for x, factor in pairs),
+            ]
 
         return tf.identity(value), gradient
 
@@ -35,7 +42,10 @@ def with_gradients(
 
 
 class Recorder:
-    """Takes gradients from the traced graph. Eager operations leave none, so it records those on a tape."""
+    """Takes gradients from the traced graph.
+
+    Eager operations leave none, so it records those on a tape.
+    """
 
     def __init__(self) -> None:
         self.is_eager = tf.executing_eagerly()
@@ -61,7 +71,9 @@ class Recorder:
         return list(tf.gradients(list(ys), list(xs), upstream))
 
     def partial_derivatives(self, y: Tensor, xs: Sequence[Tensor]) -> list[Tensor | None]:
-        """As `gradients`, for tensors, of which each is taken to be independent of the others."""
+        """Returns the derivative of `y` by each tensor, which is taken to be independent of the
+        others.
+        """
         if self.is_eager:
             return self.gradients([y], xs)
         return list(tf.gradients(y, list(xs), stop_gradients=list(xs)))

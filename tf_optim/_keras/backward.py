@@ -1,4 +1,6 @@
-"""Follows a step's backward passes, to tell an accumulation how the gradients that it gets are weighed."""
+"""Follows a step's backward passes, to tell an accumulation how the gradients that it gets are
+weighed.
+"""
 
 from __future__ import annotations
 
@@ -28,15 +30,20 @@ class _Pass(NamedTuple):
 
 
 def _can_see(graph: tf.Graph | None) -> bool:
-    """Whether the caller can use tensors of `graph`, which it can inside a branch of that graph."""
-    own = current_graph()
-    while own is not graph and own is not None:
-        own = getattr(own, "outer_graph", None)
-    return own is graph
+    """Returns whether the caller can use tensors of `graph`, which it can inside a branch of that
+    graph.
+    """
+    inner = current_graph()
+    while inner is not graph and inner is not None:
+        inner = getattr(inner, "outer_graph", None)
+    return inner is graph
 
 
 class BackwardPasses:
-    """One replica's calls of `GradientTape.gradient` in one step. A GAN makes several, for several losses."""
+    """One replica's calls of `GradientTape.gradient` in one step.
+
+    A GAN makes several, for several losses.
+    """
 
     def __init__(self, recorder: Recorder, accumulates: bool) -> None:
         self._recorder = recorder
@@ -46,19 +53,30 @@ class BackwardPasses:
         self._graph: tf.Graph | None = None  # of that pass
 
     def reporter(self, terms: Sequence[WeighedTerm]) -> Callable[[Tensor], None]:
-        """Returns the function for a backward pass to call when it reaches the loss that has these terms."""
+        """Returns the function for a backward pass to call when it reaches the loss that has these
+        terms.
+        """
         graph = current_graph()
 
         def report(upstream: Tensor) -> None:
             if graph is self._graph:
-                scale = tf.reduce_mean(upstream)  # the loss scale, and whatever else the step multiplies by
+                # The loss scale, and whatever else the step multiplies by.
+                scale = tf.reduce_mean(upstream)
                 # A backward pass meets the losses last to first, and the first must lead.
-                self._reached[:0] = [x._replace(factor=x.factor * tf.cast(scale, x.factor.dtype)) for x in terms]
+                self._reached[:0] = [
+                    x._replace(factor=x.factor * tf.cast(scale, x.factor.dtype)) for x in terms
+                ]
 
         return report
 
     def gradient(
-        self, method: Method, tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any
+        self,
+        method: Method,
+        tape: tf.GradientTape,
+        target: Any,
+        sources: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """Wraps `GradientTape.gradient`."""
         self._reached = []
@@ -67,11 +85,17 @@ class BackwardPasses:
         if self._reached:
             self._recorder.stop()
             variables = [source for source in tf.nest.flatten(sources) if is_variable(source)]
-            self._passes.append(_Pass(tf.nest.flatten(gradients), self._by_family(variables), current_graph()))
+            self._passes.append(
+                _Pass(tf.nest.flatten(gradients), self._by_family(variables), current_graph())
+            )
         return gradients
 
     def _by_family(self, variables: Sequence[Any]) -> LossTerms:
-        """Terms of one family share an accumulator. Each further family takes a backward pass of its own."""
+        """Returns the terms that the pass has reached.
+
+        Terms of one family share an accumulator. Each further family takes a backward pass of its
+        own.
+        """
         families: dict[Hashable, list[WeighedTerm]] = {}
         for weighed in self._reached:
             families.setdefault(weighed.term.family, []).append(weighed)
@@ -83,7 +107,9 @@ class BackwardPasses:
             values = [weighed.term.value for weighed in terms]
             factors = [tf.cast(weighed.factor, weighed.term.value.dtype) for weighed in terms]
             gradients = self._recorder.gradients(values, list(map(storage, variables)), factors)
-            further.append({key(v): g for v, g in zip(variables, gradients, strict=True) if g is not None})
+            further.append(
+                {key(v): g for v, g in zip(variables, gradients, strict=True) if g is not None}
+            )
         return LossTerms([terms[0].count for terms in (first, *others)], further)
 
     def accept(self, gradient: Any, instead_of: Any) -> None:
@@ -93,7 +119,9 @@ class BackwardPasses:
                 backward_pass.gradients.append(gradient)
 
     def terms_for(self, gradients: Sequence[Any]) -> LossTerms | None:
-        """Returns how the gradients that an optimizer has been given are weighed, if that is known."""
+        """Returns how the gradients that an optimizer has been given are weighed, if that
+        is known.
+        """
         passes = [backward_pass for backward_pass in self._passes if _can_see(backward_pass.graph)]
         for backward_pass in passes[::-1]:
             if {id(g) for g in gradients if g is not None} <= set(map(id, backward_pass.gradients)):

@@ -1,4 +1,6 @@
-"""The callback that `fit` runs ahead of the user's, and what is undone when `fit` ends in any way."""
+"""The callback that `fit` runs ahead of the user's, and what is undone when `fit` ends in
+any way.
+"""
 
 from __future__ import annotations
 
@@ -23,15 +25,20 @@ def current_fit(model: keras.Model) -> Fit | None:
 
 
 class Fit(keras.callbacks.Callback):
-    """One call of `fit`. It has no `on_train_batch_end`, which would stop Keras from calling that asynchronously."""
+    """One call of `fit`.
+
+    It has no `on_train_batch_end`, which would stop Keras from calling that asynchronously.
+    """
 
     def __init__(self, model: keras.Model, optimizers: Sequence[Optimizer]) -> None:
         super().__init__()
         self.serving = Serving(model)
         self.cleanup = contextlib.ExitStack()
         self._optimizers = optimizers
-        self._progress: advice.Progress | None = None  # from the first batch on, when any backup has been loaded
-        self._step: Callable[[Any], Any] | None = None  # what stands in for the model's `train_function`
+        # It exists from the first batch on, when any backup has been loaded.
+        self._progress: advice.Progress | None = None
+        # What stands in for the model's `train_function`.
+        self._step: Callable[[Any], Any] | None = None
         self._train_function: Any = None
         self._epoch = 0
 
@@ -52,8 +59,8 @@ class Fit(keras.callbacks.Callback):
         self._epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        # Later callbacks may still read the weights, so the training weights return only in the step itself.
-        # Any callback may also have had the function made anew.
+        # Later callbacks may still read the weights, so the training weights return only in the
+        # step itself. Any callback may also have had the function made anew.
         model = self.serving.model
         if model.train_function is not self._step:
             self._train_function = model.train_function
@@ -66,7 +73,8 @@ class Fit(keras.callbacks.Callback):
         advice.warn_of_zero_lora_factors(self.serving.model)
         self._progress = advice.Progress(self._optimizers, self._epoch, self.params or {})
         logs = self.serving.run_step(self._train_function, iterator)
-        self.serving.watch_readers(self.cleanup)  # the first step has built the model and its optimizers
+        # The first step has built the model and its optimizers.
+        self.serving.watch_readers(self.cleanup)
         return logs
 
     def _unwrap_train_function(self) -> None:

@@ -1,4 +1,6 @@
-"""Reads from a traced graph which terms a user has computed with operations, as in `compute_loss`."""
+"""Reads from a traced graph which terms a user has computed with operations, as
+in `compute_loss`.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +24,18 @@ class GraphReader:
     """Follows a loss back through its scalar arithmetic, to where each term leaves the batch."""
 
     def __init__(self, batch: Batch, known: Mapping[Any, Sequence[Term]], replicas: int) -> None:
-        """`known` has the terms that a tensor stands for, by its `ref()`."""
+        """Finds what depends on the batch.
+
+        `known` has the terms that a tensor stands for, by its `ref()`.
+        """
         self._batch = batch
         self._known = known
         self._replicas = replicas
         graph = tf.compat.v1.get_default_graph()
         captured = {tensor.op for tensor in graph.internal_captures}
-        self._from_batch = {tensor.op for tensor in graph.inputs if tensor.dtype != tf.resource} - captured
+        self._from_batch = {
+            tensor.op for tensor in graph.inputs if tensor.dtype != tf.resource
+        } - captured
         self._per_example = set(self._from_batch)  # those whose results still have the batch's axis
         for op in graph.get_operations():  # in the order of their creation, so inputs come first
             sources = {tensor.op for tensor in op.inputs}
@@ -63,8 +70,12 @@ class GraphReader:
         return terms
 
     def as_one_term(self, tensor: Tensor) -> Term:
-        """Returns a sum if the tensor does nothing but add up the examples, and else a mean over them."""
-        on_the_way = _sources(tensor, ends_at=lambda op: op not in self._from_batch or op in self._per_example)
+        """Returns a sum if the tensor does nothing but add up the examples, and else a mean over
+        them.
+        """
+        on_the_way = _sources(
+            tensor, ends_at=lambda op: op not in self._from_batch or op in self._per_example
+        )
         exits = [op for op in on_the_way if any(x.op in self._per_example for x in op.inputs)]
         adds = all(op.type in _SUM_OPS and self._has_examples(op.inputs[0]) for op in exits)
         if exits and adds and not any(op.type in _DIVISIONS for op in on_the_way):
@@ -72,7 +83,11 @@ class GraphReader:
         return Term(tensor, self._batch.examples, EXAMPLES)
 
     def _has_examples(self, tensor: Tensor) -> bool:
-        """Tokens may have been flattened, but a product over the batch, such as a covariance, has none."""
+        """Returns whether a tensor's first axis runs over examples or tokens.
+
+        Tokens may have been flattened, but a product over the batch, such as a covariance, has
+        neither.
+        """
         if tensor.op not in self._per_example or not tensor.shape.rank:
             return False
         length = tensor.shape[0]
@@ -90,8 +105,8 @@ class GraphReader:
         is_replica_count = self._replicas > 1 and constant == self._replicas
         if sums and is_replica_count and all(term.count is not None for term in sums):
             warnings.warn(
-                f"The loss divides a mean by {self._replicas}. If that is for the replicas, remove the division: "
-                "with tf_optim, a loss is written as for one device.",
+                f"The loss divides a mean by {self._replicas}. If that is for the replicas, "
+                "remove the division: with tf_optim, a loss is written as for one device.",
                 stacklevel=2,
             )
         if not sums or any(term.count is not None for term in sums):
@@ -102,13 +117,19 @@ class GraphReader:
             is_shared = not self._is_own_size(constant, sums)
             family = id(tensor) if is_shared and self._replicas > 1 else shape_family
         else:
-            sources = _sources(count, ends_at=lambda op: op.type in ("Sum", *_SHAPE_OPS), with_ends=True)
+            sources = _sources(
+                count, ends_at=lambda op: op.type in ("Sum", *_SHAPE_OPS), with_ends=True
+            )
             is_shared = any(map(_joins_replicas, sources))
             family = id(tensor) if any(op.type == "Sum" for op in sources) else shape_family
-        return Term(tensor, as_count(count) / (self._replicas if is_shared else 1), family, is_shared)
+        return Term(
+            tensor, as_count(count) / (self._replicas if is_shared else 1), family, is_shared
+        )
 
     def _as_division(self, op: tf.Operation) -> tuple[Tensor, Tensor] | None:
-        """Returns the numerator and the denominator of a scalar division, or of a product with a reciprocal."""
+        """Returns the numerator and the denominator of a scalar division, or of a product with a
+        reciprocal.
+        """
         if op.type not in (*_DIVISIONS, "Mul") or not _is_scalar_arithmetic(op):
             return None
         if op.type in _DIVISIONS:
@@ -125,18 +146,23 @@ class GraphReader:
         return None
 
     def _is_own_size(self, constant: Any, sums: Sequence[Term]) -> bool:
-        """Whether a constant is a static size of this replica's batch, rather than, say, the global batch size."""
+        """Returns whether a constant is a static size of this replica's batch, rather than, say,
+        the global batch size.
+        """
         size = self._batch.static_size
         if size is None or constant is None:
             return False
-        if constant != size and math.ceil(constant / self._replicas) == size:  # as TensorFlow splits a batch
+        if constant != size and math.ceil(constant / self._replicas) == size:
+            # It is the global batch size, of which TensorFlow has given this replica its part.
             return False
         summed = [term.value.op.inputs[0].shape for term in sums if term.value.op.type == "Sum"]
         return constant in [size, *(shape.num_elements() for shape in summed)]
 
 
 def _removes_first_axis(op: tf.Operation) -> bool:
-    if op.type in _SHAPE_OPS or (op.outputs and all(tensor.shape.rank == 0 for tensor in op.outputs)):
+    if op.type in _SHAPE_OPS or (
+        op.outputs and all(tensor.shape.rank == 0 for tensor in op.outputs)
+    ):
         return True
     if op.type not in _REDUCTIONS:
         return False
@@ -151,13 +177,15 @@ def _is_scalar_arithmetic(op: tf.Operation) -> bool:
 
 
 def _is_scalars(tensor: Tensor) -> bool:
-    """Whether it is a scalar, or a stack of some, as Keras makes to add up the losses."""
+    """Returns whether it is a scalar, or a stack of some, as Keras makes to add up the losses."""
     if tensor.shape.rank != 0 and tensor.op.type in ("Pack", "Cast", "Identity"):
         return all(map(_is_scalars, tensor.op.inputs))
     return bool(tensor.shape.rank == 0)
 
 
-def _sources(tensor: Tensor, ends_at: Callable[[tf.Operation], bool], with_ends: bool = False) -> set[tf.Operation]:
+def _sources(
+    tensor: Tensor, ends_at: Callable[[tf.Operation], bool], with_ends: bool = False
+) -> set[tf.Operation]:
     """Returns the operations that compute a tensor, back to those that `ends_at` picks."""
     found = set()
     waiting = [tensor.op]

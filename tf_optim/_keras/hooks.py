@@ -1,4 +1,6 @@
-"""Wraps Keras's methods, once, on import: `model.compile(Adam())` looks the method up before `Adam` is created."""
+"""Wraps Keras's methods, once, on import: `model.compile(Adam())` looks the method up before `Adam`
+is created.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +24,15 @@ from tf_optim.optimizer import Optimizer
 
 
 def _introduce(model: keras.Model) -> None:
+    """Tells the compiled optimizers of their model."""
     for optimizer in compiled_optimizers(model):
         optimizer._opt_state.groups.meet(model)
 
 
 def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    """Wraps `compile`: puts our loss scale wrapper in place of the one that Keras adds, and
+    introduces the model.
+    """
     previous = getattr(model, "optimizer", None)
     method(model, *args, **kwargs)
     given = args[0] if args else kwargs.get("optimizer")
@@ -41,6 +47,7 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
 
 
 def _fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `fit`: puts `Fit` ahead of the user's callbacks."""
     optimizers = all_optimizers(model)
     if not optimizers:
         return method(model, *args, **kwargs)
@@ -82,7 +89,10 @@ def _make_function(step_name: str) -> Method:
 
 
 def _build_from_a_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> None:
-    """Keras takes the replicas' mean of a batch only to learn its shapes. Strings have none, nor uneven shares."""
+    """Lets Keras learn a batch's shapes from the first replica's share.
+
+    It would take the replicas' mean, which strings and uneven shares do not have.
+    """
     strategy = model.distribute_strategy
 
     def first_share(_: Method, reduce_op: Any, batch: Any, axis: Any) -> Any:
@@ -95,8 +105,13 @@ def _build_from_a_batch(method: Method, model: keras.Model, *args: Any, **kwargs
 
 
 def _save(method: Method, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    # Keras empties the old file before it asks for the config, which fails for some schedules and functions.
-    if compiled_optimizers(model) and str(filepath).endswith(".keras") and kwargs.get("include_optimizer", True):
+    # Keras empties the old file before it asks for the config, which fails for some schedules and
+    # functions.
+    if (
+        compiled_optimizers(model)
+        and str(filepath).endswith(".keras")
+        and kwargs.get("include_optimizer", True)
+    ):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they come again in the real save
             json.dumps(keras.saving.serialize_keras_object(model.optimizer))
@@ -105,7 +120,10 @@ def _save(method: Method, model: keras.Model, filepath: Any, *args: Any, **kwarg
 
 def _set_state_tree(method: Method, model: keras.Model, state_tree: Mapping[str, Any]) -> None:
     if compiled_optimizers(model) and "optimizer_variables" in state_tree:
-        state_tree = {**state_tree, "optimizer_variables": renamed(state_tree["optimizer_variables"], model.optimizer)}
+        state_tree = {
+            **state_tree,
+            "optimizer_variables": renamed(state_tree["optimizer_variables"], model.optimizer),
+        }
     method(model, state_tree)
 
 

@@ -1,4 +1,5 @@
-"""Listens to one computation of a loss, makes it return what it would on one device, and finds its terms.
+"""Listens to one computation of a loss, makes it return what it would on one device, and finds its
+terms.
 
 Under a strategy, Keras and `tf.nn` divide their means by the number of replicas, while a user's
 own arithmetic does not. The methods here wrap those functions, and undo the division.
@@ -37,13 +38,15 @@ class Listener:
 
     def __init__(self, batch: Batch, recorder: Recorder, replicas: int) -> None:
         self.graph = current_graph()
-        self.logs: list[tuple[Method, Tensor]] = []  # updates of metrics that wait for the whole batch's value
+        # Updates of metrics that wait for the whole batch's value.
+        self.logs: list[tuple[Method, Tensor]] = []
         self.last_losses: Any = None  # what the latest `keras.Loss.call` has returned
         self._batch = batch
         self._recorder = recorder
         self._replicas = replicas
         self.known: dict[Any, list[Term]] = {}  # the terms that a tensor stands for, by its `ref()`
-        self._is_divided = False  # the caller expects a loss that is divided by the number of replicas
+        # The caller expects a loss that is divided by the number of replicas.
+        self._is_divided = False
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -63,7 +66,9 @@ class Listener:
             loss = method(*args, **kwargs)
         return self._as_expected(self._undivided(loss))
 
-    def call_loss(self, method: Method, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+    def call_loss(
+        self, method: Method, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None
+    ) -> Any:
         """Wraps `keras.Loss.__call__`."""
         earlier = dict(self.known)
         with self._dividing(False), patched(loss, "call", _note_result):
@@ -72,40 +77,61 @@ class Listener:
             return self._as_expected(value)
 
         losses = tf.convert_to_tensor(self.last_losses)
-        masks = [x._keras_mask for x in (y_pred, self.last_losses) if getattr(x, "_keras_mask", None) is not None]
+        masks = [
+            x._keras_mask
+            for x in (y_pred, self.last_losses)
+            if getattr(x, "_keras_mask", None) is not None
+        ]
         is_reduced_already = losses.shape.rank == 0
         if value.shape.rank != 0:  # Keras leaves the losses of no examples as they are
             value = tf.reduce_sum(value)
         # Keras passes a scalar through, unless a mask or weights give it axes.
-        if loss.reduction != "sum" and (masks or sample_weight is not None or not is_reduced_already):
+        if loss.reduction != "sum" and (
+            masks or sample_weight is not None or not is_reduced_already
+        ):
             value = self._undivided(value)
 
         if not is_reduced_already:
             self.known = earlier  # loss objects inside this one are a part of its term
-            self._note(value, [of_loss_object(self._batch, value, loss.reduction, losses, masks, sample_weight)])
+            self._note(
+                value,
+                [of_loss_object(self._batch, value, loss.reduction, losses, masks, sample_weight)],
+            )
         elif self.graph is not None and current_graph() is self.graph:
             self._note(value, self._terms_in(losses))
         return self._as_expected(value)
 
     def compute_average_loss(
-        self, method: Method, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
+        self,
+        method: Method,
+        per_example_loss: Any,
+        sample_weight: Any = None,
+        global_batch_size: Any = None,
     ) -> Any:
         """Wraps the function of `tf.nn`, which divides by the examples of all replicas."""
         value = self._undivided(method(per_example_loss, sample_weight, global_batch_size))
         if global_batch_size is None:
             self._note(value, [Term(value, as_count(tf.shape(per_example_loss)[0]), EXAMPLES)])
         else:
-            self._note(value, [Term(value, as_count(global_batch_size) / self._replicas, "global batch")])
+            self._note(
+                value, [Term(value, as_count(global_batch_size) / self._replicas, "global batch")]
+            )
         return value
 
     def scale_regularization_loss(self, method: Method, *args: Any, **kwargs: Any) -> Any:
         """Wraps the function of `tf.nn`."""
         return self._undivided(method(*args, **kwargs))
 
-    def update_mean(self, method: Method, metric: keras.Metric, values: Any, sample_weight: Any = None) -> None:
-        """Wraps `Mean.update_state`, with which Keras logs each output's loss, so that it gets the whole batch's."""
+    def update_mean(
+        self, method: Method, metric: keras.Metric, values: Any, sample_weight: Any = None
+    ) -> None:
+        """Wraps `Mean.update_state`, with which Keras logs each output's loss, so that it gets the
+        whole batch's.
+        """
         if self._is_divided and self._replicas > 1 and current_graph() is self.graph:
-            self.logs.append((functools.partial(method, metric, sample_weight=sample_weight), values))
+            self.logs.append(
+                (functools.partial(method, metric, sample_weight=sample_weight), values)
+            )
         else:
             method(metric, values, sample_weight)
 
@@ -127,7 +153,8 @@ class Listener:
     # The terms
 
     def _note(self, value: Tensor, terms: list[Term]) -> None:
-        if current_graph() is self.graph:  # the tensors of another function or a loop are out of reach
+        if current_graph() is self.graph:
+            # The tensors of another function or a loop are out of reach.
             self.known[value.ref()] = terms
             self._recorder.watch(value)
 
@@ -135,25 +162,42 @@ class Listener:
         return GraphReader(self._batch, self.known, self._replicas).terms_in(loss)
 
     def is_sum(self, loss: Tensor) -> bool:
-        """Whether the elements of a loss that is no scalar add up over the examples, as a tape will add them."""
+        """Returns whether the elements of a loss that is no scalar add up over the examples, as a
+        tape will add them.
+        """
         if self.graph is None:
             return bool(loss.shape[0] == self._batch.static_size)
         total = tf.reduce_sum(loss)
         return GraphReader(self._batch, self.known, self._replicas).as_one_term(total).count is None
 
     def slopes(self, loss: Tensor, may_have_more: bool) -> dict[Term, Tensor]:
-        """Returns the terms of a loss, each with the loss's derivative by it, such as a loss weight.
+        """Returns the terms of a loss, each with the loss's derivative by it, such as a loss
+        weight.
 
         An eager loss has no graph to read. If it `may_have_more` than Keras's loss objects, the
         rest is taken for a mean over the examples.
         """
         is_eager = self.graph is None
-        terms = [term for listed in self.known.values() for term in listed] if is_eager else self._terms_in(loss)
-        derivatives = self._recorder.partial_derivatives(loss, [term.value for term in terms]) if terms else []
-        slopes = {term: tf.stop_gradient(x) for term, x in zip(terms, derivatives, strict=True) if x is not None}
+        terms = (
+            [term for listed in self.known.values() for term in listed]
+            if is_eager
+            else self._terms_in(loss)
+        )
+        derivatives = (
+            self._recorder.partial_derivatives(loss, [term.value for term in terms])
+            if terms
+            else []
+        )
+        slopes = {
+            term: tf.stop_gradient(x)
+            for term, x in zip(terms, derivatives, strict=True)
+            if x is not None
+        }
         if is_eager and (may_have_more or not slopes):
             self._recorder.start()
-            rest = loss - sum(tf.cast(slope * term.value, loss.dtype) for term, slope in slopes.items())
+            rest = loss - sum(
+                tf.cast(slope * term.value, loss.dtype) for term, slope in slopes.items()
+            )
             self._recorder.stop()
             slopes[Term(rest, self._batch.examples, EXAMPLES)] = tf.ones_like(rest)
         return slopes

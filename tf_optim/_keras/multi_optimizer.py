@@ -1,4 +1,7 @@
-"""Keras's `MultiOptimizer`, which older versions of Keras do not have. Parameter groups do its job here."""
+"""Keras's `MultiOptimizer`, which older versions of Keras do not have.
+
+Parameter groups do its job here.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ import keras
 MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", None)
 GROUPS_EXAMPLE = '`tf_optim.Adam(groups=[{"params": "head/*", "optimizer": "SGD", "lr": 0.1}])`'
 USE_GROUPS = (
-    f"Instead of a MultiOptimizer, use one optimizer with parameter groups, as in {GROUPS_EXAMPLE}. "
-    "`tf_optim.from_keras` converts it."
+    "Instead of a MultiOptimizer, use one optimizer with parameter groups, as in "
+    f"{GROUPS_EXAMPLE}. `tf_optim.from_keras` converts it."
 )
 
 

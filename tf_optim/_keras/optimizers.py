@@ -35,7 +35,10 @@ def compiled_optimizers(model: Any) -> list[Optimizer]:
 
 
 def all_optimizers(model: keras.Model) -> list[Optimizer]:
-    """Returns those that a training step may use. One of the user's may use any that a layer holds."""
+    """Returns those that a training step may use.
+
+    One of the user's may use any that a layer holds.
+    """
     if not overrides(model, "train_step") and not overrides(model, "make_train_function"):
         return compiled_optimizers(model)
     held = [value for layer in all_layers(model) for value in held_by(layer)]

@@ -24,7 +24,7 @@ def defining_class(cls: type, name: str) -> type:
 
 
 def overrides(model: keras.Model, name: str) -> bool:
-    """Whether the model has a method of its own in place of Keras's."""
+    """Returns whether the model has a method of its own in place of Keras's."""
     return name in vars(model) or getattr(type(model), name) is not getattr(keras.Model, name)
 
 
@@ -60,8 +60,8 @@ def patched(owner: Any, name: str, wrapper: Method) -> Iterator[None]:
     key = id(owner), name
     with _lock:
         if key not in _patches:
-            own = vars(owner)
-            _patches[key] = _Patch({name: own[name]} if name in own else {})
+            attributes = vars(owner)
+            _patches[key] = _Patch({name: attributes[name]} if name in attributes else {})
             _set(owner, name, _wrapped(getattr(owner, name), wrapper))
         patch = _patches[key]
         patch.users += 1

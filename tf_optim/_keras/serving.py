@@ -1,4 +1,5 @@
-"""Gives a model the weights to serve whenever they are read during `fit`, and its training weights for each step.
+"""Gives a model the weights to serve whenever they are read during `fit`, and its training weights
+for each step.
 
 The two differ under `catch_up`, whose rows lag, and with an average that is meant to be served.
 """
@@ -24,11 +25,17 @@ from tf_optim._structure.variables import key, weights_of
 from tf_optim._utils.scopes import detached, spans_workers
 from tf_optim.optimizer import Optimizer, building
 
-# The methods of a layer or a model that read or replace its weights. Serving costs a pass over them, so
-# between two batches it waits for one of these. All of Keras's files go through `*_own_variables`, and
-# TensorFlow's through `_trackable_children`.
+# The methods of a layer or a model that read or replace its weights. Serving costs a pass over
+# them, so between two batches it waits for one of these. All of Keras's files go through
+# `*_own_variables`, and TensorFlow's through `_trackable_children`.
 _READERS = (
-    *("get_weights", "set_weights", "save_own_variables", "load_own_variables", "_trackable_children"),
+    *(
+        "get_weights",
+        "set_weights",
+        "save_own_variables",
+        "load_own_variables",
+        "_trackable_children",
+    ),
     *("save", "export", "get_state_tree", "set_state_tree"),
     *("evaluate", "predict", "test_on_batch", "predict_on_batch"),
 )
@@ -38,8 +45,15 @@ _trained = weakref.WeakKeyDictionary[keras.Model, weakref.WeakSet[Optimizer]]()
 
 
 def _parameters(state: OptimizerState, model: keras.Model) -> list[Parameter]:
-    """An optimizer may also have state for other models, which stay as they are."""
-    return [state.parameters[key(variable)] for variable in weights_of(model) if key(variable) in state.parameters]
+    """Returns the parameters of this model.
+
+    An optimizer may also have state for others, which stay as they are.
+    """
+    return [
+        state.parameters[key(variable)]
+        for variable in weights_of(model)
+        if key(variable) in state.parameters
+    ]
 
 
 def resume(model: keras.Model, optimizer: Optimizer, with_average: bool) -> None:
@@ -69,14 +83,19 @@ class Serving:
         self._is_in_step = False
         self._first_calls: dict[Optimizer, int] = {}
         self._resumed: set[Optimizer] = set()
-        self._maybe_finished: list[Optimizer] = []  # those of models inside this one, such as a teacher
+        # The optimizers of models inside this one, such as a teacher.
+        self._maybe_finished: list[Optimizer] = []
 
     def resume(self) -> None:
         """Gives the model its training weights."""
         if self._is_training:
             return
         self._is_training = True
-        inner = {optimizer for layer in all_layers(self.model)[1:] for optimizer in compiled_optimizers(layer)}
+        inner = {
+            optimizer
+            for layer in all_layers(self.model)[1:]
+            for optimizer in compiled_optimizers(layer)
+        }
         inner -= {*compiled_optimizers(self.model), *_trained.get(self.model, ())}
         for optimizer in dict.fromkeys([*all_optimizers(self.model), *self.asked_for_average]):
             self._first_calls.setdefault(optimizer, optimizer._opt_state.calls)
@@ -108,12 +127,17 @@ class Serving:
         """Serves the weights, if an error or an interrupt has kept `fit` from doing so."""
         states = [optimizer._opt_state for optimizer in self._first_calls]
         # Sharded state takes all workers to read, and the others may never come.
-        if not any(state.settings["shard_state"] and spans_workers(state.strategy) for state in states):
+        if not any(
+            state.settings["shard_state"] and spans_workers(state.strategy) for state in states
+        ):
             self.serve(final=True)
         self.is_finished = True
 
     def used_optimizers(self) -> list[Optimizer]:
-        """Returns those that have been resumed or have taken a batch. Another's average may be out of date."""
+        """Returns those that have been resumed or have taken a batch.
+
+        Another's average may be out of date.
+        """
         return [
             optimizer
             for optimizer, first in self._first_calls.items()
@@ -137,7 +161,10 @@ class Serving:
             self._is_in_step = False
 
     def _run_and_resume_on_use(self, train_function: Callable[[Any], Any], iterator: Any) -> Any:
-        """An inner model's optimizer is resumed only if the step calls it, which a trace does before anything runs."""
+        """Runs a step, and resumes an inner model's optimizer only if the step calls it.
+
+        A trace makes that call before anything runs.
+        """
 
         def apply(optimizer: Optimizer, method: Method, *args: Any, **kwargs: Any) -> Any:
             detached(self._resume, optimizer)
@@ -146,7 +173,9 @@ class Serving:
         with contextlib.ExitStack() as stack:
             while self._maybe_finished:
                 optimizer = self._maybe_finished.pop()
-                stack.enter_context(patched(optimizer, "apply", functools.partial(apply, optimizer)))
+                stack.enter_context(
+                    patched(optimizer, "apply", functools.partial(apply, optimizer))
+                )
             return train_function(iterator)
 
     def watch_readers(self, until: contextlib.ExitStack) -> None:
@@ -158,8 +187,12 @@ class Serving:
             return method(*args, **kwargs)
 
         optimizers = list(self._first_calls)
-        has_tables = any(all_rows.tables_in(optimizer._opt_state.parameters.values()) for optimizer in optimizers)
-        if not has_tables and not any(self._wants_average(optimizer, final=False) for optimizer in optimizers):
+        has_tables = any(
+            all_rows.tables_in(optimizer._opt_state.parameters.values()) for optimizer in optimizers
+        )
+        if not has_tables and not any(
+            self._wants_average(optimizer, final=False) for optimizer in optimizers
+        ):
             return
         for layer in all_layers(self.model):
             if isinstance(layer, keras.Layer) and layer.weights:

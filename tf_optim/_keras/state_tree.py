@@ -1,8 +1,8 @@
 """Lets a state tree load into an optimizer of another name.
 
-Keras matches a tree's entries by exact path and ignores the rest, without asking the optimizer. A path
-begins with the optimizer's name, which is `adam_1` for a program's second Adam. So the tree is renamed
-on its way in.
+Keras matches a tree's entries by exact path and ignores the rest, without asking the optimizer. A
+path begins with the optimizer's name, which is `adam_1` for a program's second Adam. So the tree is
+renamed on its way in.
 """
 
 from __future__ import annotations
@@ -35,15 +35,22 @@ def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _may_be_for(name: str, branch: Mapping[str, Any], optimizer: Optimizer) -> bool:
-    """Whether a branch under another name may hold this algorithm's state. A tree does not record that."""
+    """Returns whether a branch under another name may hold this algorithm's state.
+
+    A tree does not record that.
+    """
     named = REGISTRY.get(_split(name)[0].replace("_", "").lower())
     if EXTRA_STATE not in branch or (named and named.cls.rule is not optimizer.rule):
         return False
     # Each variable that both know must have the same slots in both.
-    own = {variable.name for variable in optimizer.variables}
-    shared = [entry.removesuffix("first_step") for entry in own & branch.keys() if entry.endswith("_first_step")]
+    names = {variable.name for variable in optimizer.variables}
+    shared = [
+        entry.removesuffix("first_step")
+        for entry in names & branch.keys()
+        if entry.endswith("_first_step")
+    ]
     prefixes = tuple(prefix.replace("_in_int8", "") for prefix in shared)
-    return not any(entry.startswith(prefixes) for entry in own ^ branch.keys())
+    return not any(entry.startswith(prefixes) for entry in names ^ branch.keys())
 
 
 def _new_names(branches: Mapping[str, Any], parts: Sequence[Any]) -> dict[str, str]:
@@ -62,7 +69,11 @@ def _new_names(branches: Mapping[str, Any], parts: Sequence[Any]) -> dict[str, s
         if isinstance(part, keras.optimizers.LossScaleOptimizer):
             fitting = [name for name in left if "dynamic_scale" in branches[name]]
         else:
-            fitting = [name for name in left if isinstance(part, Optimizer) and _may_be_for(name, branches[name], part)]
+            fitting = [
+                name
+                for name in left
+                if isinstance(part, Optimizer) and _may_be_for(name, branches[name], part)
+            ]
         if len(fitting) == 1:
             new_names[fitting[0]] = part.name
         elif left and isinstance(part, Optimizer):
@@ -71,7 +82,9 @@ def _new_names(branches: Mapping[str, Any], parts: Sequence[Any]) -> dict[str, s
 
 
 def renamed(branches: Mapping[str, Any], optimizer: Any) -> Mapping[str, Any]:
-    """Returns a tree's `optimizer_variables`, with the names that `optimizer` and its parts have."""
+    """Returns a tree's `optimizer_variables`, with the names that `optimizer` and its
+    parts have.
+    """
     if not all(isinstance(branch, Mapping) for branch in branches.values()):
         return branches
     new_names = _new_names(branches, list(parts_of(optimizer)))

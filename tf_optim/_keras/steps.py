@@ -1,4 +1,5 @@
-"""Corrects a model's `train_step` and `test_step` for several replicas and for gradient accumulation.
+"""Corrects a model's `train_step` and `test_step` for several replicas and for gradient
+accumulation.
 
 `weigher` weighs the loss. Beyond that, Keras lets each replica keep its own moving statistics, draw
 the same random numbers as the others, and decide alone whether to skip a step.
@@ -24,7 +25,9 @@ from tf_optim._structure.layers import all_layers
 from tf_optim._utils.scopes import spans_workers
 from tf_optim.rule import Tensor
 
-_SEED_STRIDE = 0x3C6EF372  # between replicas: far from the small differences between the seeds that users give
+# The step between replicas' seeds is far from the small differences between the seeds that users
+# give.
+_SEED_STRIDE = 0x3C6EF372
 
 # Patches are seen by all threads, and each replica runs in a thread of its own.
 _weigher = contextvars.ContextVar[Weigher | None]("weigher", default=None)
@@ -32,11 +35,15 @@ _repeating = weakref.WeakSet[keras.Model]()
 
 
 class CorrectsAnyOptimizer:
-    """A base for the strategies under which models with Keras's own optimizers are corrected too."""
+    """A base for the strategies under which models with Keras's own optimizers are
+    corrected too.
+    """
 
 
 def needs_corrections(model: keras.Model) -> bool:
-    return isinstance(model.distribute_strategy, CorrectsAnyOptimizer) or bool(all_optimizers(model))
+    return isinstance(model.distribute_strategy, CorrectsAnyOptimizer) or bool(
+        all_optimizers(model)
+    )
 
 
 @contextlib.contextmanager
@@ -50,11 +57,14 @@ def repeating_the_batch(model: keras.Model) -> Iterator[None]:
 
 
 def corrected(model: keras.Model, name: str) -> Callable[[Any], Any]:
-    """Returns the function that each replica runs in place of the model's `train_step` or `test_step`."""
+    """Returns the function that each replica runs in place of the model's `train_step` or
+    `test_step`.
+    """
     step = getattr(model, name)
     training = name == "train_step"
     strategy = model.distribute_strategy
-    weighers: dict[int, Weigher] = {}  # by replica, since Keras's loss scale wrapper goes on in other threads
+    # By replica, since Keras's loss scale wrapper goes on in other threads.
+    weighers: dict[int, Weigher] = {}
 
     def take_step(method: Method, grads: Any, variables: Any, weight: Any) -> None:
         weigher = weighers[_replica_number()]
@@ -95,19 +105,29 @@ def _replica_number() -> int:
 def _check_workers(model: keras.Model) -> None:
     if model.steps_per_execution > 1 and not tf.executing_eagerly():
         raise ValueError(
-            f"`steps_per_execution={model.steps_per_execution}` does not work on several workers, because "
-            "TensorFlow's collective operations fail in Keras's loop over steps. Compile with 1."
+            f"`steps_per_execution={model.steps_per_execution}` does not work on several workers, "
+            "because TensorFlow's collective operations fail in Keras's loop over steps. Compile "
+            "with 1."
         )
     for metric in model.metrics:
-        if not all(model.distribute_strategy.extended.variable_created_in_scope(x.value) for x in metric.variables):
+        if not all(
+            model.distribute_strategy.extended.variable_created_in_scope(x.value)
+            for x in metric.variables
+        ):
             raise ValueError(
-                "A metric was created outside `strategy.scope()`, so each worker would log its own figures, and "
-                "callbacks would stop them at different times. Call `compile` inside the scope, and create its "
-                "metrics there too."
+                "A metric was created outside `strategy.scope()`, so each worker would log its own "
+                "figures, and callbacks would stop them at different times. Call `compile` inside "
+                "the scope, and create its metrics there too."
             )
 
 
-def _weigh_losses(stack: contextlib.ExitStack, model: keras.Model, step_name: str, weigher: Weigher) -> None:
+def _weigh_losses(
+    stack: contextlib.ExitStack, model: keras.Model, step_name: str, weigher: Weigher
+) -> None:
+    """Routes every way of computing a loss or a gradient through the weigher, until
+    `stack` closes.
+    """
+
     def patch(owner: Any, name: str, current: contextvars.ContextVar[Any], wrapper: Method) -> None:
         def call(method: Method, *args: Any, **kwargs: Any) -> Any:
             if current.get() is None:
@@ -117,7 +137,12 @@ def _weigh_losses(stack: contextlib.ExitStack, model: keras.Model, step_name: st
         stack.enter_context(patched(owner, name, call))
 
     stack.callback(_weigher.reset, _weigher.set(weigher))
-    patch(defining_class(keras.Model, "compute_loss"), "compute_loss", current_listener, Listener.keras_compute_loss)
+    patch(
+        defining_class(keras.Model, "compute_loss"),
+        "compute_loss",
+        current_listener,
+        Listener.keras_compute_loss,
+    )
     patch(keras.metrics.Mean, "update_state", current_listener, Listener.update_mean)
     patch(tf.nn, "compute_average_loss", current_listener, Listener.compute_average_loss)
     patch(tf.nn, "scale_regularization_loss", current_listener, Listener.scale_regularization_loss)
@@ -139,19 +164,31 @@ def _replica_s_seed(method: Method, *args: Any, **kwargs: Any) -> Any:
     seed = method(*args, **kwargs)
     if _weigher.get() is None:
         return seed
-    return tf.bitwise.bitwise_xor(seed, tf.constant([_replica_number() * _SEED_STRIDE % 2**31, 0], seed.dtype))
+    return tf.bitwise.bitwise_xor(
+        seed, tf.constant([_replica_number() * _SEED_STRIDE % 2**31, 0], seed.dtype)
+    )
 
 
-def _keep_replicas_together(stack: contextlib.ExitStack, model: keras.Model, weigher: Weigher) -> None:
-    norms = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
+def _keep_replicas_together(
+    stack: contextlib.ExitStack, model: keras.Model, weigher: Weigher
+) -> None:
+    """Makes the replicas agree on skipped steps and on batch normalization's statistics, until
+    `stack` closes.
+    """
+    norms = [
+        layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)
+    ]
     norms = [layer for layer in norms if layer.trainable and not layer.synchronized]
 
-    def apply(method: Method, grads: Sequence[Any], trainable_variables: Any = None, **options: Any) -> Any:
+    def apply(
+        method: Method, grads: Sequence[Any], trainable_variables: Any = None, **options: Any
+    ) -> Any:
         current = _weigher.get()
         scales = {id(layer.gamma) for layer in norms}
         grads = list(grads)
         for i, variable in enumerate(trainable_variables or ()):
-            if current and id(variable) in scales and grads[i] is not None:  # NaN, as the variance of no examples is
+            if current and id(variable) in scales and grads[i] is not None:
+                # Without examples this gradient is NaN, as their variance is.
                 finite = tf.where(current.batch.examples == 0, tf.zeros_like(grads[i]), grads[i])
                 current.backward.accept(finite, instead_of=grads[i])
                 grads[i] = finite
@@ -167,13 +204,21 @@ def _keep_replicas_together(stack: contextlib.ExitStack, model: keras.Model, wei
 
 
 def _on_all_replicas(check: Callable[[Any], Tensor], grads: Any) -> Tensor:
-    """Workers that disagreed about a skip would wait for each other for ever."""
-    return tf.equal(tf.distribute.get_replica_context().all_reduce("SUM", tf.cast(~check(grads), tf.float32)), 0.0)
+    """Returns whether the gradients are finite on all replicas.
+
+    Workers that disagreed about a skip would wait for ever.
+    """
+    return tf.equal(
+        tf.distribute.get_replica_context().all_reduce("SUM", tf.cast(~check(grads), tf.float32)),
+        0.0,
+    )
 
 
 @contextlib.contextmanager
 def _averaged(variables: Sequence[keras.Variable], share: Tensor) -> Iterator[None]:
-    """What a replica adds to `variables` inside is replaced by the replicas' mean, each weighted by its `share`."""
+    """Replaces what each replica adds to `variables` inside by the replicas' mean, each weighted by
+    its `share`.
+    """
 
     def read() -> Tensor:
         return tf.concat([tf.cast(tf.reshape(x.value, [-1]), dtype) for x in variables], 0)

@@ -48,7 +48,9 @@ class Batch:
         self.static_size = None if first is None else first.shape[0]
         # A trace cannot tell whether other lengths will follow, but a functional model's inputs do.
         inputs = keras.tree.flatten(model.inputs) if hasattr(model, "inputs") else []
-        self.has_fixed_shapes = bool(inputs) and not any(x is None or None in x.shape[1:] for x in inputs)
+        self.has_fixed_shapes = bool(inputs) and not any(
+            x is None or None in x.shape[1:] for x in inputs
+        )
 
     def mean_of(self, value: Tensor, elements: Tensor) -> Term:
         """Returns the term whose `value` is the plain mean of `elements`."""
@@ -56,7 +58,9 @@ class Batch:
         return Term(value, as_count(tf.size(elements)), EXAMPLES if follows_examples else id(value))
 
 
-def of_loss_object(batch: Batch, value: Tensor, reduction: str, losses: Tensor, masks: list[Any], weights: Any) -> Term:
+def of_loss_object(
+    batch: Batch, value: Tensor, reduction: str, losses: Tensor, masks: list[Any], weights: Any
+) -> Term:
     """Returns the term for a `keras.Loss`, whose `call` has given `losses`."""
     if reduction == "sum":
         return Term(value, None, SUMS)
@@ -72,8 +76,14 @@ def of_loss_object(batch: Batch, value: Tensor, reduction: str, losses: Tensor, 
         product = _with_rank(product, rank) * _with_rank(factor, rank)
     count = tf.reduce_sum(product)
     if reduction != "mean_with_sample_weight":  # a mask may have fewer axes than the losses
-        count *= tf.maximum(tf.math.divide_no_nan(as_count(tf.size(losses)), as_count(tf.size(product))), 1.0)
-    return Term(value, count, (reduction == "mean_with_sample_weight", *(factor.ref() for factor in factors)))
+        count *= tf.maximum(
+            tf.math.divide_no_nan(as_count(tf.size(losses)), as_count(tf.size(product))), 1.0
+        )
+    return Term(
+        value,
+        count,
+        (reduction == "mean_with_sample_weight", *(factor.ref() for factor in factors)),
+    )
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:

@@ -38,7 +38,10 @@ def _is_float_scalar(x: Any) -> bool:
 
 @contextlib.contextmanager
 def _keeping_added_losses(model: keras.Model) -> Iterator[None]:
-    """During an exchange, the next replica calls the model, which replaces the losses that its layers have added."""
+    """Puts back the losses that layers have added.
+
+    During an exchange the next replica calls the model, which replaces them.
+    """
     layers = [layer for layer in all_layers(model) if isinstance(layer, keras.Layer)]
     kept = [list(layer._losses) for layer in layers]
     yield
@@ -50,8 +53,13 @@ def _keeping_added_losses(model: keras.Model) -> Iterator[None]:
 class Weigher:
     """Weighs the losses of one replica in one step. Its methods wrap those that compute a loss."""
 
-    def __init__(self, model: keras.Model, step_name: str, data: Any, copies: int, sizes: Collection[int]) -> None:
-        """`copies` replicas have been given the same batch. `sizes` are the optimizers' accumulation steps."""
+    def __init__(
+        self, model: keras.Model, step_name: str, data: Any, copies: int, sizes: Collection[int]
+    ) -> None:
+        """Starts a step.
+
+        `copies` replicas have the same batch, and `sizes` are the optimizers' accumulation steps.
+        """
         self.replicas = tf.distribute.get_strategy().num_replicas_in_sync
         self.batch = Batch(model, data)
         self.recorder = Recorder()
@@ -64,7 +72,9 @@ class Weigher:
         self._shares: dict[Term, Share] = {}
         self._added_terms: dict[Any, list[Term]] = {}  # by layers, as in `Listener.known`
         self.backward = BackwardPasses(self.recorder, accumulates=max(sizes, default=1) > 1)
-        self.example_share = self._share(Term(self.batch.examples, self.batch.examples, EXAMPLES)).factor
+        self.example_share = self._share(
+            Term(self.batch.examples, self.batch.examples, EXAMPLES)
+        ).factor
 
     # The wrappers
 
@@ -84,17 +94,20 @@ class Weigher:
         if current_listener.get() or (is_nested and self.replicas > 1):
             return method(*args, **kwargs)
         if is_nested:
-            self.batch = Batch(self._model, (args, kwargs))  # the function's trace outlives this step's tensors
+            # The function's trace outlives this step's tensors.
+            self.batch = Batch(self._model, (args, kwargs))
         loss = self._weighed(lambda listener: method(*args, **kwargs))
         if self._is_in_keras_s_step and self.replicas > 1:
-            return with_gradients(loss / self.replicas, [(loss, 1.0)])  # it multiplies by that for its logs
+            # Keras's step multiplies by the number of replicas for its logs.
+            return with_gradients(loss / self.replicas, [(loss, 1.0)])
         return loss
 
     def call_loss(self, method: Method, loss: keras.Loss, *args: Any, **kwargs: Any) -> Any:
         """Wraps `keras.Loss.__call__`."""
         if listener := current_listener.get():
             return listener.call_loss(method, loss, *args, **kwargs)
-        if self._is_in_keras_s_step:  # a layer calls it for `add_loss`, and `compute_loss` will weigh the result
+        if self._is_in_keras_s_step:
+            # A layer calls it for `add_loss`, and `compute_loss` will weigh the result.
             listener = Listener(self.batch, Recorder(), self.replicas)
             with listener.listening():
                 value = listener.call_loss(method, loss, *args, **kwargs)
@@ -115,18 +128,27 @@ class Weigher:
         with listener.listening():
             loss = compute(listener)
         for update, value in listener.logs:
-            update(self._whole_value(value, listener.slopes(value, False)) if _is_float_scalar(value) else value)
+            update(
+                self._whole_value(value, listener.slopes(value, False))
+                if _is_float_scalar(value)
+                else value
+            )
 
         model = self._model
         has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
         may_have_more = self.recorder.is_eager and bool(has_own_loss or model.losses)
 
         def weighed(part: Any) -> Any:
-            return self._weighed_scalar(part, listener.slopes(part, may_have_more)) if _is_float_scalar(part) else part
+            return (
+                self._weighed_scalar(part, listener.slopes(part, may_have_more))
+                if _is_float_scalar(part)
+                else part
+            )
 
         if isinstance(loss, tf.Tensor) and loss.shape.rank != 0:
             return self._weighed_array(loss, listener.is_sum(loss))
-        return tf.nest.map_structure(weighed, loss)  # for a step of the user's, there may be several
+        # For a step of the user's, there may be several.
+        return tf.nest.map_structure(weighed, loss)
 
     def _weighed_scalar(self, loss: Tensor, slopes: dict[Term, Tensor]) -> Tensor:
         # The loss counts by its share of the examples, which is once in all for a regularizer.
@@ -137,7 +159,9 @@ class Weigher:
         for term, slope in slopes.items():
             factor = self._factor(term)
             pairs.append((term.value, slope * tf.cast(factor - base, slope.dtype)))
-            terms.append(WeighedTerm(term, slope * tf.cast(factor, slope.dtype), self._share(term).count))
+            terms.append(
+                WeighedTerm(term, slope * tf.cast(factor, slope.dtype), self._share(term).count)
+            )
         return with_gradients(self._whole_value(loss, slopes), pairs, self.backward.reporter(terms))
 
     def _weighed_array(self, loss: Tensor, is_sum: bool) -> Tensor:
@@ -154,7 +178,9 @@ class Weigher:
         for term, slope in slopes.items():
             loss += tf.cast(slope * (self._share(term).value - term.value), loss.dtype)
         # The mean of no examples is NaN, which would stay in the logs for the rest of the epoch.
-        return tf.where((self.batch.examples == 0) & tf.math.is_nan(loss), tf.zeros_like(loss), loss)
+        return tf.where(
+            (self.batch.examples == 0) & tf.math.is_nan(loss), tf.zeros_like(loss), loss
+        )
 
     def _factor(self, term: Term) -> Tensor:
         # An accumulation takes the mean of its micro-batches, which is 1/k of their sum.

@@ -16,7 +16,8 @@ from tf_optim._keras.patching import Method
 from tf_optim.optimizer import Optimizer
 from tf_optim.saving import wrappers
 
-_WAITING = "_tf_optim_scale"  # the attribute that holds a loaded scale until `build` has made its variables
+# The attribute that holds a loaded scale until `build` has made its variables.
+_WAITING = "_tf_optim_scale"
 
 
 def _own_variables(wrapper: Any) -> list[keras.Variable]:
@@ -27,7 +28,11 @@ def _own_variables(wrapper: Any) -> list[keras.Variable]:
 def _scale(wrapper: Any) -> wrappers.Scale:
     if wrapper.built:
         return {name: getattr(wrapper, name).numpy().item() for name in wrappers.SCALE}
-    return {"step_counter": 0, "dynamic_scale": wrapper.initial_scale, **vars(wrapper).get(_WAITING, {})}
+    return {
+        "step_counter": 0,
+        "dynamic_scale": wrapper.initial_scale,
+        **vars(wrapper).get(_WAITING, {}),
+    }
 
 
 def _assign_scale(wrapper: Any, scale: wrappers.Scale) -> None:
@@ -46,7 +51,10 @@ def build(method: Method, wrapper: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def scale_loss(method: Method, wrapper: Any, loss: Any) -> Any:
-    """Keras's first step, which builds the wrapper, scales by `initial_scale` and unscales by the variable."""
+    """Scales by a loaded scale before the wrapper is built.
+
+    Keras's first step would scale by `initial_scale`, and unscale by the variable.
+    """
     if _WAITING not in vars(wrapper):
         return method(wrapper, loss)
     return keras.ops.multiply(loss, vars(wrapper)[_WAITING]["dynamic_scale"])
@@ -58,7 +66,9 @@ def save_own_variables(method: Method, wrapper: Any, store: Any) -> None:
     elif isinstance(getattr(wrapper, wrappers.INNER, None), Optimizer):
         scale = _scale(wrapper)
         # A run that has diverged halves Keras's scale to 0, and its file must still open.
-        wrappers.write_scale(store, {**scale, "dynamic_scale": scale["dynamic_scale"] or wrapper.initial_scale})
+        wrappers.write_scale(
+            store, {**scale, "dynamic_scale": scale["dynamic_scale"] or wrapper.initial_scale}
+        )
     else:
         for place, variable in enumerate(_own_variables(wrapper)):
             store[str(place)] = variable.numpy()
@@ -89,10 +99,17 @@ def set_weights(method: Method, wrapper: Any, weights: Any) -> None:
 
 
 def lookup_dependency(method: Method, wrapper: Any, name: str, children: Any = None) -> Any:
-    """A restore asks for each object in a checkpoint by name. The wrapper lacks some until it is built."""
+    """Returns the object that restores a checkpoint's child, also one that the wrapper lacks until
+    it is built.
+    """
     child = method(wrapper, name, children)
     inner = vars(wrapper).get(wrappers.INNER)
     is_restoring = children is not None  # setting an attribute asks too, without them
-    if child is None and is_restoring and isinstance(inner, Optimizer) and name.endswith(("state", *wrappers.SCALE)):
+    if (
+        child is None
+        and is_restoring
+        and isinstance(inner, Optimizer)
+        and name.endswith(("state", *wrappers.SCALE))
+    ):
         return inner._checkpoint_child(name, lambda scale: _assign_scale(wrapper, scale))
     return child

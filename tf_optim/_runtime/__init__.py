@@ -1,1 +1,4 @@
-"""How TensorFlow runs a step: its stages, kernels, sparse rows, replicas and sharding. Start at `step`."""
+"""How TensorFlow runs a step: its stages, kernels, sparse rows, replicas and sharding.
+
+Start at `step`.
+"""

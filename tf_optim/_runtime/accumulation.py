@@ -1,4 +1,7 @@
-"""Gradient accumulation. Each replica adds up its own gradients, so only update steps need an all-reduce."""
+"""Gradient accumulation.
+
+Each replica adds up its own gradients, so only update steps need an all-reduce.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +25,9 @@ from tf_optim._utils.mode import Mode
 from tf_optim._utils.ordering import depends_on
 from tf_optim.rule import Shape, Tensor
 
-# Under XLA, an update step has capacity for this many times the rows of its last micro-batch, for each micro-batch.
-# XLA needs the bound before it sees the data; a step that exceeds it makes one pass over the whole table.
+# Under XLA, an update step has capacity for this many times the rows of its last micro-batch, for
+# each micro-batch. XLA needs the bound before it sees the data; a step that exceeds it makes one
+# pass over the whole table.
 HEADROOM = 2
 
 Static = tuple[Shape, tf.DType, Mode]
@@ -31,7 +35,9 @@ Static = tuple[Shape, tf.DType, Mode]
 
 def is_last_micro_batch(state: OptimizerState, replicas: Replicas, finite: Tensor | None) -> Tensor:
     """Returns whether an update step is due. A micro-batch that is skipped does not count."""
-    last = tf.equal((replicas.read(state.scalars["iteration"].value) + 1) % state.accumulation_steps, 0)
+    last = tf.equal(
+        (replicas.read(state.scalars["iteration"].value) + 1) % state.accumulation_steps, 0
+    )
     return last if finite is None else last & finite
 
 
@@ -42,12 +48,16 @@ def add(
     scale: Tensor,
     into: Mapping[Parameter, tf.Variable] | None = None,
 ) -> None:
-    """Adds the gradients times `scale` to the accumulators, or, without listing any row, `into` other variables."""
+    """Adds the gradients times `scale` to the accumulators, or, without listing any row, `into`
+    other variables.
+    """
     dense = []
     rows = []
     for parameter, per_replica in gradients.items():
         variables = None if into is None else [into[parameter]]
-        jobs = _jobs(state, replicas, parameter, variables, by_rows=isinstance(per_replica[0], Rows))
+        jobs = _jobs(
+            state, replicas, parameter, variables, by_rows=isinstance(per_replica[0], Rows)
+        )
         for job, g in zip(jobs, per_replica, strict=True):
             if isinstance(g, Rows):
                 rows.append(replace(job, tensors=[scale, *g, *job.tensors]))
@@ -58,15 +68,24 @@ def add(
 
 
 def clear(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter]) -> None:
-    launch_all(_clear, [job for parameter in parameters for job in _jobs(state, replicas, parameter)])
+    launch_all(
+        _clear, [job for parameter in parameters for job in _jobs(state, replicas, parameter)]
+    )
 
 
 def update_and_clear(
-    state: OptimizerState, replicas: Replicas, due: Tensor, last: Gradients, mean: Tensor, update: Callable[..., None]
+    state: OptimizerState,
+    replicas: Replicas,
+    due: Tensor,
+    last: Gradients,
+    mean: Tensor,
+    update: Callable[..., None],
 ) -> None:
-    """If it is `due`, calls `update` with the accumulated gradients, summed over replicas, and clears them.
+    """If it is `due`, calls `update` with the accumulated gradients, summed over replicas, and
+    clears them.
 
-    It cannot return them instead, since a lazy table's come in one of two forms, which only the running step picks.
+    It cannot return them instead, since a lazy table's come in one of two forms, which only the
+    running step picks.
 
     Args:
         state: The optimizer's.
@@ -74,7 +93,8 @@ def update_and_clear(
         due: Whether this is the last micro-batch.
         last: Its gradients, which have been added already.
         mean: The factor that `update` gets for the sums.
-        update: Takes the sums, that factor, their norms or None, and the variables that are possibly unused.
+        update: Takes the sums, that factor, their norms or None, and the variables that are
+            possibly unused.
     """
     # The tables that hand over only their listed rows.
     capacities = {}
@@ -82,11 +102,16 @@ def update_and_clear(
         if isinstance(per_replica[0], Rows) and parameter.needs_listed_rows:
             capacities[parameter] = _capacities(state, replicas, parameter, per_replica)
 
-    # A variable without a gradient in this micro-batch may have had one in an earlier one. A frozen one's is dropped.
+    # A variable without a gradient in this micro-batch may have had one in an earlier one. A frozen
+    # one's is dropped.
     absent = [
-        parameter for parameter in state.parameters.values() if parameter not in last and not parameter.overwritten
+        parameter
+        for parameter in state.parameters.values()
+        if parameter not in last and not parameter.overwritten
     ]
-    possibly_unused = dict.fromkeys(parameter for parameter in absent if parameter.variable.trainable)
+    possibly_unused = dict.fromkeys(
+        parameter for parameter in absent if parameter.variable.trainable
+    )
     lazy = set(capacities)
     for parameter in possibly_unused:
         if parameter.needs_listed_rows and LISTED in parameter.state.accumulators:
@@ -100,8 +125,14 @@ def update_and_clear(
             else:
                 local[parameter] = _read(replicas, parameter, ACCUMULATOR)
         gradients = merge_repeated_rows(state, replicas, replicas.sum(local))
-        update({**gradients, **_totals(replicas, possibly_unused, lazy)}, mean, None, possibly_unused)
-        clear(state, replicas, [parameter for parameter in (*last, *absent) if parameter not in capacities])
+        update(
+            {**gradients, **_totals(replicas, possibly_unused, lazy)}, mean, None, possibly_unused
+        )
+        clear(
+            state,
+            replicas,
+            [parameter for parameter in (*last, *absent) if parameter not in capacities],
+        )
 
     def update_whole_tables() -> None:
         update(_totals(replicas, [*last, *possibly_unused], lazy), mean, None, possibly_unused)
@@ -109,19 +140,28 @@ def update_and_clear(
     whole = [parameter for parameter in (*last, *possibly_unused) if parameter not in capacities]
     all_rows.catch_up(state, replicas, whole, due)
 
-    # Under XLA the capacities are fixed. A step with more rows falls back on a pass over the tables.
+    # Under XLA the capacities are fixed. A step with more rows falls back on a pass over the
+    # tables.
     if not all(state.mode(parameter.value.device).dynamic for parameter in capacities):
-        fit = replicas.everywhere([_rows_fit(replicas, i, capacities, last) for i in range(len(replicas.local))])
+        fit = replicas.everywhere(
+            [_rows_fit(replicas, i, capacities, last) for i in range(len(replicas.local))]
+        )
         overflows = due & ~fit
         all_rows.catch_up_if(overflows, state, replicas, capacities)
         updated = run_on_tables_if(overflows, update_whole_tables)
-        run_on_tables_if(depends_on(overflows, updated), lambda: clear(state, replicas, [*last, *absent]))
+        run_on_tables_if(
+            depends_on(overflows, updated), lambda: clear(state, replicas, [*last, *absent])
+        )
         due &= fit
     run_on_tables_if(due, update_by_rows)
 
 
-def _totals(replicas: Replicas, parameters: Collection[Parameter], lazy: Collection[Parameter]) -> Gradients:
-    """Returns whole accumulators, summed over replicas; for the `lazy` parameters, with the mask of their listed rows."""
+def _totals(
+    replicas: Replicas, parameters: Collection[Parameter], lazy: Collection[Parameter]
+) -> Gradients:
+    """Returns whole accumulators, summed over replicas; for the `lazy` parameters, with the mask of
+    their listed rows.
+    """
     keys = [(parameter, ACCUMULATOR) for parameter in parameters]
     keys += [(parameter, LISTED) for parameter in parameters if parameter in lazy]
     sums = replicas.sum({key: _read(replicas, *key) for key in keys})
@@ -137,24 +177,37 @@ def _totals(replicas: Replicas, parameters: Collection[Parameter], lazy: Collect
 def _capacities(
     state: OptimizerState, replicas: Replicas, parameter: Parameter, last: Sequence[sparse.Gradient]
 ) -> list[int | Tensor]:
-    """Returns how many of its listed rows each replica can hand to the update step. Without XLA, that is all."""
+    """Returns how many of its listed rows each replica can hand to the update step.
+
+    Without XLA, that is all.
+    """
     if state.mode(parameter.value.device).dynamic:
         return copies(replicas, parameter.state.accumulators[LISTED].count)
     return [_capacity(parameter, g, state.accumulation_steps) for g in last]
 
 
 def _capacity(parameter: Parameter, last: sparse.Gradient, micro_batches: int) -> int | Tensor:
-    size, rows = HEADROOM * micro_batches * sparse.length(sparse.values_of(last)), parameter.info.shape[0]
+    size = HEADROOM * micro_batches * sparse.length(sparse.values_of(last))
+    rows = parameter.info.shape[0]
     return min(size, rows) if isinstance(size, int) else tf.minimum(size, min(rows, tf.int32.max))
 
 
 def _rows_fit(
-    replicas: Replicas, replica: int, capacities: Mapping[Parameter, Sequence[int | Tensor]], last: Gradients
+    replicas: Replicas,
+    replica: int,
+    capacities: Mapping[Parameter, Sequence[int | Tensor]],
+    last: Gradients,
 ) -> Tensor:
-    """Returns whether the rows that the replica has listed are within its capacity, in all tables."""
-    counts = [replicas.copies(table.state.accumulators[LISTED].count)[replica] for table in capacities]
+    """Returns whether the rows that the replica has listed are within its capacity, in
+    all tables.
+    """
+    counts = [
+        replicas.copies(table.state.accumulators[LISTED].count)[replica] for table in capacities
+    ]
     with tf.device(counts[0].device):
-        limits = tf.stack([tf.cast(per_replica[replica], tf.int64) for per_replica in capacities.values()])
+        limits = tf.stack(
+            [tf.cast(per_replica[replica], tf.int64) for per_replica in capacities.values()]
+        )
         listed = tf.stack([read(count.handle, tf.int64, ()) for count in counts])
         # The pass over the tables that this answer may start must come after the model's lookups.
         gradients = [sparse.values_of(last[table][replica]) for table in capacities]
@@ -162,7 +215,10 @@ def _rows_fit(
 
 
 def _drain_rows(
-    state: OptimizerState, replicas: Replicas, parameter: Parameter, capacities: Sequence[int | Tensor]
+    state: OptimizerState,
+    replicas: Replicas,
+    parameter: Parameter,
+    capacities: Sequence[int | Tensor],
 ) -> list[tf.IndexedSlices]:
     """Returns each replica's listed rows, and clears them."""
     drained = []
@@ -172,7 +228,9 @@ def _drain_rows(
             places = tf.cast(tf.range(capacity), tf.int64)
             ids, values = launch(_take_rows, job.static, [places, *job.tensors], job.mode)
             launch(_clear_rows, job.static, [ids, values, *job.tensors], job.mode)
-            drained.append(tf.IndexedSlices(values, ids, tf.constant(parameter.info.shape, tf.int64)))
+            drained.append(
+                tf.IndexedSlices(values, ids, tf.constant(parameter.info.shape, tf.int64))
+            )
     return drained
 
 
@@ -196,8 +254,11 @@ def _jobs(
     variables: Sequence[tf.Variable] | None = None,
     by_rows: bool = False,
 ) -> list[Job]:
-    """Returns a job for each replica on the handles of `variables`: by default its sum, and `_Listed` if it has one."""
-    config, jobs = parameter.config, []
+    """Returns a job for each replica on the handles of `variables`: by default its sum, and
+    `_Listed` if it has one.
+    """
+    config = parameter.config
+    jobs = []
     if variables is None:
         variables = [
             *(accumulator.value for accumulator in parameter.state.accumulators.values()),
@@ -207,10 +268,19 @@ def _jobs(
         mode = state.mode(on_replica[0].device)
         if not by_rows:
             mode = budget.for_tensor(mode, config.size, (_add, config.compute_dtype), config.shape)
-        if mode.dynamic and (by_rows or mode.runs_as != "xla"):  # these few operations are not worth a trace
+        if mode.dynamic and (by_rows or mode.runs_as != "xla"):
+            # These few operations are not worth a trace.
             mode = mode.inline
         handles = [variable.handle for variable in on_replica]
-        jobs.append(Job((config.shape, config.compute_dtype, mode), handles, on_replica[0].device, config.size, mode))
+        jobs.append(
+            Job(
+                (config.shape, config.compute_dtype, mode),
+                handles,
+                on_replica[0].device,
+                config.size,
+                mode,
+            )
+        )
     return jobs
 
 
@@ -229,13 +299,16 @@ def _add(static: Static, scale: Tensor, g: Tensor, total: Tensor, *handles: Tens
     shape, dtype, _ = static
     write(total, read(total, dtype, shape) + tf.cast(g, dtype) * tf.cast(scale, dtype))
     if handles:
-        listed, rows = _Listed(*handles), tf.constant(shape[0], tf.int64)
+        listed = _Listed(*handles)
+        rows = tf.constant(shape[0], tf.int64)
         write(listed.mask, tf.ones(shape[:1]))
         write(listed.ids, tf.range(rows))
         write(listed.length, rows)
 
 
-def _add_rows(static: Static, scale: Tensor, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor) -> None:
+def _add_rows(
+    static: Static, scale: Tensor, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor
+) -> None:
     shape, dtype, mode = static
     sums = sparse.read_rows(total, dtype, shape, ids, mode) + values * tf.cast(scale, dtype)
     sparse.write_rows(total, shape, ids, sums, mode)
@@ -268,12 +341,16 @@ def _take_rows(static: Static, places: Tensor, total: Tensor, *handles: Tensor) 
     shape, dtype, mode = static
     listed = _Listed(*handles)
     ids = sparse.read_rows(listed.ids, tf.int64, shape[:1], places, mode)
-    ids = tf.where(places < read(listed.length, tf.int64, ()), ids, tf.cast(sparse.NO_ROW, tf.int64))
+    ids = tf.where(
+        places < read(listed.length, tf.int64, ()), ids, tf.cast(sparse.NO_ROW, tf.int64)
+    )
     values = sparse.read_rows(total, dtype, shape, ids, mode)
     return Rows(ids, tf.where(by_row(ids >= 0, values), values, 0.0))
 
 
-def _clear_rows(static: Static, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor) -> None:
+def _clear_rows(
+    static: Static, ids: Tensor, values: Tensor, total: Tensor, *handles: Tensor
+) -> None:
     """Clears the rows that `_take_rows` has returned as `ids` and `values`."""
     shape, _, mode = static
     listed = _Listed(*handles)

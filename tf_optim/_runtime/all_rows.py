@@ -1,4 +1,6 @@
-"""Brings all rows of a table up to date: to finalize it, and before a step that updates every row."""
+"""Brings all rows of a table up to date: to finalize it, and before a step that updates
+every row.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +20,12 @@ from tf_optim.rule import Tensor
 
 def tables_in(parameters: Iterable[Parameter]) -> list[Parameter]:
     """Returns the parameters whose rows can fall behind."""
-    return [each for each in dict.fromkeys(parameters) if each.config.catch_up]
+    return [parameter for parameter in dict.fromkeys(parameters) if parameter.config.catch_up]
 
 
-def catch_up(state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter], when: Tensor = True) -> None:
+def catch_up(
+    state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter], when: Tensor = True
+) -> None:
     """Brings the tables among `parameters` up to date, if `when` holds and any row is behind.
 
     A variable whose gradients are always dense is never behind.
@@ -29,17 +33,29 @@ def catch_up(state: OptimizerState, replicas: Replicas, parameters: Iterable[Par
     tables = tables_in(parameters)
     if not tables:
         return
-    behind = [_is_behind(replicas, table, slots) for table in tables for slots in table.state.shards.values()]
+    behind = [
+        _is_behind(replicas, table, slots)
+        for table in tables
+        for slots in table.state.shards.values()
+    ]
     any_behind = tf.reduce_any(tf.stack([False, *behind]))
-    if replicas.spans_workers and any(table.sharded for table in tables):  # all must take the same branch
+    if replicas.spans_workers and any(table.sharded for table in tables):
+        # All must take the same branch.
         any_behind = ~replicas.everywhere([~any_behind] * len(replicas.local))
     catch_up_if(any_behind & when, state, replicas, tables)
 
 
-def catch_up_if(condition: Tensor, state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter]) -> None:
-    """Does what `catch_up` does, without the pass over the rows that tells whether any is behind."""
+def catch_up_if(
+    condition: Tensor, state: OptimizerState, replicas: Replicas, parameters: Iterable[Parameter]
+) -> None:
+    """Does what `catch_up` does, without the pass over the rows that tells whether any
+    is behind.
+    """
     if tables := tables_in(parameters):
-        run_on_tables_if(condition, lambda: run_without_gradients(state, replicas, kernels.catch_up_all_rows, tables))
+        run_on_tables_if(
+            condition,
+            lambda: run_without_gradients(state, replicas, kernels.catch_up_all_rows, tables),
+        )
 
 
 def _is_behind(replicas: Replicas, parameter: Parameter, slots: dict[str, tf.Variable]) -> Tensor:

@@ -1,4 +1,6 @@
-"""Reports rows out of range from a traced step, where XLA drops an assert and a GPU would make the host wait for it."""
+"""Reports rows out of range from a traced step, where XLA drops an assert and a GPU would make the
+host wait for it.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +16,35 @@ from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
 
 
-def record(state: OptimizerState, replicas: Replicas, gradients: Mapping[Parameter, Sequence[sparse.Summand]]) -> None:
-    """Each replica notes, in its own copy of the variable, the number of a table that had such a row."""
-    tables = [each for each, copies in gradients.items() if isinstance(copies[0], tf.IndexedSlices)]
-    tables = [table for table in tables if not state.mode(table.value.device).dynamic]  # the others have an assert
-    if not tables or tf.executing_eagerly():
+def record(
+    state: OptimizerState,
+    replicas: Replicas,
+    gradients: Mapping[Parameter, Sequence[sparse.Summand]],
+) -> None:
+    """Notes the number of a table whose gradient has a row out of range, in each replica's own copy
+    of the variable.
+    """
+    tables = []
+    for parameter, copies in gradients.items():
+        has_an_assert = tf.executing_eagerly() or state.mode(parameter.value.device).dynamic
+        if isinstance(copies[0], tf.IndexedSlices) and not has_an_assert:
+            tables.append(parameter)
+    if not tables:
         return
-    numbers = [state.table_numbers.setdefault(each.info.path, len(state.table_numbers) + 1) for each in tables]
+
+    numbers = [
+        state.table_numbers.setdefault(table.info.path, len(state.table_numbers) + 1)
+        for table in tables
+    ]
     for replica, copy in enumerate(replicas.copies(state.table_with_bad_rows())):
         with tf.device(copy.device):
-            bad = [tf.reduce_any(sparse.outside(gradients[x][replica].indices, x.info.shape)) for x in tables]
-            latest = tf.reduce_max(tf.cast(tf.stack(bad), tf.int64) * tf.constant(numbers, tf.int64))
+            is_bad = []
+            for table in tables:
+                ids = gradients[table][replica].indices
+                is_bad.append(tf.reduce_any(sparse.outside(ids, table.info.shape)))
+            latest = tf.reduce_max(
+                tf.cast(tf.stack(is_bad), tf.int64) * tf.constant(numbers, tf.int64)
+            )
             write(copy.handle, tf.maximum(read(copy.handle, tf.int64, ()), latest))
 
 

@@ -12,7 +12,8 @@ from collections.abc import Hashable
 from tf_optim._utils.mode import Mode
 
 SMALL = 1 << 16  # weights; a smaller tensor costs less to copy into a pack than to launch by itself
-COMPILED_FROM = 1 << 15  # weights in a step's packs, or in its tables of one width; fewer do not repay a launch
+# Weights in a step's packs, or in its tables of one width; fewer do not repay a launch.
+COMPILED_FROM = 1 << 15
 
 # Once a kernel has been compiled for so many shapes, further ones run as plain operations.
 # Otherwise a search over widths would never stop. One model with more shapes gets them all.
@@ -45,15 +46,17 @@ def within_budget(mode: Mode, kernel: Hashable, shape: Hashable, shapes_in_step:
     return mode
 
 
-def for_tensor(mode: Mode, size: int, kernel: Hashable, shape: Hashable, shapes_in_step: int = 1) -> Mode:
-    """As `within_budget`, for a kernel on one tensor. On a CPU, a small one is not worth a program."""
+def for_tensor(
+    mode: Mode, size: int, kernel: Hashable, shape: Hashable, shapes_in_step: int = 1
+) -> Mode:
+    """Returns the mode for a kernel on one tensor. On a CPU, a small one is not worth a program."""
     if size < SMALL and mode.dynamic:
         return mode.uncompiled
     return within_budget(mode, kernel, shape, shapes_in_step)
 
 
 def for_pack(mode: Mode, packed_weights: int, kernel: Hashable, blocks: int) -> Mode:
-    """As `within_budget`, for a kernel on a pack, in a step with so many weights in all packs.
+    """Returns the mode for a kernel on a pack, in a step with so many weights in all packs.
 
     The pack's own size does not decide. A resumed run may divide its variables otherwise, and must
     round the same way.

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import sparse
 import tensorflow as tf
 
+from tf_optim._runtime import sparse
 from tf_optim._runtime.launch import Body, Nest, traced
 from tf_optim._utils.mode import Mode
 from tf_optim.rule import Tensor
@@ -20,7 +20,13 @@ _map = tf.nest.map_structure
 
 
 def in_chunks(
-    body: Body, static: Hashable, mode: Mode, size: int, counts: Tensor, of_tables: Any, of_rows: Any
+    body: Body,
+    static: Hashable,
+    mode: Mode,
+    size: int,
+    counts: Tensor,
+    of_tables: Any,
+    of_rows: Any,
 ) -> tuple[Any, Any]:
     """Returns the results of `body`, stacked for the tables and joined for the rows.
 
@@ -28,11 +34,12 @@ def in_chunks(
     chunks. So a rule still sees each setting as one number.
 
     Args:
-        body: `(static, one table's values, a chunk of rows) -> (results for the table, results for the rows)`.
-        size: the rows in a chunk.
-        counts: the rows of each table.
-        of_tables: a structure of tensors with an entry for each table.
-        of_rows: a structure of tensors with the rows of all tables, one table after the other.
+        body: `(static, one table's values, a chunk of rows) -> (results for the table, results for
+            the rows)`.
+        size: The rows in a chunk.
+        counts: The rows of each table.
+        of_tables: A structure of tensors with an entry for each table.
+        of_rows: A structure of tensors with the rows of all tables, one table after the other.
     """
     by_table = tf.nest.flatten(of_tables)
     by_row = tf.nest.flatten(of_rows)
@@ -46,7 +53,9 @@ def in_chunks(
     first_tables = tf.where(starts_run)[:, 0]
     by_run = [tf.gather(x, first_tables) for x in by_table]
 
-    def turn(chunk: Tensor, run: Tensor, start: Tensor, for_runs: Any, for_chunks: Any) -> tuple[Any, ...]:
+    def turn(
+        chunk: Tensor, run: Tensor, start: Tensor, for_runs: Any, for_chunks: Any
+    ) -> tuple[Any, ...]:
         stop = tf.gather(stops, run)
         count = tf.minimum(size, stop - start)
         rows = [_padded(x, start, count, size) for x in by_row]
@@ -61,8 +70,12 @@ def in_chunks(
     for_chunks = _map(lambda x: _growing(x.dtype, [None, *x.shape[1:]]), for_rows)
     # A run without rows takes a turn too, for its table's results.
     first = (0, 0, 0, for_runs, for_chunks)
-    *_, for_runs, for_chunks = tf.while_loop(lambda _, run, *rest: run < tf.size(stops), turn, first)
-    return _map(lambda array: tf.gather(array.stack(), runs), for_runs), _map(lambda array: array.concat(), for_chunks)
+    *_, for_runs, for_chunks = tf.while_loop(
+        lambda _, run, *rest: run < tf.size(stops), turn, first
+    )
+    return _map(lambda array: tf.gather(array.stack(), runs), for_runs), _map(
+        lambda array: array.concat(), for_chunks
+    )
 
 
 def for_each_chunk(
@@ -72,7 +85,8 @@ def for_each_chunk(
     body: Callable[[Tensor, Tensor], list[Tensor]],
     initial: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """Calls `body(ids, is_last)` for the rows of a table, `size` at a time, and returns its last results.
+    """Calls `body(ids, is_last)` for the rows of a table, `size` at a time, and returns its last
+    results.
 
     `initial` has values of the types that it returns.
     """
@@ -92,7 +106,9 @@ def for_each_chunk(
 
 def _differs_from_previous(by_table: list[Tensor]) -> Tensor:
     """Returns for each table whether any of its values differs from the table's before it."""
-    keys = tf.concat([tf.reshape(tf.cast(x, tf.float64), [tf.shape(x)[0], -1]) for x in by_table], 1)
+    keys = tf.concat(
+        [tf.reshape(tf.cast(x, tf.float64), [tf.shape(x)[0], -1]) for x in by_table], 1
+    )
     return tf.concat([[True], tf.reduce_any(tf.not_equal(keys[1:], keys[:-1]), 1)], 0)
 
 
@@ -102,7 +118,9 @@ def _padded(x: Tensor, start: Tensor, count: Tensor, size: int) -> Tensor:
     A whole chunk shares the memory of `x`. The padding is ones, by which a function may divide.
     """
     paddings = [[0, size - count]] + [[0, 0]] * (x.shape.rank - 1)
-    chunk = tf.raw_ops.PadV2(input=x[start : start + count], paddings=paddings, constant_values=tf.ones((), x.dtype))
+    chunk = tf.raw_ops.PadV2(
+        input=x[start : start + count], paddings=paddings, constant_values=tf.ones((), x.dtype)
+    )
     chunk.set_shape((size, *x.shape[1:]))
     return chunk
 

@@ -1,7 +1,8 @@
-"""Reads a kernel's traced graph, to order its writes so that XLA's CPU compiler makes them in place.
+"""Reads a kernel's traced graph, to order its writes so that XLA's CPU compiler makes them in
+place.
 
-That compiler makes one loop for each result. If one loop reads the old value of what another overwrites, and neither
-needs the other's result, it copies the old value first.
+That compiler makes one loop for each result. If one loop reads the old value of what another
+overwrites, and neither needs the other's result, it copies the old value first.
 """
 
 from __future__ import annotations
@@ -30,7 +31,9 @@ def ancestors(x: Tensor, stops: Collection[Tensor] = ()) -> dict[str, Tensor]:
 
 
 def readers(name: str, old: State, new: State, stored: Collection[str]) -> list[str]:
-    """Returns the other results that read `old[name]`, if they take the `stored` results as they are."""
+    """Returns the other results that read `old[name]`, if they take the `stored` results as they
+    are.
+    """
     found = []
     for other, value in new.items():
         stops = [new[result] for result in stored if result != other]
@@ -40,7 +43,9 @@ def readers(name: str, old: State, new: State, stored: Collection[str]) -> list[
 
 
 def _never(step: Tensor, firsts: Iterable[Tensor]) -> Tensor:
-    """Returns False, which XLA cannot know until it has computed the `firsts`. `step` is not negative.
+    """Returns False, which XLA cannot know until it has computed the `firsts`.
+
+    `step` is not negative.
 
     `depends_on` would make another pass over them. These are stored, so one element is enough.
     """
@@ -51,19 +56,35 @@ def _never(step: Tensor, firsts: Iterable[Tensor]) -> Tensor:
 
 
 def _is_stored(x: Tensor) -> bool:
-    """Whether XLA lets other loops read this result. It repeats in them an operation with only one large operand."""
-    return len({operand.name for operand in x.op.inputs if operand.shape == x.shape and not _is_uniform(operand)}) > 1
+    """Returns whether XLA lets other loops read this result.
+
+    It repeats in them an operation with only one large operand.
+    """
+    return (
+        len(
+            {
+                operand.name
+                for operand in x.op.inputs
+                if operand.shape == x.shape and not _is_uniform(operand)
+            }
+        )
+        > 1
+    )
 
 
 def _is_uniform(x: Tensor) -> bool:
-    """Whether `x` is one number to XLA, as all that follows from a gradient of zeros is."""
+    """Returns whether `x` is one number to XLA, as all that follows from a gradient of zeros is."""
     if x.shape.rank == 0 or x.op.type in ("ZerosLike", "Fill", "Const"):
         return True
-    return x.op.type != "ReadVariableOp" and bool(x.op.inputs) and all(map(_is_uniform, x.op.inputs))
+    return (
+        x.op.type != "ReadVariableOp" and bool(x.op.inputs) and all(map(_is_uniform, x.op.inputs))
+    )
 
 
 def _go_between(x: Tensor, first: Tensor, old: Tensor, stops: Collection[Tensor]) -> Tensor | None:
-    """Returns a value on the way to both `x` and `first`, through which alone `x` reads `old`; the nearest to `x`."""
+    """Returns a value on the way to both `x` and `first`, through which alone `x` reads `old`; the
+    nearest to `x`.
+    """
     of_first = ancestors(first, stops)
     for tensor in ancestors(x, stops).values():
         is_shared = tensor.name in of_first and tensor.shape.rank != 0
@@ -73,12 +94,15 @@ def _go_between(x: Tensor, first: Tensor, old: Tensor, stops: Collection[Tensor]
 
 
 def ordered(old: State, new: State, step: Tensor) -> Mapping[str, Tensor]:
-    """Returns the values of `new`, each made to wait for the results that read the old value which it replaces.
+    """Returns the values of `new`, each made to wait for the results that read the old value which
+    it replaces.
 
-    Lion's new weights read the old momentum, so the new momentum waits for them. Adam's read only the new moments, so
-    nothing waits. Of two that read each other's old value, the earlier in `new` is written first.
+    Lion's new weights read the old momentum, so the new momentum waits for them. Adam's read only
+    the new moments, so nothing waits. Of two that read each other's old value, the earlier in `new`
+    is written first.
     """
-    # A result that has to wait becomes another tensor, so the others can no longer take it as stored.
+    # A result that has to wait becomes another tensor, so the others can no longer take it as
+    # stored.
     stored = {name for name, x in new.items() if _is_stored(x)}
     while waiting := {name for name in stored if readers(name, old, new, stored)}:
         stored -= waiting
@@ -100,7 +124,8 @@ def ordered(old: State, new: State, step: Tensor) -> Mapping[str, Tensor]:
         for first in firsts:
             if name not in waits_for[first]:
                 continue
-            # Where two read each other's old value, XLA keeps what they share if that is used after the first's write.
+            # Where two read each other's old value, XLA keeps what they share if that is used after
+            # the first's write.
             kept = _go_between(new[name], new[first], old[first], [new[x] for x in stored])
             if kept is not None:
                 flag = _never(step, [tf.where(flag, kept, tf.zeros((), kept.dtype))])

@@ -1,4 +1,6 @@
-"""Decides how each variable's kernel runs: in a pack, with other tables, or alone, on every replica or shard."""
+"""Decides how each variable's kernel runs: in a pack, with other tables, or alone, on every replica
+or shard.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +65,10 @@ class _Launches(NamedTuple):
 
 
 def _after(updates: Sequence[RowUpdate], job: Job) -> Job:
-    """Makes a pass over a table wait for the rows. XLA would copy a table that is still being read."""
+    """Makes a pass over a table wait for the rows.
+
+    XLA would copy a table that is still being read.
+    """
     row, *others = job.tensors
     with tf.device(job.device):
         done = [update.done() for update in updates if update.device == job.device]
@@ -117,11 +122,16 @@ class Dispatcher:
         row_updates = []
         for (spec, _), members in tables.items():
             updates = self._row_updates(spec, members)
-            sums.update({task.parameter: [x] for task, x in zip(members, updates[0].sums, strict=True)})
+            sums.update(
+                {task.parameter: [x] for task, x in zip(members, updates[0].sums, strict=True)}
+            )
             row_updates += updates
 
-        # 2. Launch the kernels of packs and single variables, among them the passes over the tables' other rows.
-        packed_weights = sum(task.parameter.config.size for members in packs.values() for task in members)
+        # 2. Launch the kernels of packs and single variables, among them the passes over the
+        # tables' other rows.
+        packed_weights = sum(
+            task.parameter.config.size for members in packs.values() for task in members
+        )
         workload = tuning.Workload.of([task.spec for task in alone], packed_weights)
         launches = []
         for (spec, _), members in packs.items():
@@ -131,7 +141,9 @@ class Dispatcher:
             if task.spec.gradient is Form.EMPTY:
                 jobs = [_after(row_updates, job) for job in jobs]
             launches.append(_Launches(jobs, functools.partial(self._finish_alone, task.parameter)))
-        outputs = iter(launch_everywhere(body, [job for jobs, _ in launches for job in jobs], self.replicas))
+        outputs = iter(
+            launch_everywhere(body, [job for jobs, _ in launches for job in jobs], self.replicas)
+        )
 
         # 3. Write what the kernels have not.
         for group in launches:
@@ -142,21 +154,32 @@ class Dispatcher:
 
     def _sorted(
         self, body: Body, tasks: Iterable[Task]
-    ) -> tuple[dict[tuple[KernelSpec, Pack], list[Task]], dict[tuple[KernelSpec, str], list[Task]], list[Task]]:
-        """Returns the tasks that share a pack's launch, those that share an update of rows, and the others."""
+    ) -> tuple[
+        dict[tuple[KernelSpec, Pack], list[Task]],
+        dict[tuple[KernelSpec, str], list[Task]],
+        list[Task],
+    ]:
+        """Returns the tasks that share a pack's launch, those that share an update of rows, and the
+        others.
+        """
         packs: dict[tuple[KernelSpec, Pack], list[Task]] = defaultdict(list)
         tables: dict[tuple[KernelSpec, str], list[Task]] = defaultdict(list)
         alone = []
         for task in tasks:
             parameter, spec, _ = task
-            if parameter.state.place and not can_be_packed(parameter.config):  # a setting has changed
+            if parameter.state.place and not can_be_packed(parameter.config):
+                # A setting has changed.
                 detached(parameter.state.leave_pack)
             if parameter.state.place:
                 task = _dense(task)
                 assert spec.config.packed
-                packs[task.spec._replace(config=spec.config.packed), parameter.state.place.pack].append(task)
+                packs[
+                    task.spec._replace(config=spec.config.packed), parameter.state.place.pack
+                ].append(task)
             elif body is kernels.update and spec.is_batched:
-                tables[spec._replace(config=spec.config.for_any_rows), parameter.value.device].append(task)
+                tables[
+                    spec._replace(config=spec.config.for_any_rows), parameter.value.device
+                ].append(task)
                 if not spec.lazy:
                     alone.append(Task(parameter, spec._replace(gradient=Form.EMPTY), None))
             else:
@@ -170,7 +193,9 @@ class Dispatcher:
         for replica, copy in enumerate(self.replicas.copies(tasks[0].parameter.value)):
             with tf.device(copy.device):
                 matrix = self.numbers.rows(spec, indices)
-            updates.append(RowUpdate(spec, [self._table(task, replica) for task in tasks], matrix, copy.device))
+            updates.append(
+                RowUpdate(spec, [self._table(task, replica) for task in tasks], matrix, copy.device)
+            )
         return updates
 
     def _table(self, task: Task, replica: int) -> Table:
@@ -182,23 +207,35 @@ class Dispatcher:
         return Table(spec.config, self._handles(variables, replica), gradient)
 
     def _handles(self, variables: Mapping[str, tf.Variable], replica: int) -> dict[str, Tensor]:
-        return {name: self.replicas.copies(variable)[replica].handle for name, variable in variables.items()}
+        return {
+            name: self.replicas.copies(variable)[replica].handle
+            for name, variable in variables.items()
+        }
 
     def _pack_launches(
-        self, body: Body, spec: KernelSpec, tasks: Sequence[Task], packed_weights: int, copies: int | None
+        self,
+        body: Body,
+        spec: KernelSpec,
+        tasks: Sequence[Task],
+        packed_weights: int,
+        copies: int | None,
     ) -> _Launches:
         by_parameter = {task.parameter: task.gradients for task in tasks}
         members = Members(by_parameter)
         spec = spec._replace(walk=Walk.WHOLE_PACK if members.are_all else Walk.PART_OF_PACK)
         spec = tuning.for_pack(body, spec, members.pack.blocks, packed_weights)
-        indices = members.by_block([self.numbers.index(parameter) for parameter in members.parameters])
+        indices = members.by_block(
+            [self.numbers.index(parameter) for parameter in members.parameters]
+        )
         weights = [self.replicas.copies(parameter.value) for parameter in members.parameters]
         gradients = [by_parameter[parameter] for parameter in members.parameters]
 
         jobs = []
         for replica, first in enumerate(weights[0][:copies]):
             with tf.device(first.device):
-                values = [read(x[replica].handle, x[replica].dtype, x[replica].shape) for x in weights]
+                values = [
+                    read(x[replica].handle, x[replica].dtype, x[replica].shape) for x in weights
+                ]
                 given = [g[replica] for g in gradients if g]
                 inputs = KernelInputs(
                     coefficients=self.numbers.rows(spec, indices[:, None]),
@@ -216,7 +253,9 @@ class Dispatcher:
         for replica, output in enumerate(outputs):
             if not output.weights:
                 continue
-            weights = [self.replicas.copies(parameter.value)[replica] for parameter in members.parameters]
+            weights = [
+                self.replicas.copies(parameter.value)[replica] for parameter in members.parameters
+            ]
             with tf.device(weights[0].device):
                 for variable, value in zip(weights, members.split(output.weights[0]), strict=True):
                     write(variable.handle, value)
@@ -236,12 +275,17 @@ class Dispatcher:
         weights = self.replicas.copies(parameter.value)
         local = self.replicas.local
         if spec.sharded and len(local) == 1 and not self.replicas.spans_workers:
-            raise RuntimeError("shard_state=True cannot run inside a step that XLA compiles per replica.")
+            raise RuntimeError(
+                "shard_state=True cannot run inside a step that XLA compiles per replica."
+            )
         jobs = []
         for shard in parameter.shards:
             static = spec._replace(span=shard.span) if shard.span else spec
             if shard in parameter.state.shards:
-                copies = {name: self.replicas.copies(x.value) for name, x in parameter.state.shards[shard].items()}
+                copies = {
+                    name: self.replicas.copies(x.value)
+                    for name, x in parameter.state.shards[shard].items()
+                }
                 owners = range(len(weights)) if shard.owner is None else [local.index(shard.owner)]
             else:  # another worker's job is only traced, for which any handles will do
                 copies = {slot.name: weights for slot in parameter.config.slots}
@@ -251,12 +295,16 @@ class Dispatcher:
                 inputs = KernelInputs(
                     coefficients=self.numbers.row(spec, parameter, device),
                     weights=weights[replica].handle,
-                    slots={name: x[0 if spec.sharded else replica].handle for name, x in copies.items()},
+                    slots={
+                        name: x[0 if spec.sharded else replica].handle for name, x in copies.items()
+                    },
                     gradient=gradients[replica] if gradients else None,
                     tile=tf.constant(tiles.tile_size(size)) if spec.walk is Walk.IN_TILES else None,
                 )
                 any_shape = spec.config.shape is ANY_SHAPE and spec.gradient is Form.DENSE
-                jobs.append(Job(static, inputs.flatten(), device, size, spec.mode, shard.owner, any_shape))
+                jobs.append(
+                    Job(static, inputs.flatten(), device, size, spec.mode, shard.owner, any_shape)
+                )
         return jobs
 
     def _finish_alone(self, parameter: Parameter, outputs: Sequence[KernelOutputs]) -> Sums:
@@ -269,13 +317,21 @@ class Dispatcher:
         """Sends the shards' new weights to all replicas."""
         for copy in self.replicas.copies(parameter.value):
             with tf.device(copy.device):
-                whole = [tf.concat(parts, 0) if len(parts) > 1 else parts[0] for parts in zip(*shards, strict=True)]
+                whole = [
+                    tf.concat(parts, 0) if len(parts) > 1 else parts[0]
+                    for parts in zip(*shards, strict=True)
+                ]
                 if len(whole) == 1:
                     write(copy.handle, whole[0])
                 else:
                     mode = self.state.mode(copy.device)
                     mode = mode.inline if mode.dynamic else mode
-                    launch(kernels.receive_rows, (parameter.info.shape, mode), [copy.handle, *whole], mode)
+                    launch(
+                        kernels.receive_rows,
+                        (parameter.info.shape, mode),
+                        [copy.handle, *whole],
+                        mode,
+                    )
 
 
 def run_without_gradients(
@@ -286,7 +342,15 @@ def run_without_gradients(
     config: Callable[[Parameter], StaticConfig | None] = lambda _: None,
     steps: Tensor | None = None,
 ) -> None:
-    """Runs a kernel that takes no gradient. `config` is as for `Dispatcher.task`, and `steps` as for `StepNumbers`."""
+    """Runs a kernel that takes no gradient.
+
+    `config` is as for `Dispatcher.task`, and `steps` as for `StepNumbers`.
+    """
     if parameters := list(parameters):
-        dispatcher = Dispatcher(state, replicas, StepNumbers(state, replicas, parameters, steps=steps))
-        dispatcher.run(kernel, [dispatcher.task(parameter, None, config(parameter)) for parameter in parameters])
+        dispatcher = Dispatcher(
+            state, replicas, StepNumbers(state, replicas, parameters, steps=steps)
+        )
+        dispatcher.run(
+            kernel,
+            [dispatcher.task(parameter, None, config(parameter)) for parameter in parameters],
+        )

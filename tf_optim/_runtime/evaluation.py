@@ -1,4 +1,7 @@
-"""Puts the weights to serve into the model, for good or for a while. These run between steps, eagerly."""
+"""Puts the weights to serve into the model, for good or for a while.
+
+These run between steps, eagerly.
+"""
 
 from __future__ import annotations
 
@@ -25,16 +28,25 @@ NO_AVERAGE = "This optimizer keeps no average: give it `use_ema=True` or `swa_st
 
 
 def keeps_average(state: OptimizerState) -> bool:
-    return averaging.is_on(state.settings) or any(algorithm.rule.evaluate for algorithm in state.algorithms)
+    return averaging.is_on(state.settings) or any(
+        algorithm.rule.evaluate for algorithm in state.algorithms
+    )
 
 
 def serves_average(state: OptimizerState) -> bool:
-    """Whether the weights to serve are an average, without being asked for. `use_ema` is left to Keras's ways."""
+    """Returns whether the weights to serve are an average, without being asked for.
+
+    `use_ema` is left to Keras's ways.
+    """
     settings = state.settings
-    return keeps_average(state) and not settings["use_ema"] and not settings["keep_training_weights"]
+    return (
+        keeps_average(state) and not settings["use_ema"] and not settings["keep_training_weights"]
+    )
 
 
-def serve(state: OptimizerState, parameters: Sequence[Parameter], with_average: bool, final: bool) -> None:
+def serve(
+    state: OptimizerState, parameters: Sequence[Parameter], with_average: bool, final: bool
+) -> None:
     """Gives the model the weights to serve, in a way that `resume` can undo."""
     steps = state.steps
     unserved = [parameter for parameter in parameters if not parameter.valid_backup(steps)]
@@ -51,14 +63,19 @@ def serve(state: OptimizerState, parameters: Sequence[Parameter], with_average: 
 
 def finalize(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
     """Brings all rows up to date, and leaves the averaged weights in the model."""
-    frozen = [each for each in state.parameters.values() if not each.variable.trainable]  # `fit` leaves these out
+    # `fit` leaves these out.
+    frozen = [
+        parameter for parameter in state.parameters.values() if not parameter.variable.trainable
+    ]
     _catch_up(state, [*parameters, *frozen])
     if state.settings["keep_training_weights"]:
         return
     # Weights that differ from their mark are being served already, or are the user's choice.
     steps = state.steps
     averaged = [
-        parameter for parameter in _averaged(state, parameters) if not replacement.differs_from_mark(parameter, steps)
+        parameter
+        for parameter in _averaged(state, parameters)
+        if not replacement.differs_from_mark(parameter, steps)
     ]
 
     def write() -> None:
@@ -73,14 +90,17 @@ def finalize(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
 
 
 def is_swapped(state: OptimizerState, parameters: Sequence[Parameter] | None = None) -> bool:
-    """Whether the model holds averaged weights from `swap_in`."""
+    """Returns whether the model holds averaged weights from `swap_in`."""
     steps = state.steps
     chosen = _unfrozen(state) if parameters is None else parameters
     return any(parameter.valid_backup(steps) for parameter in _averaged(state, chosen))
 
 
 def swap_in(state: OptimizerState, parameters: Sequence[Parameter] | None = None) -> bool:
-    """Puts the averaged weights in the model and keeps the training ones. False if that is done already."""
+    """Puts the averaged weights in the model and keeps the training ones.
+
+    False if that is done already.
+    """
     replay_missed_steps(state)
     if is_swapped(state, parameters):
         return False
@@ -89,7 +109,7 @@ def swap_in(state: OptimizerState, parameters: Sequence[Parameter] | None = None
 
     def write() -> None:
         state.needs_resume = True
-        backups = {each: _backup(each, steps) for each in averaged}
+        backups = {parameter: _backup(parameter, steps) for parameter in averaged}
         for parameter, backup in backups.items():
             parameter.state.backup = backup
         _run(state, averaged, kernels.evaluate)
@@ -99,28 +119,36 @@ def swap_in(state: OptimizerState, parameters: Sequence[Parameter] | None = None
     try:
         uninterrupted(write)
     except BaseException:
-        swap_out(state, [each for each in averaged if each.valid_backup(steps)])
+        swap_out(state, [parameter for parameter in averaged if parameter.valid_backup(steps)])
         raise
     return True
 
 
 def _backup(parameter: Parameter, steps: int) -> WeightBackup:
-    values = {name: parameter.state.read(name).numpy() for name in parameter.backup_specs if name != WEIGHTS}
-    with tf.device(devices.HOST):  # on a CPU, this takes over the variable's memory instead of copying it
+    values = {
+        name: parameter.state.read(name).numpy()
+        for name in parameter.backup_specs
+        if name != WEIGHTS
+    }
+    with tf.device(devices.HOST):
+        # On a CPU, this takes over the variable's memory instead of copying it.
         values[WEIGHTS] = tf.identity(parameter.value)
     return WeightBackup(values, steps)
 
 
 def swap_out(state: OptimizerState, parameters: Iterable[Parameter] | None = None) -> None:
-    """Brings back the weights that `swap_in` has kept, bit for bit, unless training has gone on since."""
+    """Brings back the weights that `swap_in` has kept, bit for bit, unless training has gone on
+    since.
+    """
     chosen = state.parameters.values() if parameters is None else parameters
-    backups = {each: each.state.backup for each in chosen if each.state.backup}
+    backups = {parameter: parameter.state.backup for parameter in chosen if parameter.state.backup}
 
     def write() -> None:
         steps = state.steps
         for parameter, backup in backups.items():
             if backup.step == steps:
-                parameter.state.backup = WeightBackup(backup.values, steps)  # it stays valid until all is written
+                # It stays valid until all is written.
+                parameter.state.backup = WeightBackup(backup.values, steps)
                 parameter.value.assign(tf.cast(backup.values[WEIGHTS], parameter.value.dtype))
                 for name in backup.values.keys() - {WEIGHTS}:
                     parameter.state.write(name, backup.values[name])
@@ -131,7 +159,8 @@ def swap_out(state: OptimizerState, parameters: Iterable[Parameter] | None = Non
 
 
 def resume(state: OptimizerState, parameters: Sequence[Parameter], with_average: bool) -> None:
-    """Makes the model hold its training weights, also after `finalize` where the rule can rebuild them.
+    """Makes the model hold its training weights, also after `finalize` where the rule can rebuild
+    them.
 
     Weights that were frozen or replaced since `swap_in` are the user's choice, and stay. Without
     `with_average`, so do averaged ones: in Keras, training goes on from the average of `use_ema`.
@@ -148,9 +177,15 @@ def resume(state: OptimizerState, parameters: Sequence[Parameter], with_average:
     swap_out(state, parameters)
 
     # A marked variable now holds either its training weights or the user's.
-    unmarked = [parameter for parameter in parameters if parameter.state.marked_checksum(steps) is None]
+    unmarked = [
+        parameter for parameter in parameters if parameter.state.marked_checksum(steps) is None
+    ]
     replacement.restart_replaced(state, parameters, with_average)
-    resumable = [parameter for parameter in unmarked if parameter.config.rule.resume and parameter.variable.trainable]
+    resumable = [
+        parameter
+        for parameter in unmarked
+        if parameter.config.rule.resume and parameter.variable.trainable
+    ]
     if averaged := _averaged(state, resumable):
         uninterrupted(_run, state, averaged, kernels.resume)
     state.needs_resume = False
@@ -183,16 +218,22 @@ def _end_backup(state: OptimizerState, parameter: Parameter, keeps_edits: bool) 
 
 
 def _averaged(state: OptimizerState, parameters: Iterable[Parameter]) -> list[Parameter]:
-    """Those of `parameters` that have an average with at least one step in it."""
+    """Returns those of `parameters` that have an average with at least one step in it."""
     keeping = [
-        each for each in parameters if each.config.average or (each.config.rule.evaluate and not each.overwritten)
+        parameter
+        for parameter in parameters
+        if parameter.config.average
+        or (parameter.config.rule.evaluate and not parameter.overwritten)
     ]
     steps = state.steps if keeping else 0
     return [parameter for parameter in keeping if steps > parameter.state.first_step]
 
 
 def _unfrozen(state: OptimizerState) -> list[Parameter]:
-    """Frozen variables stay as they are, as at the end of `fit`, unless the whole model is frozen for serving."""
+    """Returns the parameters that get their average.
+
+    Frozen ones do not, as at the end of `fit`, unless the whole model is frozen for serving.
+    """
     parameters = list(state.parameters.values())
     return [parameter for parameter in parameters if parameter.variable.trainable] or parameters
 

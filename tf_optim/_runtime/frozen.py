@@ -1,7 +1,9 @@
-"""What update steps do to the state of a frozen variable, and making up for the steps that restored state has missed.
+"""What update steps do to the state of a frozen variable, and making up for the steps that restored
+state has missed.
 
-A step drops a frozen variable's accumulated gradient and moves its weight average. It cannot do so while the state is
-deferred, since the weights are unknown then. They have not changed meanwhile, so the same kernels can run later.
+A step drops a frozen variable's accumulated gradient and moves its weight average. It cannot do so
+while the state is deferred, since the weights are unknown then. They have not changed meanwhile, so
+the same kernels can run later.
 """
 
 from __future__ import annotations
@@ -47,7 +49,8 @@ _STEPS_AT_A_TIME = 1000
 def _replay(state: OptimizerState, parameters: Sequence[Parameter], missed: range) -> None:
     """Does to the parameters' state what the `missed` update steps would have done.
 
-    It runs the steps' own kernel instead of a closed form, so a resumed run matches to the last bit.
+    It runs the steps' own kernel instead of a closed form, so a resumed run matches to the last
+    bit.
     """
     replicas = all_replicas(state.strategy)
     averaged = [parameter for parameter in parameters if parameter.config.average]

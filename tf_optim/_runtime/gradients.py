@@ -21,11 +21,14 @@ from tf_optim._utils.mode import Mode
 from tf_optim.rule import Tensor, norm64
 from tf_optim.rule.norms import FLOAT32_NORM_FROM, fits_float32
 
-# If all rows move anyway, a dense gradient costs less than gathering and scattering one row in so many.
+# If all rows move anyway, a dense gradient costs less than gathering and scattering one row in so
+# many.
 DENSE_ROWS_FOR_EACH_ID = 16
 
 
-def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gradients) -> Gradients:
+def merge_repeated_rows(
+    state: OptimizerState, replicas: Replicas, gradients: Gradients
+) -> Gradients:
     """Turns each `tf.IndexedSlices` into `Rows`, or into a dense gradient where that is cheaper.
 
     The order of the sums is fixed, so equal copies stay equal.
@@ -38,7 +41,9 @@ def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gr
         mode = state.mode(device)
         with tf.device(device):
             if mode.cpu and _is_cheaper_dense(parameter):
-                return sparse.dense(gradient, config.shape, config.compute_dtype, mode, parameter.most_ids)
+                return sparse.dense(
+                    gradient, config.shape, config.compute_dtype, mode, parameter.most_ids
+                )
             return sparse.merge(gradient, config.shape, config.compute_dtype, mode)
 
     merged = dict(gradients)
@@ -51,7 +56,10 @@ def merge_repeated_rows(state: OptimizerState, replicas: Replicas, gradients: Gr
 
 
 def _is_cheaper_dense(parameter: Parameter) -> bool:
-    """A shorter batch keeps the route of the longest, which is compiled already."""
+    """Returns whether to turn a sparse gradient into a dense one.
+
+    It goes by the longest batch so far, so a shorter one keeps the route that is compiled already.
+    """
     settings = parameter.options.settings
     config = parameter.config
     if settings["lazy"] or settings["catch_up"] or config.unlisted_rows != "update":
@@ -77,18 +85,27 @@ def _pack_norms(_: None, values: Tensor, firsts: Tensor) -> Tensor:
         return norm64(values)
 
 
-def gradient_norms(state: OptimizerState, replicas: Replicas, gradients: Gradients, replica: int = 0) -> Tensor:
-    """The float64 norm of each gradient on one replica. It is finite exactly when the gradient is."""
+def gradient_norms(
+    state: OptimizerState, replicas: Replicas, gradients: Gradients, replica: int = 0
+) -> Tensor:
+    """Returns the float64 norm of each gradient on one replica.
+
+    It is finite exactly when the gradient is.
+    """
     if not gradients:
         return tf.zeros([0], tf.float64)
-    devices = {parameter: replicas.copies(parameter.value)[replica].device for parameter in gradients}
+    devices = {
+        parameter: replicas.copies(parameter.value)[replica].device for parameter in gradients
+    }
     packs: dict[Pack, dict[Parameter, Tensor]] = defaultdict(dict)
     jobs = {}
     for parameter, copies in gradients.items():
         if parameter.state.place and tf.is_tensor(copies[replica]):
             packs[parameter.state.place.pack][parameter] = copies[replica]
         else:
-            jobs[parameter] = _norm_job(parameter, state.mode(devices[parameter]), copies[replica], devices[parameter])
+            jobs[parameter] = _norm_job(
+                parameter, state.mode(devices[parameter]), copies[replica], devices[parameter]
+            )
 
     order = list(jobs)
     packed_weights = sum(parameter.config.size for values in packs.values() for parameter in values)
@@ -107,7 +124,9 @@ def gradient_norms(state: OptimizerState, replicas: Replicas, gradients: Gradien
         return tf.gather(norms, np.array([places[parameter] for parameter in gradients]))
 
 
-def _norms_in_pack(members: Members, values: Mapping[Parameter, Tensor], mode: Mode, packed_weights: int) -> Tensor:
+def _norms_in_pack(
+    members: Members, values: Mapping[Parameter, Tensor], mode: Mode, packed_weights: int
+) -> Tensor:
     dtype = members.parameters[0].config.compute_dtype
     joined = members.joined_gradient([values[parameter] for parameter in members.parameters])
     mode = budget.for_pack(mode, packed_weights, (_pack_norms, dtype), members.pack.blocks)
@@ -127,7 +146,10 @@ def _norm_job(parameter: Parameter, mode: Mode, gradient: sparse.Gradient, devic
 
 
 def _norms(jobs: Sequence[Job]) -> Tensor:
-    """Takes large ones in float32 first. The programs for float64 are compiled only if that fails."""
+    """Returns each job's norm.
+
+    It takes large ones in float32, and compiles the programs for float64 only if that fails.
+    """
     # A job's `static` is the `in_float32` of `_gradient_norm`.
     first_try = [replace(job, mode=job.mode.uncompiled) if job.static else job for job in jobs]
     norms = tf.stack(launch_all(_gradient_norm, first_try))

@@ -1,4 +1,6 @@
-"""The kernels: read a variable and its slots, run a function of `_update.stages` on all rows or on some, write back."""
+"""The kernels: read a variable and its slots, run a function of `_update.stages` on all rows or on
+some, write back.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +34,8 @@ def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
 
     with viewing(spec, tensors) as view:
         g, listed = view.dense_gradient()
-        # In a step that XLA compiles whole, the writes must wait for the refresh, which reads the old slots.
+        # In a step that XLA compiles whole, the writes must wait for the refresh, which reads the
+        # old slots.
         if g is not None and REFRESH_IN in view.slots and spec.orders_writes:
             g = depends_on(g, view.slots[REFRESH_IN])
         w, changed = view.updated(g, listed)
@@ -41,9 +44,13 @@ def update(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
 
 
 def _update_all_in_chunks(
-    spec: KernelSpec, inputs: KernelInputs, gradient: Callable[[View], tuple[Tensor | None, Tensor | None]]
+    spec: KernelSpec,
+    inputs: KernelInputs,
+    gradient: Callable[[View], tuple[Tensor | None, Tensor | None]],
 ) -> None:
-    """Updates all rows of a variable with int8 state, which XLA would otherwise decode all at once."""
+    """Updates all rows of a variable with int8 state, which XLA would otherwise decode all
+    at once.
+    """
     numbers = coefficients.unpack(spec.config, inputs.coefficients, spec.shared)
 
     def update_chunk(ids: Tensor, is_last: Tensor) -> list[Tensor]:
@@ -77,9 +84,9 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
         view.store(*view.rounded(w, changed))
 
     if not spec.lazy:
-        # The listed rows are computed from the old values, all rows move, and the listed ones are replaced. Fused,
-        # these steps need copies of the table. XLA fuses nothing across a branch, so the pass over the table is in
-        # one that is always taken.
+        # The listed rows are computed from the old values, all rows move, and the listed ones are
+        # replaced. Fused, these steps need copies of the table. XLA fuses nothing across a branch,
+        # so the pass over the table is in one that is always taken.
         new_rows = [x for x in (stored_w, *stored_slots.values()) if x is not None]
         run_if(depends_on(tf.constant(True), ids, *new_rows), move_all_rows)
     return KernelOutputs(rows.store(stored_w, stored_slots), rows.squared_norms(w))
@@ -98,9 +105,20 @@ def _catch_up_and_update(spec: KernelSpec, inputs: KernelInputs) -> KernelOutput
     (ids, g), swept = sparse.with_range(inputs.gradient, past.swept_rows(), config.shape[0])
     rows = View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
     missed = catch_up.missed_numbers(config, past.since(history.places(rows.slots[history.VISITS])))
-    step = catch_up.this_step(config, coefficients.in_float64(config, inputs.coefficients, spec.shared))
+    step = catch_up.this_step(
+        config, coefficients.in_float64(config, inputs.coefficients, spec.shared)
+    )
     w, changed = catch_up.update(
-        config, rows.w, g, rows.slots, rows.coefficients, rows.settings, missed, step, past.ring, swept
+        config,
+        rows.w,
+        g,
+        rows.slots,
+        rows.coefficients,
+        rows.settings,
+        missed,
+        step,
+        past.ring,
+        swept,
     )
     changed = {**changed, **past.after(missed).with_step(step)}
     return KernelOutputs(rows.store(*rows.rounded(w, changed)), rows.squared_norms(w))
@@ -158,7 +176,9 @@ def refresh(spec: KernelSpec, *tensors: Tensor) -> None:
     """Takes the rule's occasional step."""
     with viewing(spec, tensors) as view:
         g, _ = view.dense_gradient()
-        changed = stages.refresh(spec.config, view.w, g, view.slots, view.coefficients, view.settings)
+        changed = stages.refresh(
+            spec.config, view.w, g, view.slots, view.coefficients, view.settings
+        )
         view.store(*view.rounded(None, changed))
 
 

@@ -1,7 +1,8 @@
 """Compiles functions of tensors once and calls them from any context: eager, graph or XLA.
 
-Kernels take resource handles, never variables. A traced kernel therefore refers to no variable and can
-serve every optimizer in the process, and `tf.function` cannot mistake one mirrored variable for another.
+Kernels take resource handles, never variables. A traced kernel therefore refers to no variable and
+can serve every optimizer in the process, and `tf.function` cannot mistake one mirrored variable for
+another.
 """
 
 from __future__ import annotations
@@ -57,11 +58,14 @@ def traced(body: Body, static: Hashable, signature: Signature, mode: Mode) -> An
     return detached(lambda: function.get_concrete_function(*specs))
 
 
-def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode, any_length: bool = False) -> Any:
-    """Returns `body(static, *tensors)`, which is traced once for each `static` and each set of shapes.
+def launch(
+    body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode, any_length: bool = False
+) -> Any:
+    """Returns `body(static, *tensors)`, which is traced once for each `static` and each set of
+    shapes.
 
     Args:
-        any_length: whether one trace serves any length of each tensor's first axis.
+        any_length: Whether one trace serves any length of each tensor's first axis.
     """
     if mode.runs_as == "python":
         with using(mode):
@@ -71,7 +75,9 @@ def launch(body: Body, static: Hashable, tensors: Sequence[Tensor], mode: Mode, 
 
 @dataclass(frozen=True)
 class Nest:
-    """Stands for a body whose arguments are structures of tensors, and takes those as a flat list."""
+    """Stands for a body whose arguments are structures of tensors, and takes those as a
+    flat list.
+    """
 
     body: Body
     description: str  # of the structure, which is not hashable itself
@@ -91,7 +97,9 @@ class Nest:
 
 
 def launch_nested(body: Body, static: Hashable, arguments: Sequence[Any], mode: Mode) -> Any:
-    """Does what `launch` does for structures of tensors, with one trace for any length of their first axes."""
+    """Does what `launch` does for structures of tensors, with one trace for any length of their
+    first axes.
+    """
     tensors = tf.nest.flatten(arguments)
     return launch(Nest.of(body, arguments), static, tensors, mode, any_length=True)
 
@@ -116,9 +124,16 @@ class Job:
 
 
 def zero_outputs(body: Body, job: Job) -> Any:
-    """Returns zeros in place of a job's result. An axis whose length only a run can tell is empty."""
-    outputs = traced(body, job.static, job.signature, job.mode._replace(runs_as="graph")).structured_outputs
-    return tf.nest.map_structure(lambda x: x if x is None else tf.zeros([n or 0 for n in x.shape], x.dtype), outputs)
+    """Returns zeros in place of a job's result.
+
+    An axis whose length only a run can tell is empty.
+    """
+    outputs = traced(
+        body, job.static, job.signature, job.mode._replace(runs_as="graph")
+    ).structured_outputs
+    return tf.nest.map_structure(
+        lambda x: x if x is None else tf.zeros([n or 0 for n in x.shape], x.dtype), outputs
+    )
 
 
 def launch_all(body: Body, jobs: Sequence[Job]) -> list[Any]:
@@ -126,7 +141,11 @@ def launch_all(body: Body, jobs: Sequence[Job]) -> list[Any]:
 
     All jobs but those that run as Python are traced first, so an error in one leaves all unwritten.
     """
-    kernels = {job: traced(body, job.static, job.signature, job.mode) for job in jobs if job.mode.runs_as != "python"}
+    kernels = {
+        job: traced(body, job.static, job.signature, job.mode)
+        for job in jobs
+        if job.mode.runs_as != "python"
+    }
     results = {}
     # The largest start first, so that no thread is left with a long one at the end.
     for job in sorted(jobs, key=lambda job: (job in kernels, -job.size)):

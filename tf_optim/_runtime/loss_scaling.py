@@ -25,7 +25,9 @@ class DynamicLossScale(NamedTuple):
     overflowed: Tensor | None = None  # on this replica, where the gradients no longer show it
 
     def with_overflow(self, gradients: Mapping[Parameter, Gradient]) -> dict[Parameter, Gradient]:
-        """Returns the gradients, as NaN if they have overflowed, so that all replicas skip the step."""
+        """Returns the gradients, as NaN if they have overflowed, so that all replicas skip the
+        step.
+        """
         if self.overflowed is None:
             return dict(gradients)
         factor = tf.where(self.overflowed, math.nan, 1.0)
@@ -35,8 +37,11 @@ class DynamicLossScale(NamedTuple):
         }
 
 
-# It is no argument, because a subclass's `apply` would not pass it on. Each replica has its own thread.
-_current = contextvars.ContextVar[tuple[OptimizerState, DynamicLossScale] | None]("loss_scale", default=None)
+# It is no argument, because a subclass's `apply` would not pass it on. Each replica has its own
+# thread.
+_current = contextvars.ContextVar[tuple[OptimizerState, DynamicLossScale] | None](
+    "loss_scale", default=None
+)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
-"""Keras's `overwrite_with_gradient`: the "gradient" of such a variable, as of a float8 scale, is its next value.
+"""Keras's `overwrite_with_gradient`: the "gradient" of such a variable, as of a float8 scale, is
+its next value.
 
-The value is the largest over replicas and micro-batches. It is not unscaled or clipped, and it is in no norm.
+The value is the largest over replicas and micro-batches. It is not unscaled or clipped, and it is
+in no norm.
 """
 
 from __future__ import annotations
@@ -20,12 +22,16 @@ from tf_optim.rule import Tensor
 
 def _dense(parameter: Parameter, gradient: Gradient) -> Tensor:
     if isinstance(gradient, tf.IndexedSlices):
-        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, parameter.info.shape[0])
+        return tf.math.unsorted_segment_sum(
+            gradient.values, gradient.indices, parameter.info.shape[0]
+        )
     return gradient
 
 
 def separate(replicas: Replicas, gradients: Gradients) -> tuple[Gradients, dict[Parameter, Tensor]]:
-    """Returns the gradients of the variables that are trained, and the new values of those that are overwritten."""
+    """Returns the gradients of the variables that are trained, and the new values of those that are
+    overwritten.
+    """
     trained = {}
     values = {}
     for parameter, copies in gradients.items():
@@ -43,15 +49,25 @@ def assign(
     finite: Tensor | None,
     due: Tensor | None,
 ) -> None:
-    """Writes the new values, if the step is `finite`. An accumulation keeps the largest until its update is `due`."""
+    """Writes the new values, if the step is `finite`.
+
+    An accumulation keeps the largest until its update is `due`.
+    """
     for parameter in state.parameters.values():
         if parameter.overwritten and due is not None:
             run_if(finite, _accumulate, replicas, parameter, values.get(parameter), due)
         elif parameter in values:
-            run_if(finite, replicas.assign, parameter.value, tf.cast(values[parameter], parameter.value.dtype))
+            run_if(
+                finite,
+                replicas.assign,
+                parameter.value,
+                tf.cast(values[parameter], parameter.value.dtype),
+            )
 
 
-def _accumulate(replicas: Replicas, parameter: Parameter, value: Tensor | None, due: Tensor) -> None:
+def _accumulate(
+    replicas: Replicas, parameter: Parameter, value: Tensor | None, due: Tensor
+) -> None:
     kept = parameter.state.accumulators[ACCUMULATOR].value
     largest = replicas.read(kept)
     if value is not None:

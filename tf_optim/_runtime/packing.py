@@ -40,7 +40,9 @@ def create_packs(parameters: Sequence[Parameter]) -> dict[Parameter, Place]:
             if is_compiled or model.config.quantized:  # int8 state is compiled at any size
                 blocks = math.ceil(blocks / SIZE_STEP) * SIZE_STEP
             assert model.config.packed
-            pack = Pack(model.config.packed.slots, blocks, len(members), model.strategy, model.value.device)
+            pack = Pack(
+                model.config.packed.slots, blocks, len(members), model.strategy, model.value.device
+            )
             first = 0
             for member in members:
                 places[member] = Place(pack, first, member.info.shape)
@@ -66,7 +68,12 @@ def _gains_from_a_pack(parameter: Parameter) -> bool:
     config = parameter.config
     # Layers repeat their shapes, but each table would need a program of its own.
     limit = 2 * SMALL if parameter.info.is_embedding else SMALL
-    if not 0 < config.size < limit or parameter.sharded or parameter.overwritten or not parameter.has_fixed_shape:
+    if (
+        not 0 < config.size < limit
+        or parameter.sharded
+        or parameter.overwritten
+        or not parameter.has_fixed_shape
+    ):
         return False
     # A table that costs only the rows in the batch is cheaper by itself.
     if parameter.is_set_lazy and parameter.info.may_be_table:
@@ -77,7 +84,7 @@ def _gains_from_a_pack(parameter: Parameter) -> bool:
 
 
 def can_be_packed(config: StaticConfig) -> bool:
-    """Whether the variable's kernels give the same result on a pack."""
+    """Returns whether the variable's kernels give the same result on a pack."""
     if config.packed is None:
         return False
     return config.rule.is_packable or _broadcasts_settings(config.packed)
@@ -85,7 +92,10 @@ def can_be_packed(config: StaticConfig) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _broadcasts_settings(config: StaticConfig) -> bool:
-    """Whether an `elementwise` rule works with a column for each setting. It may, say, branch on one."""
+    """Returns whether an `elementwise` rule works with a column for each setting.
+
+    It may, say, branch on one.
+    """
     used: set[str] = set()
 
     def update() -> None:
@@ -93,7 +103,9 @@ def _broadcasts_settings(config: StaticConfig) -> bool:
         row = tf.zeros((blocks, 1, coefficients.row_length(config.algorithm)), tf.float64)
         h = coefficients.unpack(config, row, ())[1]
         w = tf.zeros((blocks, BLOCK), config.compute_dtype)
-        state = {slot.name: tf.zeros((blocks, slot.shape[1]), w.dtype) for slot in config.rule_slots}
+        state = {
+            slot.name: tf.zeros((blocks, slot.shape[1]), w.dtype) for slot in config.rule_slots
+        }
         graph = tf.compat.v1.get_default_graph()
         before = len(graph.get_operations())
         results.checked(config.algorithm, "update", config.rule.update(w, w, state, h), w, state)

@@ -1,4 +1,6 @@
-"""Moves weights and gradients between their own tensors and the matrix that a pack's kernel works on."""
+"""Moves weights and gradients between their own tensors and the matrix that a pack's kernel works
+on.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +19,15 @@ from tf_optim.rule import Tensor
 
 
 class Members:
-    """The variables of one pack that take part in a launch. The other blocks are filled with zeros."""
+    """The variables of one pack that take part in a launch.
+
+    The other blocks are filled with zeros.
+    """
 
     def __init__(self, parameters: Iterable[Parameter]) -> None:
-        places = {parameter: parameter.state.place for parameter in parameters if parameter.state.place}
+        places = {
+            parameter: parameter.state.place for parameter in parameters if parameter.state.place
+        }
         self.parameters = sorted(places, key=lambda parameter: places[parameter].first)
         self.places: list[Place] = [places[parameter] for parameter in self.parameters]
         self.pack = self.places[0].pack
@@ -65,7 +72,10 @@ class Members:
         return tf.reshape(tf.concat(parts, 0), [-1, BLOCK])
 
     def joined_gradient(self, gradients: Sequence[Tensor | Masked]) -> Tensor | Masked:
-        """As `joined`, in the type of the arithmetic. A mask gets an entry for each weight."""
+        """Returns the members' gradients as one, in the type of the arithmetic.
+
+        A mask gets an entry for each weight.
+        """
         dtype = self.parameters[0].config.compute_dtype
         values = [values_of(g) for g in gradients]
         joined = self.joined([x if x.dtype == dtype else tf.cast(x, dtype) for x in values])
@@ -75,9 +85,10 @@ class Members:
         return Masked(self.joined(masks), joined)
 
     def split(self, matrix: Tensor) -> list[Tensor]:
-        """The inverse of `joined`."""
+        """Returns each member's value in a matrix, undoing `joined`."""
         parts = tf.split(tf.reshape(matrix, [-1]), self._lengths)[1::2]
-        shapes = [np.array(place.shape, np.int32) for place in self.places]  # a tuple takes long to convert
+        # A tuple takes long to convert.
+        shapes = [np.array(place.shape, np.int32) for place in self.places]
         return [_reshaped(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def picked(self, column: Tensor) -> Tensor:
@@ -86,7 +97,10 @@ class Members:
 
 
 def _reshaped(x: Tensor, shape: Tensor | np.ndarray) -> Tensor:
-    """A step on small tensors costs as much as it has operations, so this adds none that is needless."""
+    """Returns `x` in a shape.
+
+    It adds no operation for a vector, since a small step costs as much as it has operations.
+    """
     if x.shape.rank == shape.shape[0] == 1:
         return x
     return tf.raw_ops.Reshape(tensor=x, shape=shape)

@@ -28,13 +28,18 @@ def watch_first_step(state: OptimizerState, variables: int) -> None:
     def report() -> None:
         if owner() is None or not threading.main_thread().is_alive():
             return
-        if [counter.numpy() for counter in counters] != [start["iteration"], start["skipped_steps"]]:
+        if [counter.numpy() for counter in counters] != [
+            start["iteration"],
+            start["skipped_steps"],
+        ]:
             return
         kernels = budget.programs() - programs
-        compiling = f", and XLA is compiling up to {kernels} of the optimizer's kernels" if kernels else ""
+        compiling = (
+            f", and XLA is compiling up to {kernels} of the optimizer's kernels" if kernels else ""
+        )
         _logger.warning(
-            "tf_optim: TensorFlow is still preparing the first step. It is tracing and optimizing the update of "
-            f"{variables} variables{compiling}. Later steps do not wait for this."
+            "tf_optim: TensorFlow is still preparing the first step. It is tracing and optimizing "
+            f"the update of {variables} variables{compiling}. Later steps do not wait for this."
         )
 
     timer = threading.Timer(PATIENCE, report)

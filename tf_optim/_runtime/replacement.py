@@ -22,14 +22,19 @@ from tf_optim._utils.scopes import detached
 
 
 def _pulling_slots(parameter: Parameter, with_average: bool) -> list[str]:
-    """Returns the slots that pull the weights toward earlier ones. `use_ema` counts only `with_average`."""
+    """Returns the slots that pull the weights toward earlier ones.
+
+    `use_ema` counts only `with_average`.
+    """
     names = [lookahead.STARTED, *parameter.config.rule.restarts]
     if with_average or parameter.config.swa:
         names.append(averaging.STARTED)
     return [name for name in names if name in parameter.state.specs]
 
 
-def mark(state: OptimizerState, parameters: Iterable[Parameter], with_average: bool, final: bool) -> None:
+def mark(
+    state: OptimizerState, parameters: Iterable[Parameter], with_average: bool, final: bool
+) -> None:
     """Records the training weights of those parameters whose state depends on them.
 
     A gradient or a rounding error is not worth a pass over a table in every epoch, so these count
@@ -45,13 +50,18 @@ def mark(state: OptimizerState, parameters: Iterable[Parameter], with_average: b
 
 
 def differs_from_mark(parameter: Parameter, steps: int) -> bool:
-    """Whether the variable is known to hold other weights than those that training has left."""
+    """Returns whether the variable is known to hold other weights than those that training has
+    left.
+    """
     marked = parameter.state.marked_checksum(steps)
     return marked is not None and marked != checksum(parameter.value)
 
 
 def restart_elements(parameter: Parameter, edited: Any, weights: Any) -> None:
-    """Makes the state start from `weights` for the elements that the mask `edited` picks. Call it detached."""
+    """Makes the state start from `weights` for the elements that the mask `edited` picks.
+
+    Call it detached.
+    """
     slots = parameter.state
     values = dict.fromkeys((averaging.AVERAGE, lookahead.SLOW), weights)
     values.update(dict.fromkeys((COMPENSATION, *parameter.config.rule.offsets), 0))
@@ -62,8 +72,13 @@ def restart_elements(parameter: Parameter, edited: Any, weights: Any) -> None:
         slots.mark = slots.mark._replace(checksum=checksum(parameter.value))
 
 
-def restart_replaced(state: OptimizerState, parameters: Iterable[Parameter], with_average: bool) -> None:
-    """Makes the state of replaced weights start from them. The model must not hold averaged weights."""
+def restart_replaced(
+    state: OptimizerState, parameters: Iterable[Parameter], with_average: bool
+) -> None:
+    """Makes the state of replaced weights start from them.
+
+    The model must not hold averaged weights.
+    """
 
     def restart(parameter: Parameter) -> None:
         slots = parameter.state

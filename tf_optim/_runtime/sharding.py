@@ -8,8 +8,8 @@ from tf_optim._state.parameter import Parameter
 from tf_optim._state.parameter_state import Shard
 from tf_optim._update.config import StaticConfig
 
-# A tensor is split when it is more than this share of what one replica should hold. Whole tensors are
-# dealt out largest first, so no replica exceeds an even share by more than that.
+# A tensor is split when it is more than this share of what one replica should hold. Whole tensors
+# are dealt out largest first, so no replica exceeds an even share by more than that.
 DOMINANT = 0.2
 
 
@@ -17,11 +17,16 @@ def shard_bytes(config: StaticConfig, shard: Shard) -> int:
     if shard.span is None:
         return sum(slot.bytes for slot in config.slots)
     rows = shard.span[1] - shard.span[0]
-    return sum(slot.bytes // config.shape[0] * rows if slot.per_row else slot.bytes for slot in config.slots)
+    return sum(
+        slot.bytes // config.shape[0] * rows if slot.per_row else slot.bytes
+        for slot in config.slots
+    )
 
 
 def assign_shards(new: Sequence[Parameter], existing: Iterable[Parameter]) -> None:
-    """Sets the `shards` of the `new` parameters, given what the `existing` ones hold on each replica."""
+    """Sets the `shards` of the `new` parameters, given what the `existing` ones hold on each
+    replica.
+    """
     strategy = new[0].strategy
     if strategy is None or strategy.num_replicas_in_sync == 1:
         return
@@ -40,7 +45,12 @@ def assign_shards(new: Sequence[Parameter], existing: Iterable[Parameter]) -> No
     for parameter, size in sorted(sizes.items(), key=lambda item: -item[1]):
         config = parameter.config
         # A global reduction measures each variable in one kernel, which needs all of its slots.
-        if size > DOMINANT * even_share and config.rowwise and not config.rule.reduction and config.shape[0] >= count:
+        if (
+            size > DOMINANT * even_share
+            and config.rowwise
+            and not config.rule.reduction
+            and config.shape[0] >= count
+        ):
             edges = [config.shape[0] * i // count for i in range(count + 1)]
             parameter.shards = [Shard(i, (edges[i], edges[i + 1])) for i in range(count)]
         elif size:  # a variable without slots is updated everywhere

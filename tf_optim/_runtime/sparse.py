@@ -1,4 +1,6 @@
-"""Sparse gradients: merging repeated rows, and reading and writing rows at a cost that ignores the table."""
+"""Sparse gradients: merging repeated rows, and reading and writing rows at a cost that ignores the
+table.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +39,9 @@ Summand: TypeAlias = Tensor | tf.IndexedSlices  # the forms that replicas can su
 Gradient: TypeAlias = Summand | Rows | Masked
 
 
-def map_values(function: Callable[[Tensor], Tensor], gradient: Tensor | tf.IndexedSlices) -> Tensor | tf.IndexedSlices:
+def map_values(
+    function: Callable[[Tensor], Tensor], gradient: Tensor | tf.IndexedSlices
+) -> Tensor | tf.IndexedSlices:
     """Applies an elementwise function to a dense gradient, or to the rows of a sparse one."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
@@ -49,7 +53,7 @@ def values_of(gradient: Gradient) -> Tensor:
 
 
 def outside(ids: Tensor, shape: Shape) -> Tensor:
-    """For each id, whether a variable of that shape lacks the row."""
+    """Returns for each id, whether a variable of that shape lacks the row."""
     ids = ids if shape[0] <= ids.dtype.max else tf.cast(ids, tf.int64)
     return (ids < 0) | (ids >= shape[0])
 
@@ -60,8 +64,13 @@ def in_one_type(ids: Sequence[Tensor]) -> list[Tensor]:
     return [tf.cast(x, widest) for x in ids]
 
 
-def assert_in_range(ids: Sequence[Tensor], rows: Sequence[int], names: Sequence[str]) -> tf.Operation | None:
-    """Fails on a row that one of the variables lacks. XLA drops asserts, so this runs outside the kernels."""
+def assert_in_range(
+    ids: Sequence[Tensor], rows: Sequence[int], names: Sequence[str]
+) -> tf.Operation | None:
+    """Fails on a row that one of the variables lacks.
+
+    XLA drops asserts, so this runs outside the kernels.
+    """
     ids = in_one_type(ids)
     axis = tf.constant(0)
     lowest = tf.cast(tf.stack([tf.raw_ops.Min(input=x, axis=axis) for x in ids]), tf.int64)
@@ -70,7 +79,8 @@ def assert_in_range(ids: Sequence[Tensor], rows: Sequence[int], names: Sequence[
 
     first = tf.argmax(tf.cast(is_bad, tf.int32))
     messages = [
-        f"The gradient of {name} lists a row out of range [0, {n}):" for name, n in zip(names, rows, strict=True)
+        f"The gradient of {name} lists a row out of range [0, {n}):"
+        for name, n in zip(names, rows, strict=True)
     ]
     data = [tf.gather(messages, first), tf.gather(tf.where(lowest < 0, lowest, highest), first)]
     if tf.executing_eagerly():
@@ -79,32 +89,49 @@ def assert_in_range(ids: Sequence[Tensor], rows: Sequence[int], names: Sequence[
 
 
 def padded_size(count: int | Tensor) -> int | Tensor:
-    """The next power of two, so that batches of any size compile a logarithmic number of kernels."""
+    """Returns the next power of two, so that batches of any size compile a logarithmic number of
+    kernels.
+    """
     if isinstance(count, int):
         return max(FEWEST_ROWS, 1 << (count - 1).bit_length())
-    # A sum of terms that never fall as `count` grows, so that XLA can bound it when it can only bound `count`.
+    # A sum of terms that never fall as `count` grows, so that XLA can bound it when it can only
+    # bound `count`.
     sizes = tf.constant([FEWEST_ROWS << i for i in range(26)])
     return FEWEST_ROWS + tf.reduce_sum(tf.minimum(tf.maximum(count - sizes, 0), 1) * sizes)
 
 
 def length(x: Tensor) -> int | Tensor:
+    """Returns the size of the first axis, as a Python integer if it is known."""
     return tf.shape(x)[0] if x.shape[0] is None else x.shape[0]
 
 
+def append_rows(values: Tensor, count: int | Tensor) -> Tensor:
+    """Returns `values` with so many rows of zeros at the end."""
+    other_axes = [[0, 0]] * (values.shape.rank - 1)
+    return tf.pad(values, [[0, count], *other_axes])
+
+
 def _merge(static: tuple[int, tf.DType, Mode], ids: Tensor, values: Tensor) -> Rows:
+    """Sums repeated rows under XLA, where the result must have the size of the input."""
     rows, dtype, mode = static
-    ids = ids if rows <= tf.int32.max else tf.cast(ids, tf.int64)
-    ids = tf.cast(tf.where((ids >= 0) & (ids < rows), ids, NO_ROW), tf.int32 if rows <= tf.int32.max else tf.int64)
+    id_type = tf.int32
+    if rows > tf.int32.max:
+        id_type = tf.int64
+        ids = tf.cast(ids, tf.int64)
+    ids = tf.cast(tf.where((ids >= 0) & (ids < rows), ids, NO_ROW), id_type)
+
     # `tf.unique` would be simpler, but its result has no static size.
     ordered, order = tf.math.top_k(ids, tf.shape(ids)[0])
-    unique, summed = (_sum_by_scatter if mode.cpu else _sum_by_scan)(ordered, order, tf.cast(values, dtype))
+    sum_rows = _sum_by_scatter if mode.cpu else _sum_by_scan
+    unique, summed = sum_rows(ordered, order, tf.cast(values, dtype))
     unique.set_shape(ids.shape)
     summed.set_shape(values.shape)
     return Rows(unique, summed)
 
 
 def _sum_by_scatter(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
-    count, fresh = tf.shape(ordered)[0], tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)
+    count = tf.shape(ordered)[0]
+    fresh = tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)
     segments = tf.where(ordered >= 0, tf.cumsum(tf.cast(fresh, tf.int32)), NO_ROW)
     unique = tf.maximum(tf.math.unsorted_segment_max(ordered, segments, count), NO_ROW)
     places = tf.tensor_scatter_nd_update(segments, order[:, None], segments)
@@ -112,24 +139,36 @@ def _sum_by_scatter(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
 
 
 def _sum_by_scan(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
-    """A GPU's scatter adds in no fixed order. Here each row adds the sum 1, 2, 4, … places before it, if of its id."""
+    """Sums repeated rows in a fixed order, which a GPU's scatter does not have.
+
+    Each row adds the sum that lies 1, 2, 4, … places before it, if that has its id.
+    """
     count = tf.shape(ordered)[0]
-    places, turns = tf.range(count), tf.reduce_sum(tf.cast(2 ** tf.range(31) < count, tf.int32))
+    places = tf.range(count)
+    turns = tf.reduce_sum(tf.cast(2 ** tf.range(31) < count, tf.int32))
 
     def turn(index: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
         earlier = places - tf.bitwise.left_shift(1, index)
         same = (earlier >= 0) & tf.equal(take(ordered, earlier), ordered)
-        return index + 1, tf.ensure_shape(tf.where(by_row(same, sums), sums + take(sums, earlier), sums), values.shape)
+        return index + 1, tf.ensure_shape(
+            tf.where(by_row(same, sums), sums + take(sums, earlier), sums), values.shape
+        )
 
     start = tf.ensure_shape(tf.gather(values, order), values.shape)
     sums = tf.while_loop(lambda index, _: index < turns, turn, (0, start))[1]
     last = tf.concat([tf.not_equal(ordered[1:], ordered[:-1]), [True]], 0) & (ordered >= 0)
-    return Rows(tf.where(last, ordered, NO_ROW), tf.where(by_row(last, sums), sums, tf.zeros_like(sums)))
+    return Rows(
+        tf.where(last, ordered, NO_ROW), tf.where(by_row(last, sums), sums, tf.zeros_like(sums))
+    )
 
 
 def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode) -> Rows:
-    """Sums repeated rows in `dtype`. Under XLA, which drops the check for them, it drops rows out of range."""
-    ids, values = gradient.indices, gradient.values
+    """Sums repeated rows in `dtype`.
+
+    Under XLA, which drops the check for them, it drops rows out of range.
+    """
+    ids = gradient.indices
+    values = gradient.values
     if mode.dynamic:
         unique, places = tf.raw_ops.Unique(x=ids)
         summed = tf.math.unsorted_segment_sum(tf.cast(values, dtype), places, tf.size(unique))
@@ -140,7 +179,7 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
     if not isinstance(size, int) or size != count:
         places = tf.minimum(tf.range(size), count)
         ids = tf.gather(tf.concat([ids, [NO_ROW]], 0), places)
-        values = tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(shape) - 1)), places)
+        values = tf.gather(append_rows(values, 1), places)
     return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
 
 
@@ -148,7 +187,9 @@ def _summed(rows: int, ids: Tensor, values: Tensor) -> Tensor:
     return tf.math.unsorted_segment_sum(values, ids, rows)
 
 
-def dense(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode, most_ids: int) -> Tensor:
+def dense(
+    gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode, most_ids: int
+) -> Tensor:
     """Sums the rows into a dense gradient. Only a CPU does that in a fixed order.
 
     XLA is five times as fast at it, which repays a program if there are many. A batch with fewer
@@ -162,45 +203,55 @@ def dense(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode,
             count = tf.size(ids)
             missing = tf.where(count <= most_ids, most_ids, padded_size(count)) - count
             ids = tf.pad(ids, [[0, missing]], constant_values=NO_ROW)
-            values = tf.pad(values, [[0, missing]] + [[0, 0]] * (len(shape) - 1))
+            values = append_rows(values, missing)
             total = launch(_summed, shape[0], [ids, values], mode, any_length=True)
             return tf.ensure_shape(total, shape)
     return tf.ensure_shape(_summed(shape[0], ids, values), shape)
 
 
 def within(ids: Tensor, start: int, stop: int) -> Tensor:
-    """`ids` counted from `start`, with `NO_ROW` for those outside `[start, stop)`."""
+    """Returns `ids` counted from `start`, with `NO_ROW` for those outside `[start, stop)`."""
     return tf.where((ids >= start) & (ids < stop), ids - start, NO_ROW)
 
 
 def with_range(gradient: Rows, extra: Tensor, rows: int) -> tuple[Rows, Tensor]:
-    """`gradient` with zeros for those of the consecutive ids `extra` that it lacks, and a mask of the added places."""
+    """Returns `gradient` with zeros for those of the consecutive ids `extra` that it lacks, and a
+    mask of the added places.
+    """
     ids, values = gradient
-    count, offsets = extra.shape[0], tf.cast(ids, tf.int64) - extra[0]
+    count = extra.shape[0]
+    offsets = tf.cast(ids, tf.int64) - extra[0]
     offsets = tf.where((ids >= 0) & (offsets >= 0) & (offsets < count), offsets, NO_ROW)
     listed = tf.math.unsorted_segment_sum(tf.ones_like(offsets), offsets, count) > 0
     extra = tf.cast(tf.where(listed | (extra >= rows), tf.cast(NO_ROW, tf.int64), extra), ids.dtype)
-    longer = Rows(tf.concat([ids, extra], 0), tf.pad(values, [[0, count]] + [[0, 0]] * (values.shape.rank - 1)))
+    longer = Rows(tf.concat([ids, extra], 0), append_rows(values, count))
     return longer, tf.concat([tf.zeros_like(ids, tf.bool), tf.ones([count], tf.bool)], 0)
 
 
 def take(table: Tensor, ids: Tensor) -> Tensor:
-    """The rows `ids` of `table`; padding gets row 0."""
+    """Returns the rows `ids` of `table`; padding gets row 0."""
     return tf.gather(table, tf.maximum(ids, 0))
 
 
 def put(table: Tensor, ids: Tensor, values: Tensor, mode: Mode) -> Tensor:
-    """`table` with the rows `ids` replaced. XLA does it in place and skips the padding by itself."""
+    """Returns `table` with the rows `ids` replaced.
+
+    XLA does it in place and skips the padding by itself.
+    """
     if mode.runs_as != "xla":
-        ids, values = tf.boolean_mask(ids, ids >= 0), tf.boolean_mask(values, ids >= 0)
+        values = tf.boolean_mask(values, ids >= 0)
+        ids = tf.boolean_mask(ids, ids >= 0)
     elif not mode.cpu:
-        # Under `enable_op_determinism`, XLA makes a loop over rows of any scatter but those whose order cannot matter.
-        return tf.tensor_scatter_nd_max(tf.tensor_scatter_nd_min(table, ids[:, None], values), ids[:, None], values)
+        # Under `enable_op_determinism`, XLA makes a loop over rows of any scatter but those whose
+        # order cannot matter.
+        return tf.tensor_scatter_nd_max(
+            tf.tensor_scatter_nd_min(table, ids[:, None], values), ids[:, None], values
+        )
     return tf.tensor_scatter_nd_update(table, ids[:, None], values)
 
 
 def read_rows(handle: Tensor, dtype: tf.DType, shape: Shape, ids: Tensor, mode: Mode) -> Tensor:
-    """`take` from a variable."""
+    """Returns the rows `ids` of a variable; padding gets row 0."""
     if mode.runs_as == "xla" or not mode.dynamic:
         return take(read(handle, dtype, shape), ids)
     rows = gather_rows(handle, dtype, tf.maximum(ids, 0))
@@ -209,7 +260,7 @@ def read_rows(handle: Tensor, dtype: tf.DType, shape: Shape, ids: Tensor, mode: 
 
 
 def write_rows(handle: Tensor, shape: Shape, ids: Tensor, values: Tensor, mode: Mode) -> None:
-    """`put` into a variable."""
+    """Replaces the rows `ids` of a variable in place, and skips the padding."""
     if mode.runs_as == "xla" or not mode.dynamic:
         write(handle, put(read(handle, values.dtype, shape), ids, values, mode))
         return
@@ -220,7 +271,8 @@ def write_rows(handle: Tensor, shape: Shape, ids: Tensor, values: Tensor, mode: 
 def gather_rows(handle: Tensor, dtype: tf.DType, ids: Tensor) -> Tensor:
     """Reads rows without XLA. There must be no padding.
 
-    TensorFlow's own gather from a variable would copy the table if the model's lookup were still reading it.
+    TensorFlow's own gather from a variable would copy the table if the model's lookup were still
+    reading it.
     """
     tf.raw_ops.DisableCopyOnRead(resource=handle)
     return tf.raw_ops.GatherV2(params=read(handle, dtype, None), indices=ids, axis=0)
@@ -229,7 +281,8 @@ def gather_rows(handle: Tensor, dtype: tf.DType, ids: Tensor) -> Tensor:
 def scatter_rows(handle: Tensor, ids: Tensor, values: Tensor) -> None:
     """Writes rows in place without XLA. There must be no padding."""
     tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
-    # The scatter has switched the variable to copy-on-read, in which every `Embedding` lookup copies the table.
+    # The scatter has switched the variable to copy-on-read, in which every `Embedding` lookup
+    # copies the table.
     tf.raw_ops.DisableCopyOnRead(resource=handle)
 
 
@@ -240,7 +293,10 @@ def _scatter(static: tuple[Shape, Mode], ids: Tensor, values: Tensor) -> Masked:
 
 
 def masked(gradient: Rows, shape: Shape, mode: Mode) -> Masked:
+    """Returns a sparse gradient in dense form, with the mask of its rows."""
     if mode.dynamic:
-        listed = tf.math.unsorted_segment_sum(tf.ones_like(gradient.ids, tf.float32), gradient.ids, shape[0])
+        listed = tf.math.unsorted_segment_sum(
+            tf.ones_like(gradient.ids, tf.float32), gradient.ids, shape[0]
+        )
         return Masked(listed, tf.math.unsorted_segment_sum(gradient.values, gradient.ids, shape[0]))
     return Masked(*launch(_scatter, (shape, mode), gradient, mode))

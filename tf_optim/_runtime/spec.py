@@ -59,7 +59,9 @@ class KernelSpec(NamedTuple):
 
     @property
     def orders_writes(self) -> bool:
-        """Whether the writes must be put in order, as XLA's CPU compiler needs to make them in place."""
+        """Whether the writes must be put in order, as XLA's CPU compiler needs to make them in
+        place.
+        """
         return self.mode.runs_as == "xla" and self.mode.cpu
 
     @property
@@ -84,12 +86,18 @@ class KernelSpec(NamedTuple):
             return False
         if self.lazy:
             return not self.config.lookahead
-        return self.mode.cpu and not (self.sharded or self.monitored)  # moving the other rows is a second pass
+        # Moving the other rows is a second pass.
+        return self.mode.cpu and not (self.sharded or self.monitored)
 
     @property
     def is_batched(self) -> bool:
         """Whether its rows are updated together with those of other tables; see `tables`."""
-        return self.by_rows and self.mode.dynamic and self.mode.runs_as != "python" and not self.sharded
+        return (
+            self.by_rows
+            and self.mode.dynamic
+            and self.mode.runs_as != "python"
+            and not self.sharded
+        )
 
     @property
     def number_type(self) -> tf.DType:
@@ -108,7 +116,11 @@ class KernelInputs(NamedTuple):
     tile: Tensor | None = None  # the size of the tiles
 
     def flatten(self) -> list[Tensor]:
-        optional = [part for part in tf.nest.flatten([self.segments, self.tile, self.gradient]) if part is not None]
+        optional = [
+            part
+            for part in tf.nest.flatten([self.segments, self.tile, self.gradient])
+            if part is not None
+        ]
         return [self.coefficients, self.weights, *self.slots.values(), *optional]
 
     @classmethod
@@ -133,7 +145,8 @@ class KernelInputs(NamedTuple):
 
 
 class KernelOutputs(NamedTuple):
-    # The new weights of a pack or a shard; a shard's follow the ids of their rows, if these are not all.
+    # The new weights of a pack or a shard; a shard's follow the ids of their rows, if these are not
+    # all.
     weights: list[Tensor]
     # Sums over the variable, along the last axis: the terms of a global reduction, or, for the
     # monitor, the squared norms of the step and of the weights before it.

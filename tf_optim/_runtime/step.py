@@ -6,7 +6,16 @@ from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
-from tf_optim._runtime import accumulation, all_rows, bad_rows, monitoring, overwrite, skipping, weighting, workers
+from tf_optim._runtime import (
+    accumulation,
+    all_rows,
+    bad_rows,
+    monitoring,
+    overwrite,
+    skipping,
+    weighting,
+    workers,
+)
 from tf_optim._runtime.gradients import gradient_norms, merge_repeated_rows
 from tf_optim._runtime.launch import run_if
 from tf_optim._runtime.loss_scaling import DynamicLossScale
@@ -34,16 +43,19 @@ def apply_step(
     `terms` are for an accumulation, and described in `weighting`.
     """
     state.note_trace()
-    settings, accumulating = state.settings, state.accumulation_steps > 1
+    settings = state.settings
+    accumulating = state.accumulation_steps > 1
     guarded = bool(settings["skip_nonfinite"] or loss_scale or state.num_replicas > 1)
     needs_norms = bool(settings["clipnorm"] or settings["global_clipnorm"] or state.monitor)
 
-    # 1. Check what only a running step can tell, and set aside the variables that are overwritten instead of trained.
+    # 1. Check what only a running step can tell, and set aside the variables that are overwritten
+    # instead of trained.
     workers.assert_in_step(replicas, state.scalars["iteration"].value, state.num_replicas)
     bad_rows.record(state, replicas, gradients)
     gradients, new_values = overwrite.separate(replicas, gradients)
 
-    # 2. Sum across replicas, which an accumulation leaves to its last micro-batch, and merge repeated rows.
+    # 2. Sum across replicas, which an accumulation leaves to its last micro-batch, and merge
+    # repeated rows.
     if not accumulating:
         gradients = replicas.sum(gradients)
     gradients = merge_repeated_rows(state, replicas, gradients)
@@ -55,11 +67,16 @@ def apply_step(
     if guarded:
         if not accumulating:
             norms = gradient_norms(state, replicas, gradients)
-        finite = skipping.all_finite(state, replicas, gradients, norms, unscale, new_values.values())
+        finite = skipping.all_finite(
+            state, replicas, gradients, norms, unscale, new_values.values()
+        )
 
     # 4. Update, or accumulate and update at the last micro-batch.
     def update(
-        gradients: Gradients, unscale: Tensor, norms: Tensor | None = None, possibly_unused: Collection[Parameter] = ()
+        gradients: Gradients,
+        unscale: Tensor,
+        norms: Tensor | None = None,
+        possibly_unused: Collection[Parameter] = (),
     ) -> None:
         if norms is None and (needs_norms or possibly_unused):
             norms = gradient_norms(state, replicas, gradients)
@@ -68,7 +85,8 @@ def apply_step(
         step = UpdateStep(state, replicas, gradients, numbers, norms, possibly_unused)
         step.reduce_globally()  # Prodigy's estimate
         step.refresh_preconditioners()  # Soap's bases
-        step.update_weights()  # clip, decay, the rule, Lookahead, and the weight average where it can be fused
+        # Clip, decay, the rule, Lookahead, and the weight average where it can be fused.
+        step.update_weights()
         step.apply_constraints()
         step.update_other_averages()
         if state.monitor:
@@ -77,10 +95,14 @@ def apply_step(
     due = None
     if accumulating:
         due = accumulation.is_last_micro_batch(state, replicas, finite)
-        mean = weighting.accumulate(state, replicas, [gradients, *terms], weights, unscale, finite, due)
+        mean = weighting.accumulate(
+            state, replicas, [gradients, *terms], weights, unscale, finite, due
+        )
         accumulation.update_and_clear(state, replicas, due, gradients, mean, update)
     else:
-        dense = [each for each, copies in gradients.items() if not isinstance(copies[0], Rows)]
+        dense = [
+            parameter for parameter, copies in gradients.items() if not isinstance(copies[0], Rows)
+        ]
         all_rows.catch_up(state, replicas, dense, True if finite is None else finite)
         run_if(finite, update, gradients, unscale, norms)
     overwrite.assign(state, replicas, new_values, finite, due)

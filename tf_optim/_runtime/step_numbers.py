@@ -45,21 +45,28 @@ class StepNumbers:
         self.replicas = replicas
         self.members = by_algorithm(parameters)
         self.shared: dict[Algorithm, tuple[str, ...]] = dict.fromkeys(self.members, ())
-        self._indices = {member: i for members in self.members.values() for i, member in enumerate(members)}
+        self._indices = {
+            member: i for members in self.members.values() for i, member in enumerate(members)
+        }
         self._matrices: dict[Algorithm, Tensor] = {}
         self._rows: dict[tuple[Algorithm, str, tf.DType], list[Tensor]] = {}  # on each device
 
         switches = switched_on(state.settings)
         if steps is None:
             steps = replicas.read(state.scalars["iteration"].value)
-            steps = steps // state.accumulation_steps if state.accumulation_steps > 1 else steps
-        rates = tf.zeros([1 + len(state.group_rates)], tf.float64) if rates is None else rates
-        unscale = tf.ones([], tf.float64) if unscale is None else unscale
+            if state.accumulation_steps > 1:
+                steps //= state.accumulation_steps
+        if rates is None:
+            rates = tf.zeros([1 + len(state.group_rates)], tf.float64)
+        if unscale is None:
+            unscale = tf.ones([], tf.float64)
         # The global norm is over the variables of all algorithms, so it is taken before they part.
         if norms is None or not switches & {"clipnorm", "global_clipnorm"}:
             norms = tf.zeros([], tf.float64)
         elif "global_clipnorm" in switches:
-            norms = clipping.global_norm(norms, any(parameter.config.dtype == tf.float64 for parameter in parameters))
+            norms = clipping.global_norm(
+                norms, any(parameter.config.dtype == tf.float64 for parameter in parameters)
+            )
         for algorithm, members in self.members.items():
             table = replicas.copies(state.tables[algorithm])[0]
             hyperparameters = tf.raw_ops.ReadVariableOp(resource=table.handle, dtype=tf.float64)
@@ -69,15 +76,24 @@ class StepNumbers:
                 hyperparameters = self._with_scheduled_values(algorithm, hyperparameters)
             own_norms = norms
             if norms.shape.rank and len(self.members) > 1:
-                places = [i for i, parameter in enumerate(parameters) if parameter.config.algorithm == algorithm]
+                places = [
+                    i
+                    for i, parameter in enumerate(parameters)
+                    if parameter.config.algorithm == algorithm
+                ]
                 own_norms = tf.gather(norms, places)
             with tf.device(table.device):  # these few operations cost less than a launch of XLA
                 tensors = [hyperparameters, rates, steps, unscale, own_norms]
                 mode = state.mode(table.device).uncompiled
-                self._matrices[algorithm] = launch(coefficients.compute, (algorithm, switches), tensors, mode)
+                self._matrices[algorithm] = launch(
+                    coefficients.compute, (algorithm, switches), tensors, mode
+                )
 
     def _with_scheduled_values(self, algorithm: Algorithm, hyperparameters: Tensor) -> Tensor:
-        """Fills the cells of the settings that follow a schedule. Each schedule is evaluated once."""
+        """Fills the cells of the settings that follow a schedule.
+
+        Each schedule is evaluated once.
+        """
         scheduled = self.state.scheduled_settings
         names = coefficients.column_names(algorithm)
         places = {id(setting): place for place, setting in enumerate(scheduled)}
@@ -109,7 +125,10 @@ class StepNumbers:
         return self._rows[key][self.index(parameter)]
 
     def forget_rows(self) -> None:
-        """Call it after a branch, whose tensors cannot be used outside it."""
+        """Drops the cached rows.
+
+        Call it after a branch, whose tensors cannot be used outside it.
+        """
         self._rows.clear()
 
     def share(self, algorithm: Algorithm, scalars: Mapping[str, Tensor]) -> None:
@@ -128,5 +147,9 @@ class StepNumbers:
     def coefficients(self, parameters: Sequence[Parameter]) -> Coefficients:
         """Returns each as a vector over `parameters`."""
         places = {member: i for i, member in enumerate(self._indices)}
-        common = tf.concat([matrix[:, : len(Coefficients._fields)] for matrix in self._matrices.values()], 0)
-        return Coefficients(*tf.unstack(tf.gather(common, [places[parameter] for parameter in parameters]), axis=1))
+        common = tf.concat(
+            [matrix[:, : len(Coefficients._fields)] for matrix in self._matrices.values()], 0
+        )
+        return Coefficients(
+            *tf.unstack(tf.gather(common, [places[parameter] for parameter in parameters]), axis=1)
+        )

@@ -1,4 +1,6 @@
-"""Lists rows of several tables as one, and reads and writes them, with plain operations on a CPU."""
+"""Lists rows of several tables as one, and reads and writes them, with plain operations on
+a CPU.
+"""
 
 from __future__ import annotations
 
@@ -34,10 +36,14 @@ class Listed(NamedTuple):
         return cls(tables, tf.cast(tf.concat(ids, 0), tf.int64))
 
     def followed_by(self, others: Listed) -> Listed:
-        return Listed(tf.concat([self.tables, others.tables], 0), tf.concat([self.ids, others.ids], 0))
+        return Listed(
+            tf.concat([self.tables, others.tables], 0), tf.concat([self.ids, others.ids], 0)
+        )
 
     def order(self, tables: int) -> tuple[Tensor, Tensor]:
-        """Returns the rows' positions, table by table and without the padding, and each table's count."""
+        """Returns the rows' positions, table by table and without the padding, and each table's
+        count.
+        """
         groups = tf.where(self.ids >= 0, self.tables, tables)
         positions = tf.dynamic_partition(tf.range(tf.size(groups)), groups, tables + 1)[:-1]
         return tf.concat(positions, 0), tf.concat(tf.shape_n(positions), 0)
@@ -58,15 +64,20 @@ class Selection(NamedTuple):
         if slot.per_row:
             parts = [sparse.gather_rows(handle, slot.dtype, ids) for handle, ids in pairs]
         else:
-            parts = [tf.raw_ops.ResourceGatherNd(resource=handle, indices=x, dtype=slot.dtype) for handle, x in pairs]
+            parts = [
+                tf.raw_ops.ResourceGatherNd(resource=handle, indices=x, dtype=slot.dtype)
+                for handle, x in pairs
+            ]
         joined = tf.concat(parts, 0)
         joined.set_shape((None, *slot.shape[self.indices.shape.rank :]))
         return joined
 
     def write(self, handles: Sequence[Tensor], values: Tensor) -> None:
-        """The inverse of `read`."""
+        """Writes joined values into one slot of each table."""
         tables = len(handles)
-        parts = zip(handles, self._split(self.indices, tables), self._split(values, tables), strict=True)
+        parts = zip(
+            handles, self._split(self.indices, tables), self._split(values, tables), strict=True
+        )
         for handle, indices, new in parts:
             if self.indices.shape.rank == 1:
                 sparse.scatter_rows(handle, indices, new)

@@ -55,7 +55,8 @@ class _RowInputs(NamedTuple):
     ids: Tensor
     g: Tensor
     gradient_scale: Tensor
-    past: tuple[Any, ...] = ()  # with `catch_up`: a `Since`, a `Ring`, and whether the row is only swept
+    # With `catch_up`: a `Since`, a `Ring`, and whether the row is only swept.
+    past: tuple[Any, ...] = ()
 
 
 class _TableInputs(NamedTuple):
@@ -67,7 +68,8 @@ class _Results(NamedTuple):
     """What a chunk gives for its table, or for its rows."""
 
     new: dict[str, Tensor]
-    extra: tuple[Any, ...] = ()  # for a table that catches up, its `Step`; for monitored rows, their squared norms
+    # For a table that catches up, its `Step`; for monitored rows, their squared norms.
+    extra: tuple[Any, ...] = ()
 
 
 class _Changes(NamedTuple):
@@ -88,13 +90,19 @@ class RowUpdate:
         sums: for the monitor, each table's `KernelOutputs.sums`.
     """
 
-    def __init__(self, spec: KernelSpec, tables: Sequence[Table], matrix: Tensor, device: str) -> None:
+    def __init__(
+        self, spec: KernelSpec, tables: Sequence[Table], matrix: Tensor, device: str
+    ) -> None:
         self.device = device
         self._mode = spec.mode.uncompiled
-        self._handles = {name: [table.handles[name] for table in tables] for name in tables[0].handles}
+        self._handles = {
+            name: [table.handles[name] for table in tables] for name in tables[0].handles
+        }
         rows = [table.config.shape[0] for table in tables]
         # The slots that `for_any_rows` has left out.
-        history = [slot for slot in tables[0].config.for_any_table.slots if slot not in spec.config.slots]
+        history = [
+            slot for slot in tables[0].config.for_any_table.slots if slot not in spec.config.slots
+        ]
         batch = _Batch(_with_chunks(spec, sum(rows)), tuple(history))
         with tf.device(device):
             sizes = tf.constant([[count, *Size.of(count)] for count in rows], tf.int64)
@@ -103,8 +111,11 @@ class RowUpdate:
             self.sums = [None] * len(tables) if sums is None else tf.unstack(sums, len(tables))
 
     def done(self) -> Tensor:
-        """Returns a tensor that exists only once all old rows have been read, by the model and by this update."""
-        # To wait for the call that returns the new weights would be to wait only for its side effects.
+        """Returns a tensor that exists only once all old rows have been read, by the model and by
+        this update.
+        """
+        # To wait for the call that returns the new weights would be to wait only for its side
+        # effects.
         return tf.identity(self._changes.selected[WEIGHTS][1])
 
     def write(self) -> None:
@@ -129,9 +140,14 @@ def _compute(
     """Returns what to write, and the monitor's sums."""
     spec = batch.spec
     config = spec.config
-    histories = Histories(handles, {slot.name: slot for slot in batch.history}, sizes) if config.catch_up else None
+    histories = (
+        Histories(handles, {slot.name: slot for slot in batch.history}, sizes)
+        if config.catch_up
+        else None
+    )
 
-    # 1. List the rows of all tables, with those that catch up in turn, in the order of their tables.
+    # 1. List the rows of all tables, with those that catch up in turn, in the order of their
+    # tables.
     listed = Listed.of([gradient.ids for gradient in gradients])
     in_batch = tf.size(listed.ids)
     if histories:
@@ -151,7 +167,9 @@ def _compute(
         if slot.per_row:
             old_rows[slot.name] = rows.read(handles[slot.name], slot)
         else:
-            old_tables[slot.name] = tf.stack([read(handle, slot.dtype, slot.shape) for handle in handles[slot.name]])
+            old_tables[slot.name] = tf.stack(
+                [read(handle, slot.dtype, slot.shape) for handle in handles[slot.name]]
+            )
     scales = matrix[:, Coefficients._fields.index("gradient_scale")]
     of_rows = _RowInputs(old_rows, rows.indices, g, tf.gather(scales, tables))
     of_tables = _TableInputs(old_tables, _without_scales(matrix))
@@ -161,7 +179,9 @@ def _compute(
 
     # 3. Update them.
 
-    for_tables, for_rows = in_chunks(_update_chunk, spec, spec.mode, spec.chunk_rows, counts, of_tables, of_rows)
+    for_tables, for_rows = in_chunks(
+        _update_chunk, spec, spec.mode, spec.chunk_rows, counts, of_tables, of_rows
+    )
     changes = _Changes({name: (rows, x) for name, x in for_rows.new.items()}, dict(for_tables.new))
 
     # 4. Record the step in each table's history.
@@ -182,7 +202,9 @@ def _without_scales(matrix: Tensor) -> Tensor:
     return tf.where(is_scale, tf.zeros_like(matrix), matrix)
 
 
-def _update_chunk(spec: KernelSpec, table: _TableInputs, rows: _RowInputs) -> tuple[_Results, _Results]:
+def _update_chunk(
+    spec: KernelSpec, table: _TableInputs, rows: _RowInputs
+) -> tuple[_Results, _Results]:
     """Does the arithmetic for a chunk of rows. This is the only part that XLA compiles."""
     config = spec.config
     c, h = coefficients.unpack(config, table.coefficients, spec.shared)
@@ -193,8 +215,12 @@ def _update_chunk(spec: KernelSpec, table: _TableInputs, rows: _RowInputs) -> tu
     if config.catch_up:
         since, ring, swept = rows.past
         missed = catch_up.missed_numbers(config, since)
-        step = catch_up.this_step(config, coefficients.in_float64(config, table.coefficients, spec.shared))
-        w, changed = catch_up.update(config, values.w, rows.g, values.slots, c, h, missed, step, ring, swept)
+        step = catch_up.this_step(
+            config, coefficients.in_float64(config, table.coefficients, spec.shared)
+        )
+        w, changed = catch_up.update(
+            config, values.w, rows.g, values.slots, c, h, missed, step, ring, swept
+        )
         steps.append(step)
     else:
         w, changed = values.updated(rows.g)
@@ -216,5 +242,7 @@ def _write(_: None, handles: Handles, changes: _Changes) -> None:
     for name, (selection, values) in changes.selected.items():
         selection.write(handles[name], values)
     for name, values in changes.whole.items():
-        for handle, value in zip(handles[name], tf.unstack(values, len(handles[name])), strict=True):
+        for handle, value in zip(
+            handles[name], tf.unstack(values, len(handles[name])), strict=True
+        ):
             write(handle, value)

@@ -1,4 +1,7 @@
-"""Picks the fastest form of a kernel, counting the time that it takes to compile. No form changes the maths."""
+"""Picks the fastest form of a kernel, counting the time that it takes to compile.
+
+No form changes the maths.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,13 @@ from tf_optim._update.config import IN_CHUNKS_FROM, StaticConfig
 from tf_optim._utils.mode import Mode
 
 CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
-# How much of a table catches up at a time when all rows must. A step that XLA compiles whole allocates that pass's
-# temporary memory whether it runs or not, and on a CPU a large allocation doubles the step's time.
+# How much of a table catches up at a time when all rows must. A step that XLA compiles whole
+# allocates that pass's temporary memory whether it runs or not, and on a CPU a large allocation
+# doubles the step's time.
 CATCH_UP_ROWS = 1000
 CATCH_UP_WEIGHTS = 1 << 18  # without XLA; the temporaries stay in the cache
-# Weights. Between steps, TensorFlow optimizes even a shared trace again for each shape, in a tenth of a second.
+# Weights. Between steps, TensorFlow optimizes even a shared trace again for each shape, in a tenth
+# of a second.
 CATCH_UP_TRACED_FROM = 1 << 21
 
 # These run too seldom to repay a program.
@@ -26,7 +31,9 @@ _RARE = (kernels.evaluate, kernels.resume, kernels.refresh)
 
 
 def for_pack(body: Body, spec: KernelSpec, blocks: int, packed_weights: int) -> KernelSpec:
-    """Returns the spec for a pack of so many blocks, in a step with so many weights in all packs."""
+    """Returns the spec for a pack of so many blocks, in a step with so many weights in
+    all packs.
+    """
     if body in _RARE and spec.mode.dynamic:
         return spec._replace(mode=spec.mode.uncompiled)
     if spec.config.quantized:  # too slow as plain operations, however small the step
@@ -59,13 +66,17 @@ def for_variable(body: Body, spec: KernelSpec, workload: Workload) -> KernelSpec
 
 
 def _for_catching_up(spec: KernelSpec, workload: Workload) -> KernelSpec:
-    """Lets the pass over all rows take a chunk at a time, and on a CPU share one uncompiled trace with other tables."""
+    """Lets the pass over all rows take a chunk at a time, and on a CPU share one uncompiled trace
+    with other tables.
+    """
     config = spec.config
     if spec.mode.dynamic and tf.executing_eagerly() and config.size < CATCH_UP_TRACED_FROM:
         return spec._replace(mode=spec.mode.inline)
     if spec.mode.dynamic and not spec.sharded:
         chunk_rows = _rows_with(CATCH_UP_WEIGHTS, config)
-        return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled).in_chunks_of(chunk_rows)
+        return spec._replace(config=config.for_any_table, mode=spec.mode.uncompiled).in_chunks_of(
+            chunk_rows
+        )
     spec = spec._replace(mode=_mode(kernels.catch_up_all_rows, spec, workload))
     if spec.may_use_chunks and config.shape[0] > CATCH_UP_ROWS:
         return spec.in_chunks_of(CATCH_UP_ROWS)
@@ -77,7 +88,8 @@ def _mode(body: Body, spec: KernelSpec, workload: Workload) -> Mode:
     mode = spec.mode
     config = spec.config
     if spec.gradient is Form.ROWS:
-        # On a CPU, the number of rows differs from step to step. Elsewhere, only XLA writes rows in place.
+        # On a CPU, the number of rows differs from step to step. Elsewhere, only XLA writes rows in
+        # place.
         return mode.inline if mode.dynamic else mode
     if mode.dynamic and body in _RARE:
         return mode.uncompiled
@@ -87,12 +99,17 @@ def _mode(body: Body, spec: KernelSpec, workload: Workload) -> Mode:
 
 
 def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
-    """Lets an update share its trace with other shapes, and walk a large tensor in tiles or chunks."""
+    """Lets an update share its trace with other shapes, and walk a large tensor in tiles
+    or chunks.
+    """
     config = spec.config
     if spec.mode.runs_as == "python" or spec.sharded:
         return spec
-    loops = spec.orders_writes and not spec.monitored  # the monitor needs all the old weights beside the new ones
-    treats_rows_alike = spec.gradient is Form.DENSE or (spec.gradient is Form.EMPTY and not spec.masks_rows)
+    # The monitor needs all the old weights beside the new ones.
+    loops = spec.orders_writes and not spec.monitored
+    treats_rows_alike = spec.gradient is Form.DENSE or (
+        spec.gradient is Form.EMPTY and not spec.masks_rows
+    )
     if config.for_any_shape and treats_rows_alike:
         spec = spec._replace(config=config.for_any_shape)
         if loops and may_tile and tiles.tile_size(config.size) is not None:
@@ -103,7 +120,8 @@ def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
     if spec.gradient is Form.ROWS:
         moves_all_rows = spec.by_rows and not spec.lazy
     large = config.quantized and config.size >= IN_CHUNKS_FROM
-    if not (loops and large and moves_all_rows and spec.may_use_chunks):  # the last may compile a probe
+    if not (loops and large and moves_all_rows and spec.may_use_chunks):
+        # `may_use_chunks` comes last, because it may compile a probe.
         return spec
     return spec.in_chunks_of(_rows_with(CHUNK_WEIGHTS, config))
 

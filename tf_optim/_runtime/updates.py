@@ -26,8 +26,8 @@ from tf_optim.rule import REFRESH_IN, Tensor
 class UpdateStep:
     """One update of the weights, given the gradients summed over replicas and micro-batches.
 
-    A variable that is `possibly_unused` is updated only if its gradient is not zero. The averages of variables
-    without a gradient move too, as in Keras.
+    A variable that is `possibly_unused` is updated only if its gradient is not zero. The averages
+    of variables without a gradient move too, as in Keras.
     """
 
     def __init__(
@@ -46,7 +46,8 @@ class UpdateStep:
         self.norms = norms
         self.dispatcher = Dispatcher(state, replicas, numbers)
         self.sums: Sums = {}  # for the monitor
-        self._remaining: dict[Parameter, StaticConfig] = {}  # what `update_other_averages` has left to do
+        # What `update_other_averages` has left to do.
+        self._remaining: dict[Parameter, StaticConfig] = {}
         self._used: dict[Parameter, Tensor] = {}  # for each that is possibly unused
         if norms is not None:
             for index, parameter in enumerate(gradients):
@@ -54,21 +55,29 @@ class UpdateStep:
                     self._used[parameter] = norms[index] > 0
 
     def reduce_globally(self) -> None:
-        """Moves each algorithm's shared scalars, by sums over the variables that this algorithm trains."""
+        """Moves each algorithm's shared scalars, by sums over the variables that this algorithm
+        trains.
+        """
         if not self.state.shared_scalars:
             return
         for algorithm, members in by_algorithm(self.gradients).items():
             if not algorithm.rule.reduction:
                 continue
             shared = self.state.shared_scalars[algorithm]
-            variables = {name: self.state.scalars[scalar.name].value for name, scalar in shared.items()}
+            variables = {
+                name: self.state.scalars[scalar.name].value for name, scalar in shared.items()
+            }
             old = {name: self.replicas.read(variable) for name, variable in variables.items()}
             self.numbers.share(algorithm, old)
 
             # All replicas have the same gradients, so one of them measures.
-            tasks = [self.dispatcher.task(parameter, self.gradients[parameter]) for parameter in members]
+            tasks = [
+                self.dispatcher.task(parameter, self.gradients[parameter]) for parameter in members
+            ]
             terms = self.dispatcher.run(kernels.measure, tasks, copies=1)
-            sums = tf.unstack(tf.reduce_sum(tf.stack([terms[parameter][0] for parameter in members]), 0))
+            sums = tf.unstack(
+                tf.reduce_sum(tf.stack([terms[parameter][0] for parameter in members]), 0)
+            )
 
             new = algorithm.rule.reduction.combine(sums, self.numbers.settings(members[0]))
             for name, value in results.checked_state(algorithm, "combine", new, old).items():
@@ -82,7 +91,8 @@ class UpdateStep:
             for due, job in self._refreshes(parameter):
                 by_device.setdefault(job.device, []).append((due, job))
 
-        # One branch on each device tells whether any is due there, so that an ordinary step waits only once.
+        # One branch on each device tells whether any is due there, so that an ordinary step waits
+        # only once.
         for device, refreshes in by_device.items():
             with tf.device(device):
                 run_if(tf.reduce_any([due for due, _ in refreshes]), _refresh, refreshes)
@@ -114,7 +124,8 @@ class UpdateStep:
         unused = {}
         for parameter, gradients in self.gradients.items():
             config = parameter.config
-            # The average needs all rows, after the constraint. If this kernel cannot give that, it comes later.
+            # The average needs all rows, after the constraint. If this kernel cannot give that, it
+            # comes later.
             if config.average:
                 spec = dispatcher.task(parameter, gradients).spec
                 if parameter in self._used or parameter.constraint or (spec.lazy and spec.by_rows):
@@ -127,11 +138,15 @@ class UpdateStep:
                 continue
             if parameter.options.settings["lazy"] or parameter.options.settings["catch_up"]:
                 self._warn_if_all_rows_are_touched(parameter)
-            tasks.append(dispatcher.task(parameter, gradients, config, self.state.monitor is not None))
+            tasks.append(
+                dispatcher.task(parameter, gradients, config, self.state.monitor is not None)
+            )
         dispatcher.run(kernels.start_average, starting)
         self.sums = dispatcher.run(kernels.update, tasks)
         for parameter, config in unused.items():
-            self._update_if(self._used[parameter], dispatcher.task(parameter, self.gradients[parameter], config))
+            self._update_if(
+                self._used[parameter], dispatcher.task(parameter, self.gradients[parameter], config)
+            )
             if config.lookahead:
                 self._update_if(~self._used[parameter], dispatcher.task(parameter, None, config))
 
@@ -145,15 +160,22 @@ class UpdateStep:
                 run_if(self._used.get(parameter), _constrain, self.replicas, parameter)
 
     def update_other_averages(self) -> None:
-        """Moves the averages that `update_weights` could not, and those of variables without a gradient."""
-        tasks = [self.dispatcher.task(parameter, None, config) for parameter, config in self._remaining.items()]
+        """Moves the averages that `update_weights` could not, and those of variables without a
+        gradient.
+        """
+        tasks = [
+            self.dispatcher.task(parameter, None, config)
+            for parameter, config in self._remaining.items()
+        ]
         self.dispatcher.run(kernels.update, tasks)
 
         idle = {}
         for parameter in self.state.parameters.values():
             config = parameter.config
             if parameter not in self.gradients and (config.average or config.lookahead):
-                idle[parameter] = config if parameter.variable.trainable else frozen_config(parameter)
+                idle[parameter] = (
+                    config if parameter.variable.trainable else frozen_config(parameter)
+                )
         run_without_gradients(self.state, self.replicas, kernels.update, idle, idle.get)
 
     def _warn_if_all_rows_are_touched(self, parameter: Parameter) -> None:
@@ -163,11 +185,16 @@ class UpdateStep:
         if not isinstance(self.gradients[parameter][0], Rows | Masked):
             if not parameter.info.is_embedding or parameter.info.is_position:
                 return
-            causes.append("its gradient is dense (from a regularizer, or from output weights tied to it)")
+            causes.append(
+                "its gradient is dense (from a regularizer, or from output weights tied to it)"
+            )
         elif parameter.options.settings["catch_up"] and not parameter.info.may_be_table:
             causes.append("it has the name of a layer's dense weight. Give it another name")
         for cause in causes:
-            self.state.warn_once(f"{parameter.info.path} is lazy, but every step touches all its rows because {cause}.")
+            self.state.warn_once(
+                f"{parameter.info.path} is lazy, but every step touches all its rows because "
+                f"{cause}."
+            )
 
 
 def _refresh(refreshes: Iterable[tuple[Tensor, Job]]) -> None:
@@ -180,10 +207,13 @@ def _constrain(replicas: Replicas, parameter: Parameter) -> None:
 
     That is the user's code: it need not compile, and it runs once so that copies stay equal.
     """
-    dtype, wide = parameter.value.dtype, parameter.config.compute_dtype
+    dtype = parameter.value.dtype
+    wide = parameter.config.compute_dtype
 
     def constrained(x: Tensor) -> Tensor:
-        return tf.ensure_shape(tf.cast(parameter.constraint(tf.cast(x, dtype)), dtype), parameter.info.shape)
+        return tf.ensure_shape(
+            tf.cast(parameter.constraint(tf.cast(x, dtype)), dtype), parameter.info.shape
+        )
 
     with tf.device(replicas.copies(parameter.value)[0].device):
         free = replicas.read(parameter.value)
@@ -192,7 +222,10 @@ def _constrain(replicas: Replicas, parameter: Parameter) -> None:
 
         # An offset leads to other weights, which must obey the constraint too.
         for name in parameter.config.rule.offsets:
-            slots = [(shard.span, of_shard[name].value) for shard, of_shard in parameter.state.shards.items()]
+            slots = [
+                (shard.span, of_shard[name].value)
+                for shard, of_shard in parameter.state.shards.items()
+            ]
             parts = [tf.cast(replicas.read(slot), wide) for _, slot in slots]
             other = tf.cast(free, wide) + (tf.concat(parts, 0) if len(parts) > 1 else parts[0])
             offset = tf.cast(constrained(other), wide) - tf.cast(w, wide)

@@ -1,4 +1,6 @@
-"""A kernel's weights and slots, between the way they are stored and the values that a rule computes with."""
+"""A kernel's weights and slots, between the way they are stored and the values that a rule computes
+with.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +24,17 @@ Numbers: TypeAlias = tuple[coefficients.Coefficients, Settings]
 
 
 class Values:
-    """Stored weights and slots as values to compute with: the rows `ids`, counted from `start`, or all of them."""
+    """Stored weights and slots as values to compute with: the rows `ids`, counted from `start`, or
+    all of them.
+    """
 
     def __init__(
-        self, config: StaticConfig, old: State, numbers: Numbers, ids: Tensor | None = None, start: int = 0
+        self,
+        config: StaticConfig,
+        old: State,
+        numbers: Numbers,
+        ids: Tensor | None = None,
+        start: int = 0,
     ) -> None:
         self.config = config
         self.old = old
@@ -36,24 +45,35 @@ class Values:
         self.w, self.slots = storage.widened(config, old[WEIGHTS], stored)
 
     def updated(self, g: Tensor | None, listed: Tensor | None = None) -> Result:
-        """The new weights, and the slots that have changed."""
-        return stages.update_parameter(self.config, self.w, g, self.slots, self.coefficients, self.settings, listed)
+        """Returns the new weights, and the slots that have changed."""
+        return stages.update_parameter(
+            self.config, self.w, g, self.slots, self.coefficients, self.settings, listed
+        )
 
     def rounded(self, w: Tensor | None, changed: State, listed: Tensor | None = None) -> Result:
-        """Returns new values in the types in which they are stored. Weights that are None or unchanged come back as None.
+        """Returns new values in the types in which they are stored.
+
+        Weights that are None or unchanged come back as None.
 
         `listed` is as for `updated`.
         """
         w, new = storage.rounded(
-            self.config, None if w is self.w else w, changed, self._row_numbers(), self.coefficients.t
+            self.config,
+            None if w is self.w else w,
+            changed,
+            self._row_numbers(),
+            self.coefficients.t,
         )
-        if listed is None or self.config.unlisted_rows != "update":  # the state of all rows has changed
+        if listed is None or self.config.unlisted_rows != "update":
+            # The state of all rows has changed.
             return w, new
         # Encoding a block again could change it.
         kept = {}
         for slot in self.config.quantized:
             if slot.per_row and slot.name in new:
-                kept[slot.name] = tf.where(self._listed_in(slot, listed), new[slot.name], self.old[slot.name])
+                kept[slot.name] = tf.where(
+                    self._listed_in(slot, listed), new[slot.name], self.old[slot.name]
+                )
         return w, {**new, **kept}
 
     def _row_numbers(self) -> tuple[Tensor | None, int]:
@@ -82,11 +102,17 @@ class View(Values):
         if ids is None:
             old = {WEIGHTS: self._in_span(self._read_weights())}
         else:
-            old = {WEIGHTS: sparse.read_rows(inputs.weights, config.dtype, config.shape, ids + start, spec.mode)}
+            old = {
+                WEIGHTS: sparse.read_rows(
+                    inputs.weights, config.dtype, config.shape, ids + start, spec.mode
+                )
+            }
         for slot in config.slots:
             handle = inputs.slots[slot.name]
             if slot.per_row and ids is not None:
-                old[slot.name] = sparse.read_rows(handle, slot.dtype, self._shape_of(slot), ids, spec.mode)
+                old[slot.name] = sparse.read_rows(
+                    handle, slot.dtype, self._shape_of(slot), ids, spec.mode
+                )
             else:
                 old[slot.name] = read(handle, slot.dtype, self._shape_of(slot))
         numbers = numbers or coefficients.unpack(config, inputs.coefficients, spec.shared)
@@ -109,7 +135,9 @@ class View(Values):
         return sparse.take(whole, self.ids + self.start)
 
     def dense_gradient(self) -> tuple[Tensor | None, Tensor | None]:
-        """The gradient of these rows, and the mask of those that it lists, if that matters."""
+        """Returns the gradient of these rows, and the mask of those that it lists, if
+        that matters.
+        """
         if self.spec.gradient is Form.EMPTY:
             return self.empty_gradient()
         g = self.inputs.gradient
@@ -132,11 +160,18 @@ class View(Values):
         return tf.zeros_like(self.w), listed
 
     def _in_place(self, w: Tensor | None, changed: State) -> Result:
-        """The same values, computed so that XLA overwrites the old ones without copying them first."""
+        """Returns the same values, computed so that XLA overwrites the old ones without copying
+        them first.
+        """
         new = dict(changed) if w is None else {WEIGHTS: w, **changed}
-        # Codes that follow from their old values need not wait, since XLA keeps what it has decoded. Waiting is slow.
+        # Codes that follow from their old values need not wait, since XLA keeps what it has
+        # decoded. Waiting is slow.
         coded = [slot.name for slot in self.config.quantized]
-        coded = [name for name in coded if name in new and self.old[name].name in dataflow.ancestors(new[name])]
+        coded = [
+            name
+            for name in coded
+            if name in new and self.old[name].name in dataflow.ancestors(new[name])
+        ]
         old = {name: x for name, x in self.old.items() if x.shape.rank != 0 and name not in coded}
         large = {name: x for name, x in new.items() if name in old and x is not old[name]}
         in_tiles = None
@@ -148,7 +183,8 @@ class View(Values):
     def store(self, w: Tensor | None, changed: State) -> list[Tensor]:
         """Writes `rounded` values, except the weights of a shard, which it returns."""
         spec = self.spec
-        catches_up = self.config.catch_up and self.ids is not None  # `History` has put its writes in order
+        # `History` has put its writes in order.
+        catches_up = self.config.catch_up and self.ids is not None
         if spec.orders_writes and not catches_up:
             w, changed = self._in_place(w, changed)
         for slot in self.config.slots:
@@ -156,7 +192,9 @@ class View(Values):
                 continue
             handle = self.inputs.slots[slot.name]
             if slot.per_row and self.ids is not None:
-                sparse.write_rows(handle, self._shape_of(slot), self.ids, changed[slot.name], spec.mode)
+                sparse.write_rows(
+                    handle, self._shape_of(slot), self.ids, changed[slot.name], spec.mode
+                )
             else:
                 write(handle, changed[slot.name])
         if w is None:
@@ -173,7 +211,9 @@ class View(Values):
         return []
 
     def squared_norms(self, w: Tensor) -> Tensor | None:
-        """Returns for the monitor the squared norms of the step to `w`, and of the weights before it."""
+        """Returns for the monitor the squared norms of the step to `w`, and of the weights before
+        it.
+        """
         if not self.spec.monitored:
             return None
         parts = [w - self.w, self.w]
@@ -183,7 +223,10 @@ class View(Values):
 
 
 class PackView(View):
-    """The values of a pack. The weights come and go as a tensor, because each variable has its own storage."""
+    """The values of a pack.
+
+    The weights come and go as a tensor, because each variable has its own storage.
+    """
 
     def __init__(self, spec: KernelSpec, inputs: KernelInputs) -> None:
         super().__init__(spec, inputs)
@@ -194,7 +237,8 @@ class PackView(View):
         return self.inputs.weights
 
     def _row_numbers(self) -> tuple[Tensor | None, int]:
-        # Blocks count from their variable's first, so a weight gets the same noise as it would outside a pack.
+        # Blocks count from their variable's first, so a weight gets the same noise as it would
+        # outside a pack.
         firsts = self.segments.firsts
         return tf.range(tf.size(firsts)) - firsts, 0
 
@@ -220,7 +264,10 @@ class PackView(View):
 
 @contextlib.contextmanager
 def viewing(spec: KernelSpec, tensors: Sequence[Tensor]) -> Iterator[View]:
-    """Gives the view of a whole variable, shard or pack. Inside, norms are those of each variable."""
+    """Gives the view of a whole variable, shard or pack.
+
+    Inside, norms are those of each variable.
+    """
     inputs = KernelInputs.unflatten(spec, tensors)
     with segments.using(inputs.segments):
         yield PackView(spec, inputs) if spec.is_packed else View(spec, inputs)

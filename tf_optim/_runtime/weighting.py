@@ -1,4 +1,5 @@
-"""Weighs the micro-batches of an accumulation, so that together they give the whole batch's gradient.
+"""Weighs the micro-batches of an accumulation, so that together they give the whole batch's
+gradient.
 
 Micro-batch i has the loss S_i / n_i, and the whole batch has ΣS_i / Σn_i. So its gradient is
 Σn_i·g_i / Σn_i. Each n_i is taken relative to the first, which keeps the accumulator in the range
@@ -28,20 +29,30 @@ from tf_optim.rule import Tensor
 
 
 class LossTerms(NamedTuple):
-    """What `fit` knows of one micro-batch's loss. Each replica's gradient already counts by its share."""
+    """What `fit` knows of one micro-batch's loss.
+
+    Each replica's gradient already counts by its share.
+    """
 
     weights: Sequence[Tensor]  # the n_i of each term, over all replicas
     gradients: Sequence[Mapping[int, Gradient]]  # of each term but the first, by the variable's key
 
 
 def weighted(
-    state: OptimizerState, gradients: Mapping[Parameter, Gradient], weight: Any, terms: LossTerms | None
+    state: OptimizerState,
+    gradients: Mapping[Parameter, Gradient],
+    weight: Any,
+    terms: LossTerms | None,
 ) -> tuple[list[Mapping[Parameter, Gradient]], list[Tensor]]:
     """Returns one replica's arguments for `accumulate`, given the `weight` of `apply`."""
     if weight is not None:
         weight = _checked_weight(weight)
         total = weight
-        if state.num_replicas > 1 and tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        if (
+            state.num_replicas > 1
+            and tf.distribute.has_strategy()
+            and not tf.distribute.in_cross_replica_context()
+        ):
             total = tf.distribute.get_replica_context().all_reduce("SUM", weight)
         if terms is None:
             gradients = _times(tf.math.divide_no_nan(weight, total), gradients)
@@ -52,7 +63,11 @@ def weighted(
         return [gradients], [tf.ones([], tf.float64)]
     sets = [gradients]
     for by_key in terms.gradients:
-        reached = [parameter for parameter in gradients if id(parameter.value) in by_key and not parameter.overwritten]
+        reached = [
+            parameter
+            for parameter in gradients
+            if id(parameter.value) in by_key and not parameter.overwritten
+        ]
         sets.append({parameter: by_key[id(parameter.value)] for parameter in reached})
     return sets, [tf.cast(weight, tf.float64) for weight in terms.weights]
 
@@ -65,7 +80,9 @@ def _checked_weight(weight: Any) -> Tensor:
         raise ValueError(f"`weight` must be one number; got a tensor of shape {weight.shape}.")
     weight = tf.cast(weight, tf.float64)
     is_valid = (weight >= 0) & tf.math.is_finite(weight)
-    with tf.control_dependencies([tf.debugging.Assert(is_valid, ["`weight` must be in [0, inf); got", weight])]):
+    with tf.control_dependencies(
+        [tf.debugging.Assert(is_valid, ["`weight` must be in [0, inf); got", weight])]
+    ):
         return tf.ensure_shape(weight, ())
 
 
@@ -75,7 +92,10 @@ def _times(share: Tensor, gradients: Mapping[Parameter, Gradient]) -> dict[Param
     def scale(values: Tensor) -> Tensor:
         return tf.math.multiply_no_nan(values, tf.cast(share, values.dtype))
 
-    return {parameter: g if parameter.overwritten else map_values(scale, g) for parameter, g in gradients.items()}
+    return {
+        parameter: g if parameter.overwritten else map_values(scale, g)
+        for parameter, g in gradients.items()
+    }
 
 
 class Tally:
@@ -86,7 +106,9 @@ class Tally:
         total: at the last micro-batch, the sum of all their ratios.
     """
 
-    def __init__(self, state: OptimizerState, replicas: Replicas, term: int, weight: Tensor, due: Tensor) -> None:
+    def __init__(
+        self, state: OptimizerState, replicas: Replicas, term: int, weight: Tensor, due: Tensor
+    ) -> None:
         self._replicas = replicas
         self._variable = state.window.tally(term, state.scalars)
         # `excess` is Σ(ratio - 1). So zeros stand for equal weights.
@@ -111,11 +133,12 @@ def accumulate(
     finite: Tensor | None,
     due: Tensor,
 ) -> Tensor:
-    """Adds a micro-batch, and returns the factor that turns the accumulators into the gradient once it is `due`.
+    """Adds a micro-batch, and returns the factor that turns the accumulators into the gradient once
+    it is `due`.
 
     Args:
-        gradients: those of the whole loss, and then those of each further term in it.
-        weights: the n_i of the first term, and then of each further one.
+        gradients: Those of the whole loss, and then those of each further term in it.
+        weights: The n_i of the first term, and then of each further one.
     """
     main = Tally(state, replicas, 0, weights[0], due)
 
@@ -141,7 +164,9 @@ def _accumulate_apart(
     finite: Tensor | None,
     due: Tensor,
 ) -> None:
-    """Moves a term's gradient out of the accumulators, and back in with its own weights when that is `due`."""
+    """Moves a term's gradient out of the accumulators, and back in with its own weights when that
+    is `due`.
+    """
     sums = state.window.sums(term, list(gradients))
     # Each replica gets the sum over all of them, and their accumulators will be added up.
     summed = merge_repeated_rows(state, replicas, replicas.sum(gradients))
@@ -152,9 +177,14 @@ def _accumulate_apart(
         tally.commit()
 
     def move_in() -> None:
-        values = {parameter: accumulation.copies(replicas, variable) for parameter, variable in sums.items()}
+        values = {
+            parameter: accumulation.copies(replicas, variable)
+            for parameter, variable in sums.items()
+        }
         factor = main.total / tally.total / state.num_replicas
-        accumulators = {parameter: parameter.state.accumulators[ACCUMULATOR].value for parameter in sums}
+        accumulators = {
+            parameter: parameter.state.accumulators[ACCUMULATOR].value for parameter in sums
+        }
         accumulation.add(state, replicas, values, factor, into=accumulators)
         for variable in sums.values():
             replicas.assign(variable, tf.zeros(variable.shape, variable.dtype))

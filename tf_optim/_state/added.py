@@ -1,4 +1,6 @@
-"""The variables that a subclass creates with Keras's `add_variable` and `add_variable_from_reference`."""
+"""The variables that a subclass creates with Keras's `add_variable` and
+`add_variable_from_reference`.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +31,10 @@ class AddedVariable(NamedTuple):
 
 
 class AddedRecord(NamedTuple):
-    """An added variable as it is saved. One from a reference is known by that variable's identity."""
+    """An added variable as it is saved.
+
+    One from a reference is known by that variable's identity.
+    """
 
     identity: Identity
     from_reference: bool
@@ -41,34 +46,48 @@ class AddedVariables:
         self.live: list[AddedVariable] = []
         self.deferred: tuple[AddedRecord, ...] = ()  # restored, and not yet created
         self.restored = 0  # how many of `live` have had their turn at the restored values
-        self.built_for: set[int] = set()  # the keys of the variables that the last `build` was given
-        self.reusable: list[AddedVariable] | None = None  # during a `build`: those that earlier ones have created
+        # The keys of the variables that the last `build` was given.
+        self.built_for: set[int] = set()
+        # During a `build`: those that earlier ones have created.
+        self.reusable: list[AddedVariable] | None = None
 
     def records(self, fingerprints: bool) -> list[AddedRecord]:
         return [*_records(self.live, fingerprints), *self.deferred]
 
     def claim(self, saved: Sequence[AddedRecord], start: int = 0) -> Claim[AddedRecord]:
-        """Finds the saved values of the `live` variables from the index `start` on. It changes nothing."""
+        """Finds the saved values of the `live` variables from the index `start` on.
+
+        It changes nothing.
+        """
         result: Claim[AddedRecord] = Claim({}, [])
         if not saved:
             return result
 
         current = _records(self.live, fingerprints=True)
         for from_reference, matcher in ((True, match), (False, _by_name_or_position)):
-            indices = [i for i in range(start, len(current)) if current[i].from_reference == from_reference]
+            indices = [
+                i for i in range(start, len(current)) if current[i].from_reference == from_reference
+            ]
             waiting = [record for record in saved if record.from_reference == from_reference]
             found = claim(waiting, [current[i].identity for i in indices], matcher=matcher)
-            result.matched.update({indices[place]: record for place, record in found.matched.items()})
+            result.matched.update(
+                {indices[place]: record for place, record in found.matched.items()}
+            )
             result.left += found.left
 
         for index, record in result.matched.items():
             identity = current[index].identity
             if tuple(record.value.shape) != identity.shape:
-                raise ValueError(f"The variable {identity} does not match the saved {record.identity}.")
+                raise ValueError(
+                    f"The variable {identity} does not match the saved {record.identity}."
+                )
         return result
 
     def restore(self, saved: Claim[AddedRecord], start: int = 0) -> None:
-        """Writes the claimed values. Variables without one start afresh, and the other values go on waiting."""
+        """Writes the claimed values.
+
+        Variables without one start afresh, and the other values go on waiting.
+        """
 
         def write() -> None:
             for index, added in enumerate(self.live[start:], start):
@@ -79,7 +98,9 @@ class AddedVariables:
                 elif not start:
                     variable.assign(added.initializer(variable.shape, dtype=variable.dtype))
             # The file that holds the values may be closed by the time that they are claimed.
-            self.deferred = tuple(record._replace(value=np.array(record.value)) for record in saved.left)
+            self.deferred = tuple(
+                record._replace(value=np.array(record.value)) for record in saved.left
+            )
             self.restored = len(self.live)
 
         detached(write)
@@ -95,11 +116,18 @@ class AddedVariables:
 
     def warn_if_unclaimed(self) -> None:
         if left := [record.identity.path for record in self.deferred if not record.from_reference]:
-            warnings.warn(f"The saved state has the variables {left}, which `build` has not added.", stacklevel=3)
+            warnings.warn(
+                f"The saved state has the variables {left}, which `build` has not added.",
+                stacklevel=3,
+            )
 
 
 def _records(variables: Sequence[AddedVariable], fingerprints: bool) -> list[AddedRecord]:
-    references = iter(identify([added.reference for added in variables if added.reference is not None], fingerprints))
+    references = iter(
+        identify(
+            [added.reference for added in variables if added.reference is not None], fingerprints
+        )
+    )
     records = []
     for added in variables:
         identity = Identity(added.name, tuple(added.variable.shape), added.variable.dtype)
@@ -119,5 +147,9 @@ def _by_name_or_position(saved: Sequence[Identity], current: Sequence[Identity])
     names = {identity.path for identity in current}
     are_unique = len(places) == len(saved) and len(names) == len(current)
     if are_unique and (names <= places.keys() or places.keys() <= names):
-        return {i: places[identity.path] for i, identity in enumerate(current) if identity.path in places}
+        return {
+            i: places[identity.path]
+            for i, identity in enumerate(current)
+            if identity.path in places
+        }
     return {i: i for i in range(min(len(saved), len(current)))}

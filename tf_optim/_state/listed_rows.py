@@ -1,4 +1,6 @@
-"""The rows that an accumulation has listed: as a mask, which is saved, and as ids, which spare a step the scan."""
+"""The rows that an accumulation has listed: as a mask, which is saved, and as ids, which spare a
+step the scan.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +18,16 @@ ID_BYTES = tf.int64.size  # for each row, beside the mask
 
 
 class ListedRows(keras.Variable):
-    """Positive for each listed row. The first `count` of `ids` are those rows; whatever restores it rebuilds them."""
+    """A mask that is positive for each listed row.
+
+    The first `count` of `ids` are those rows. Whatever restores the mask rebuilds them.
+    """
 
     def __init__(self, name: str, rows: int, strategy: Strategy) -> None:
         with common_name():
-            super().__init__("zeros", (rows,), "float32", trainable=False, autocast=False, name=valid_name(name))
+            super().__init__(
+                "zeros", (rows,), "float32", trainable=False, autocast=False, name=valid_name(name)
+            )
         self.strategy = strategy
         self.ids = new_variable(f"{name}_ids", (rows,), tf.int64, 0).value
         self.count = new_variable(f"{name}_count", (), tf.int64, 0).value
@@ -36,10 +43,18 @@ class ListedRows(keras.Variable):
         return super()._restore_from_tensors(restored)
 
     def find_ids(self, mask: Tensor) -> None:
-        """Each replica gets a share of a restored sum, so each lists all of its rows."""
+        """Sets `ids` and `count` from a mask.
+
+        Each replica gets a share of a restored sum, so each lists all of its rows.
+        """
         ids = tf.where(mask > 0)[:, 0]
         count = tf.size(ids, tf.int64)
-        for variable, value in ((self.ids, tf.pad(ids, [[0, self.shape[0] - count]])), (self.count, count)):
-            for copy in self.strategy.experimental_local_results(variable) if self.strategy else [variable]:
+        for variable, value in (
+            (self.ids, tf.pad(ids, [[0, self.shape[0] - count]])),
+            (self.count, count),
+        ):
+            for copy in (
+                self.strategy.experimental_local_results(variable) if self.strategy else [variable]
+            ):
                 with scope(None, copy.device):
                     copy.assign(value)

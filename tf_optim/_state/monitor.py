@@ -1,4 +1,7 @@
-"""Running sums of what steps do to each group. A step adds to them only while a monitor is attached."""
+"""Running sums of what steps do to each group.
+
+A step adds to them only while a monitor is attached.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,10 @@ from tf_optim._utils.scopes import detached
 
 
 class GroupSums(NamedTuple):
-    """The columns of a monitor's variable. All but the latest `learning_rate` are sums over update steps."""
+    """The columns of a monitor's variable.
+
+    All but the latest `learning_rate` are sums over update steps.
+    """
 
     steps: Any
     learning_rate: Any
@@ -26,17 +32,26 @@ class Monitor:
     """Holds a row of `GroupSums` for each group."""
 
     def __init__(self, groups: Sequence[str], scalars: Scalars) -> None:
-        self.groups, self.shape = groups, (len(groups), len(GroupSums._fields))
-        self.sums = detached(Movable, np.zeros(self.shape), "monitor", "optimizer", scalars.strategy, scalars.device)
+        self.groups = groups
+        self.shape = (len(groups), len(GroupSums._fields))
+        self.sums = detached(
+            Movable, np.zeros(self.shape), "monitor", "optimizer", scalars.strategy, scalars.device
+        )
 
     def drain(self, groups: Iterable[int]) -> dict[str, float]:
-        """The logs of `groups` since the last call: NaN for one that has taken no step."""
+        """Returns the logs of `groups` since the last call: NaN for one that has taken no step."""
         rows = [GroupSums(*row) for row in self.sums.numpy().tolist()]
         self.sums.assign(np.zeros(self.shape))
         logs = {}
         for group in groups:
-            name, row = self.groups[group], rows[group]
+            name = self.groups[group]
+            row = rows[group]
             logs[f"{name}/learning_rate"] = row.learning_rate if row.steps else math.nan
             logs[f"{name}/gradient_norm"] = row.gradient_norm / (row.steps or math.nan)
             logs[f"{name}/update_ratio"] = row.update_ratio / (row.steps or math.nan)
-        return {**logs, "clipped_share": max((row.clipped / row.steps for row in rows if row.steps), default=0.0)}
+        return {
+            **logs,
+            "clipped_share": max(
+                (row.clipped / row.steps for row in rows if row.steps), default=0.0
+            ),
+        }

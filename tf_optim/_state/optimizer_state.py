@@ -39,12 +39,18 @@ def by_algorithm(parameters: Iterable[Parameter]) -> dict[Algorithm, list[Parame
 
 
 def _table_row(parameter: Parameter) -> list[float]:
-    options, first_step = parameter.options, parameter.state.first_step
-    return table_row(options.algorithm, options.settings, options.rate_index, options.lr_scale, first_step)
+    options = parameter.options
+    first_step = parameter.state.first_step
+    return table_row(
+        options.algorithm, options.settings, options.rate_index, options.lr_scale, first_step
+    )
 
 
 def _table(parameters: Sequence[Parameter]) -> Any:
-    """Returns the hyperparameters of one algorithm's parameters. Those without a row get a free one."""
+    """Returns the hyperparameters of one algorithm's parameters.
+
+    Those without a row get a free one.
+    """
     taken = {parameter.row for parameter in parameters}
     free = (row for row in itertools.count() if row not in taken)
     rows = {}
@@ -73,10 +79,13 @@ class OptimizerState:
     It is neither a container nor trackable, so Keras and TensorFlow do not look inside it when they
     save.
 
-    `algorithm`, `settings` and `rate` are the optimizer's own; each parameter has its group's on top.
+    `algorithm`, `settings` and `rate` are the optimizer's own; each parameter has its group's on
+    top.
     """
 
-    def __init__(self, optimizer: Any, settings: Mapping[str, Any], rate: rates.Rate, groups: ParameterGroups) -> None:
+    def __init__(
+        self, optimizer: Any, settings: Mapping[str, Any], rate: rates.Rate, groups: ParameterGroups
+    ) -> None:
         self.name: str = optimizer.name
         self.optimizer_class = type(optimizer)
         self.algorithm = algorithm_of(optimizer)
@@ -87,15 +96,18 @@ class OptimizerState:
         self.group_rates = groups.rates()
         self.parameters = Parameters()
         self.deferred: tuple[DeferredParameter, ...] = ()
-        self.tables: dict[Algorithm, tf.Variable] = {}  # of hyperparameters, with a row for each parameter
+        # Each algorithm's hyperparameters, with a row for each parameter.
+        self.tables: dict[Algorithm, tf.Variable] = {}
         self.added = AddedVariables()
         self.window = Window()
         self.in_fit = False
-        self.needs_resume = False  # since the last step, the model may have got other than its training weights
+        # Since the last step, the model may have got other than its training weights.
+        self.needs_resume = False
         self.monitor: Monitor | None = None  # while monitoring is on
         self.table_numbers: dict[str, int] = {}  # from 1, by path, for `table_with_bad_rows`
         self.partly_restored = False  # a load has failed after it began to write
-        self.undo_wrapper_load: Callable[[], None] | None = None  # Keras loads a wrapper before its inner optimizer
+        # Keras loads a wrapper before its inner optimizer.
+        self.undo_wrapper_load: Callable[[], None] | None = None
         self.checkpoint_children: list[Any] = []  # made for a restore, which holds them only weakly
 
         self.shared_scalars = shared_scalars(self.algorithm, settings, groups)
@@ -128,7 +140,9 @@ class OptimizerState:
     def scheduled_settings(self) -> list[ScheduledSetting]:
         """The optimizer's and its groups'."""
         owners = (self.settings, *(group.on_top_of(self.settings) for group in self.groups.groups))
-        return list({id(x): x for settings in owners for x in scheduled_in(settings).values()}.values())
+        return list(
+            {id(x): x for settings in owners for x in scheduled_in(settings).values()}.values()
+        )
 
     @property
     def strategy(self) -> Strategy:
@@ -165,12 +179,17 @@ class OptimizerState:
     @property
     def initial_shared_scalars(self) -> dict[str, float]:
         """The first values of all algorithms' scalars, by their saved names."""
-        return dict(scalar for scalars in self.shared_scalars.values() for scalar in scalars.values())
+        return dict(
+            scalar for scalars in self.shared_scalars.values() for scalar in scalars.values()
+        )
 
     def mode(self, device: str) -> Mode:
+        """Returns how kernels run on a device, in the caller's present context."""
         if (key := (self.settings["jit_compile"], device)) not in self._modes:
             has_matrices = any(algorithm.rule.refresh for algorithm in self.algorithms)
-            self._modes[key] = devices.mode_of(*key)._replace(tf32=has_matrices and devices.has_tf32(device))
+            self._modes[key] = devices.mode_of(*key)._replace(
+                tf32=has_matrices and devices.has_tf32(device)
+            )
         return self._modes[key]._replace(in_callers_xla=in_xla())
 
     def move(self, strategy: Strategy, device: str) -> None:
@@ -180,7 +199,10 @@ class OptimizerState:
             self._monitor.sums.move(strategy, self.scalars.device)
 
     def set_monitoring(self, enabled: bool) -> None:
-        """A step that was traced with monitoring goes on adding to the same sums."""
+        """Turns monitoring on or off.
+
+        A step that was traced with it goes on adding to the same sums.
+        """
         if enabled and self._monitor and self._monitor.groups == self.groups.names:
             self._monitor.drain(())
         elif enabled:
@@ -188,7 +210,10 @@ class OptimizerState:
         self.monitor = self._monitor if enabled else None
 
     def table_with_bad_rows(self) -> tf.Variable:
-        """Holds the number of a table whose gradient has listed a row out of range, or 0. It is not saved."""
+        """Holds the number of a table whose gradient has listed a row out of range, or 0.
+
+        It is not saved.
+        """
 
         def create() -> tf.Variable:
             with scope(self.strategy, self.scalars.device):
@@ -201,49 +226,72 @@ class OptimizerState:
     def new_parameter(
         self, variable: Any, assignment: Assignment, settings: Mapping[str, Any] | None = None
     ) -> Parameter:
-        """Without state, and not yet one of `parameters`. `settings` replace the optimizer's."""
-        info, settings = self.groups.info(variable, assignment), settings or self.settings
-        options = self.groups.options(assignment, info, self.algorithm, settings, self.rate_is_number)
+        """Returns a parameter without state, which is not yet one of `parameters`.
+
+        `settings` replace the optimizer's.
+        """
+        info = self.groups.info(variable, assignment)
+        settings = settings or self.settings
+        options = self.groups.options(
+            assignment, info, self.algorithm, settings, self.rate_is_number
+        )
         return Parameter(variable, info, options)
 
     def default_variables(self) -> list[Any]:
-        """The variables of `apply(grads)`, in order."""
-        return self.groups.default_variables([parameter.variable for parameter in self.parameters.values()])
+        """Returns the variables of `apply(grads)`, in order."""
+        return self.groups.default_variables(
+            [parameter.variable for parameter in self.parameters.values()]
+        )
 
     def learning_rate(self) -> Any:
         scalars = self.scalars
-        return scalars["learning_rate"] if self.rate_is_number else rates.evaluate(self.rate, scalars["iteration"])
+        return (
+            scalars["learning_rate"]
+            if self.rate_is_number
+            else rates.evaluate(self.rate, scalars["iteration"])
+        )
 
     def saved_learning_rate(self) -> Tensor | None:
-        """A number or a variable is a part of the state. A schedule is not."""
+        """Returns the rate if it is a part of the state, as a number or a variable is.
+
+        A schedule is not.
+        """
         kept = self.rate_is_number or isinstance(self.rate, rates.VariableRate)
         return rates.as_float64(self.learning_rate()) if kept else None
 
     def learning_rates(self) -> Tensor:
-        """The float64 rates that a parameter's `rate_index` picks from."""
+        """Returns the float64 rates that a parameter's `rate_index` picks from."""
         others = (rates.evaluate(rate, self.scalars["iteration"]) for rate in self.group_rates)
         return tf.stack([rates.as_float64(rate) for rate in (self.learning_rate(), *others)])
 
     def commit(
-        self, parameters: Sequence[Parameter], in_use: Collection[int], deferred: Iterable[DeferredParameter]
+        self,
+        parameters: Sequence[Parameter],
+        in_use: Collection[int],
+        deferred: Iterable[DeferredParameter],
     ) -> None:
-        """Replaces the parameters and the deferred state at once: no interrupt can come between the two.
+        """Replaces the parameters and the deferred state at once: no interrupt can come between the
+        two.
 
         Args:
-            in_use: the keys of the variables that are being trained now. See `Parameters`.
+            in_use: The keys of the variables that are being trained now. See `Parameters`.
         """
         if spans_workers(self.strategy):  # each worker would free a variable at another time
             in_use = {id(parameter.value) for parameter in parameters}
-        vars(self).update(parameters=self.parameters.replaced(parameters, in_use), deferred=tuple(deferred))
+        vars(self).update(
+            parameters=self.parameters.replaced(parameters, in_use), deferred=tuple(deferred)
+        )
 
     def write_tables(self, new: Sequence[Parameter] = ()) -> None:
-        """Sends the hyperparameters to the device, where steps that were traced earlier read them too.
+        """Sends the hyperparameters to the device, where steps that were traced earlier read them
+        too.
 
         `new` parameters get free rows. No step reads those until they are committed.
         """
 
         def send() -> None:
-            tables = dict(self.tables) if self.parameters else {}  # an interrupted build may have left some
+            # An interrupted build may have left some.
+            tables = dict(self.tables) if self.parameters else {}
             for algorithm, members in by_algorithm([*self.parameters.values(), *new]).items():
                 table = _table(members)
                 if algorithm in tables:
@@ -251,33 +299,44 @@ class OptimizerState:
                     continue
                 with scope(self.strategy, self.scalars.device):
                     shape = [None, table.shape[1]]
-                    tables[algorithm] = tf.Variable(table, trainable=False, shape=shape, name="settings")
+                    tables[algorithm] = tf.Variable(
+                        table, trainable=False, shape=shape, name="settings"
+                    )
             self.tables = tables
 
         detached(send)
 
-    def set_first_step(self, own: ParameterState, step: int) -> None:
-        def write() -> None:
-            own.first_step = step
-            for parameter in (each for each in self.parameters.values() if each.state is own):
-                table = self.tables[parameter.config.algorithm]
-                table.assign(tf.tensor_scatter_nd_update(table, [[parameter.row]], [_table_row(parameter)]))
+    def set_first_step(self, parameter_state: ParameterState, step: int) -> None:
+        """Sets when a variable joined, in its state and in the table that steps read."""
 
-        if step != own.first_step:
+        def write() -> None:
+            parameter_state.first_step = step
+            for parameter in self.parameters.values():
+                if parameter.state is parameter_state:
+                    table = self.tables[parameter.config.algorithm]
+                    table.assign(
+                        tf.tensor_scatter_nd_update(
+                            table, [[parameter.row]], [_table_row(parameter)]
+                        )
+                    )
+
+        if step != parameter_state.first_step:
             detached(write)
 
     def _limit_first_steps(self, calls: Tensor) -> None:
-        """Follows an assignment to the step count: a variable that joined later now joins at that count.
+        """Follows an assignment to the step count: a variable that joined later now joins at that
+        count.
 
-        Otherwise its own count would stand at 1, with the first step's bias correction, until it was reached.
+        Otherwise its own count would stand at 1, with the first step's bias correction, until it
+        was reached.
         """
         late = [parameter.state for parameter in self.all_parameters if parameter.state.first_step]
 
         def limit(calls: Any) -> None:
             steps = max(int(calls), 0) // self.accumulation_steps
-            if beyond := [own for own in late if own.first_step > steps]:
-                for own in beyond:
-                    own.first_step = steps
+            if beyond := [state for state in late if state.first_step > steps]:
+                for state in beyond:
+                    state.first_step = steps
                 self.write_tables()
 
         if late and tf.executing_eagerly():
@@ -289,11 +348,15 @@ class OptimizerState:
         """Forgets all steps and all restored state. Call it detached."""
         for parameter in self.parameters.values():
             parameter.state.reset(0)
-        self.scalars.assign({**self.scalars.initial, "learning_rate": 0.0 if callable(self.rate) else self.rate})
+        self.scalars.assign(
+            {**self.scalars.initial, "learning_rate": 0.0 if callable(self.rate) else self.rate}
+        )
         self.added.reset()
         self.window.reset()
         self.write_tables()
-        self.deferred, self.iteration_when_finalized, self.partly_restored = (), 0, False
+        self.deferred = ()
+        self.iteration_when_finalized = 0
+        self.partly_restored = False
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -301,6 +364,9 @@ class OptimizerState:
             warnings.warn(message, stacklevel=2)
 
     def note_trace(self) -> None:
+        """Remembers the outermost function that is tracing a step, if there is one, for
+        `is_traced`.
+        """
         if not tf.executing_eagerly():
             graph = tf.compat.v1.get_default_graph()
             while getattr(getattr(graph, "outer_graph", None), "building_function", False):
@@ -308,7 +374,7 @@ class OptimizerState:
             self._traces.add(graph)
 
     def is_traced(self) -> bool:
-        """Whether a traced step of this optimizer still exists."""
+        """Returns whether a traced step of this optimizer still exists."""
         for _ in range(3):  # a dropped function is freed over several collections
             if self._traces:
                 gc.collect()
@@ -318,6 +384,6 @@ class OptimizerState:
         """Raises if a live trace has the old value of `what` built in."""
         if self.is_traced():
             raise ValueError(
-                f"This change of `{what}` cannot reach a step that is already traced. Create a new optimizer, "
-                "or drop the traced step first (`model.compile` does) and set it then."
+                f"This change of `{what}` cannot reach a step that is already traced. Create a new "
+                "optimizer, or drop the traced step first (`model.compile` does) and set it then."
             )

@@ -11,7 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._state.variables import StateArray, new_variable, separate_copies, valid_name, without_broadcast
+from tf_optim._state.variables import (
+    StateArray,
+    new_variable,
+    separate_copies,
+    valid_name,
+    without_broadcast,
+)
 from tf_optim._update.config import SlotSpec
 from tf_optim._utils.devices import HOST
 from tf_optim._utils.scopes import Strategy, detached, scope
@@ -30,13 +36,22 @@ class Pack:
     It does not know its variables, so it keeps none alive.
     """
 
-    def __init__(self, slots: Sequence[SlotSpec], blocks: int, variables: int, strategy: Strategy, device: str) -> None:
+    def __init__(
+        self,
+        slots: Sequence[SlotSpec],
+        blocks: int,
+        variables: int,
+        strategy: Strategy,
+        device: str,
+    ) -> None:
         self.blocks = blocks
         self.variables = variables  # how many have a place in it
         self.buffers: dict[str, tf.Variable] = {}
         for slot in slots:
             with without_broadcast(), scope(strategy, device):
-                buffer = new_variable(slot.name, (blocks, slot.shape[1]), slot.dtype, slot.initial).value
+                buffer = new_variable(
+                    slot.name, (blocks, slot.shape[1]), slot.dtype, slot.initial
+                ).value
             separate_copies(buffer, strategy)
             self.buffers[slot.name] = buffer
 
@@ -61,7 +76,8 @@ class PackedSlot(tf.Variable):
     """One variable's part of a buffer, with the methods of a `tf.Variable`.
 
     A scalar is stored once for each block. A slot that broadcasts against the weights, such as one
-    number for each row, is stored once for each weight. The scales of an int8 slot follow one another.
+    number for each row, is stored once for each weight. The scales of an int8 slot follow one
+    another.
     """
 
     def __init__(self, place: Place, slot: SlotSpec) -> None:
@@ -91,7 +107,7 @@ class PackedSlot(tf.Variable):
 
     @property
     def _stored_shape(self) -> Shape:
-        """Of the values that follow one another in the buffer."""
+        """The shape of the values that follow one another in the buffer."""
         return self.place.shape if self.buffer.shape[1] == BLOCK else self.slot.shape
 
     def taken_from(self, buffer: Tensor) -> Tensor:
@@ -173,8 +189,10 @@ class PackedVariable(StateArray):
         self._storage = variable
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is a plain variable."""
-        create = functools.partial(keras.Variable, dtype=self.dtype, trainable=False, name=self.name)
+        """Makes a copy or a pickle a plain variable."""
+        create = functools.partial(
+            keras.Variable, dtype=self.dtype, trainable=False, name=self.name
+        )
         return create, (self.numpy(),)
 
     # A checkpoint or a SavedModel that is given this variable holds a copy of its value.
@@ -190,7 +208,9 @@ class PackedVariable(StateArray):
             object_map[self] = self._copy()
         object_map[self].assign(tf.convert_to_tensor(self))
 
-    def _export_to_saved_model_graph(self, object_map: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _export_to_saved_model_graph(
+        self, object_map: Any, *arguments: Any, **keywords: Any
+    ) -> Any:
         copy = self._copy()
         resources = copy._export_to_saved_model_graph(object_map, *arguments, **keywords)
         object_map[self] = object_map[copy]

@@ -9,7 +9,13 @@ import tensorflow as tf
 from tf_optim._groups import ParameterOptions
 from tf_optim._state.listed_rows import LISTED
 from tf_optim._state.packs import Place
-from tf_optim._state.parameter_state import ACCUMULATOR, WEIGHTS, ParameterState, Shard, WeightBackup
+from tf_optim._state.parameter_state import (
+    ACCUMULATOR,
+    WEIGHTS,
+    ParameterState,
+    Shard,
+    WeightBackup,
+)
 from tf_optim._state.variables import separate_copies
 from tf_optim._structure.identity import Identity, checksum, fingerprint
 from tf_optim._structure.names import Layout
@@ -26,7 +32,10 @@ class Parameter:
     state: ParameterState
 
     def __init__(self, variable: Any, info: ParameterInfo, options: ParameterOptions) -> None:
-        self.variable, self.value, self.info, self.options = variable, storage(variable), info, options
+        self.variable = variable
+        self.value = storage(variable)
+        self.info = info
+        self.options = options
         self.strategy = strategy_of(self.value)
         self.has_fixed_shape = self.value.shape.is_fully_defined()
         self.overwritten = is_overwritten(variable)
@@ -39,8 +48,9 @@ class Parameter:
         names = [slot.name for slot in self.specs]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(
-                f"{info.path} would have two slots named {twice[0]!r}. The rule of {options.algorithm.label} "
-                "declares it twice, or one of the optimizer's options uses that name too."
+                f"{info.path} would have two slots named {twice[0]!r}. The rule of "
+                f"{options.algorithm.label} declares it twice, or one of the optimizer's options "
+                "uses that name too."
             )
         self.shards = [Shard()]
         self.row = -1  # in its algorithm's table of hyperparameters
@@ -58,8 +68,11 @@ class Parameter:
     @property
     def lazy(self) -> bool:
         """Whether the rows that a sparse gradient does not list stay as they are."""
-        settings, config = self.options.settings, self.config
-        same_result = config.rowwise and config.zero_gradient_is_noop and not settings["weight_decay"]
+        settings = self.options.settings
+        config = self.config
+        same_result = (
+            config.rowwise and config.zero_gradient_is_noop and not settings["weight_decay"]
+        )
         return bool(self.is_set_lazy or same_result)
 
     @property
@@ -69,13 +82,17 @@ class Parameter:
 
     @property
     def is_set_lazy(self) -> bool:
-        """A variable that cannot catch up, though it is asked to, takes the exact path."""
+        """Whether a setting makes it lazy.
+
+        A variable that cannot catch up, though it is asked to, takes the exact path.
+        """
         settings = self.options.settings
         return bool(self.config.catch_up if settings["catch_up"] else settings["lazy"])
 
     @property
     def accumulator_specs(self) -> tuple[SlotSpec, ...]:
-        settings, shape = self.options.settings, self.info.shape
+        settings = self.options.settings
+        shape = self.info.shape
         if not settings["gradient_accumulation_steps"]:
             return ()
         total = SlotSpec(ACCUMULATOR, 0.0, shape, True, self.config.compute_dtype)
@@ -90,9 +107,14 @@ class Parameter:
 
     @property
     def backup_specs(self) -> dict[str, Shape]:
-        """The shapes in a backup: of the weights, and of the slots that evaluating them may write."""
+        """The shapes in a backup: of the weights, and of the slots that evaluating them
+        may write.
+        """
         written = (COMPENSATION, *self.config.rule.evaluate_writes)
-        return {WEIGHTS: self.info.shape, **{x.name: x.shape for x in self.config.slots if x.name in written}}
+        return {
+            WEIGHTS: self.info.shape,
+            **{x.name: x.shape for x in self.config.slots if x.name in written},
+        }
 
     def allocate(self, first_step: int, place: Place | None = None) -> None:
         self.state = ParameterState(
@@ -111,7 +133,7 @@ class Parameter:
             separate_copies(variable, self.strategy)
 
     def valid_backup(self, steps: int) -> WeightBackup | None:
-        """The backup, if neither a step nor other weights have come since it was made."""
+        """Returns the backup, if neither a step nor other weights have come since it was made."""
         backup = self.state.backup
         if backup is None or backup.step != steps:
             return None
@@ -123,7 +145,9 @@ class Parameter:
 
 
 class DeferredParameter(NamedTuple):
-    """Restored state whose variable the optimizer has not met: it is unbuilt, or the variable is frozen."""
+    """Restored state whose variable the optimizer has not met: it is unbuilt, or the variable is
+    frozen.
+    """
 
     identity: Identity
     algorithm: str

@@ -29,7 +29,11 @@ class Shard(NamedTuple):
     span: tuple[int, int] | None = None  # rows; None: all
 
     def shape_of(self, slot: SlotSpec) -> Shape:
-        return (self.span[1] - self.span[0], *slot.shape[1:]) if self.span and slot.per_row else slot.shape
+        return (
+            (self.span[1] - self.span[0], *slot.shape[1:])
+            if self.span and slot.per_row
+            else slot.shape
+        )
 
 
 class WeightBackup(NamedTuple):
@@ -43,19 +47,23 @@ class WeightBackup(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """Identifies the training weights that the state belongs to, while the user can replace them."""
+    """Identifies the training weights that the state belongs to, while the user can
+    replace them.
+    """
 
     checksum: int
     step: int  # the update steps taken when it was made
 
 
 def _summed_on_read(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-    arguments.update(synchronization=tf.VariableSynchronization.ON_READ, aggregation=tf.VariableAggregation.SUM)
+    arguments.update(
+        synchronization=tf.VariableSynchronization.ON_READ, aggregation=tf.VariableAggregation.SUM
+    )
     return create(**arguments)
 
 
 class ParameterState:
-    """Creates its variables at once. Construct it and call `write` detached."""
+    """One variable's slots and accumulators. It creates them at once, so construct it detached."""
 
     def __init__(
         self,
@@ -71,30 +79,16 @@ class ParameterState:
         self.specs = {slot.name: slot for slot in (*slots, *accumulators)}
         self.strategy = strategy
         self.place = place  # of the slots, if they are in a pack
-        self.first_step = 0  # the update steps that the optimizer had taken before it met this variable
-        self.last_step: int | None = None  # the last update step that reached this state; None: every step does
+        # The update steps that the optimizer had taken before it met this variable.
+        self.first_step = 0
+        # The last update step that reached this state; None: every step does.
+        self.last_step: int | None = None
         self.backup: WeightBackup | None = None
         self.mark: Mark | None = None
-
-        def create(specs: Sequence[SlotSpec], shard: Shard) -> dict[str, keras.Variable]:
-            variables = {}
-            for slot in specs:
-                # A state tree goes by these names, and must not take codes for values.
-                name = f"{path}_{slot.name}" + "_codes" * slot.quantized + (f"_{shard.owner}" if shard.span else "")
-                shape = shard.shape_of(slot)
-                if slot.name == LISTED and slot in accumulators:
-                    variables[slot.name] = ListedRows(name, shape[0], strategy)
-                    continue
-                if place and slot in slots:
-                    variables[slot.name] = PackedVariable(name, PackedSlot(place, slot))
-                    continue
-                on_host = slot.dtype == tf.float64 and strategy is None and not devices.has_float64(device)
-                with tf.device(devices.HOST) if on_host else contextlib.nullcontext():
-                    variables[slot.name] = new_variable(name, shape, slot.dtype, slot.initial)
-            return variables
-
-        self.all_shards, local = tuple(shards), local_replicas(strategy)
+        self.all_shards = tuple(shards)
         self.shards: dict[Shard, dict[str, keras.Variable]] = {}  # those on this worker
+
+        local = local_replicas(strategy)
         for shard in shards:
             if strategy is None or shard.owner is None:
                 placing = scope(strategy, device)
@@ -103,17 +97,46 @@ class ParameterState:
             else:
                 continue
             with without_broadcast(), placing:
-                self.shards[shard] = create(slots, shard)
-        with scope(strategy, device):
+                self.shards[shard] = {
+                    slot.name: self._new_slot(path, slot, shard, device) for slot in slots
+                }
+
+        with scope(strategy, device), contextlib.ExitStack() as stack:
             if strategy is not None and per_replica_accumulators:
-                with tf.variable_creator_scope(_summed_on_read):
-                    self.accumulators = create(accumulators, Shard())
-            else:
-                self.accumulators = create(accumulators, Shard())
+                stack.enter_context(tf.variable_creator_scope(_summed_on_read))
+            self.accumulators = {
+                slot.name: self._new_accumulator(path, slot) for slot in accumulators
+            }
+
+    def _new_slot(self, path: str, slot: SlotSpec, shard: Shard, device: str) -> keras.Variable:
+        # A state tree goes by these names, and must not take codes for values or one shard for
+        # another.
+        name = f"{path}_{slot.name}"
+        if slot.quantized:
+            name += "_codes"
+        if shard.span:
+            name += f"_{shard.owner}"
+
+        if self.place:
+            return PackedVariable(name, PackedSlot(self.place, slot))
+        on_host = (
+            slot.dtype == tf.float64 and self.strategy is None and not devices.has_float64(device)
+        )
+        with tf.device(devices.HOST) if on_host else contextlib.nullcontext():
+            return new_variable(name, shard.shape_of(slot), slot.dtype, slot.initial)
+
+    def _new_accumulator(self, path: str, slot: SlotSpec) -> keras.Variable:
+        name = f"{path}_{slot.name}"
+        if slot.name == LISTED:
+            return ListedRows(name, slot.shape[0], self.strategy)
+        return new_variable(name, slot.shape, slot.dtype, slot.initial)
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return [*(v for slots in self.shards.values() for v in slots.values()), *self.accumulators.values()]
+        return [
+            *(v for slots in self.shards.values() for v in slots.values()),
+            *self.accumulators.values(),
+        ]
 
     @property
     def unsaved_variables(self) -> list[tf.Variable]:
@@ -125,7 +148,11 @@ class ParameterState:
         """The variables whose handles a step uses. A pack's belong to other states too."""
         if self.place is None:
             return [*self.variables, *self.unsaved_variables]
-        return [*self.place.pack.buffers.values(), *self.accumulators.values(), *self.unsaved_variables]
+        return [
+            *self.place.pack.buffers.values(),
+            *self.accumulators.values(),
+            *self.unsaved_variables,
+        ]
 
     def leave_pack(self) -> None:
         """Gives each slot a variable of its own. Call it detached."""
@@ -137,7 +164,10 @@ class ParameterState:
         self.place = None
 
     def read(self, name: str) -> Tensor:
-        """A slot's value as one device would hold it. Accumulators and shards take all workers to read."""
+        """Returns a slot's value as one device would hold it.
+
+        Accumulators and shards take all workers to read.
+        """
         if name in self.accumulators:
             with scope(self.strategy):
                 total = tf.convert_to_tensor(self.accumulators[name].value)
@@ -147,21 +177,37 @@ class ParameterState:
         return tf.concat(parts, 0) if len(parts) > 1 else parts[0]
 
     def _read_shard(self, shard: Shard, slot: SlotSpec) -> Tensor:
-        own = tf.convert_to_tensor(self.shards[shard][slot.name].value) if shard in self.shards else None
+        """Returns one shard of a slot.
+
+        Another worker's arrives as a sum, to which this one adds zeros.
+        """
+        local = (
+            tf.convert_to_tensor(self.shards[shard][slot.name].value)
+            if shard in self.shards
+            else None
+        )
         if self.strategy is None or shard.owner is None or not spans_workers(self.strategy):
-            return own
+            return local
         wide = tf.float64 if slot.dtype == tf.float64 else tf.float32
-        with self.strategy.scope(), tf.device("CPU:0"):  # the whole state may not fit on an accelerator
-            summand = tf.zeros(shard.shape_of(slot), wide) if own is None else tf.cast(own, wide)
+        with (
+            self.strategy.scope(),
+            tf.device("CPU:0"),
+        ):
+            # The whole state may not fit on an accelerator.
+            summand = (
+                tf.zeros(shard.shape_of(slot), wide) if local is None else tf.cast(local, wide)
+            )
             return tf.cast(self.strategy.reduce("SUM", tf.identity(summand), axis=None), slot.dtype)
 
     def write(self, name: str, value: Any) -> None:
-        """The inverse of `read`."""
+        """Writes a slot's whole value into its shards and copies. Call it detached."""
         slot = self.specs[name]
         if isinstance(value, tf.Tensor):  # the variable takes over its memory where it can
             whole = tf.cast(value, slot.dtype)
         else:
-            whole = np.broadcast_to(np.asarray(value).astype(slot.dtype.as_numpy_dtype, copy=False), slot.shape)
+            whole = np.broadcast_to(
+                np.asarray(value).astype(slot.dtype.as_numpy_dtype, copy=False), slot.shape
+            )
         if name in self.accumulators:
             with scope(self.strategy):
                 self.accumulators[name].value.assign(whole)
@@ -169,7 +215,9 @@ class ParameterState:
                 self.accumulators[name].find_ids(whole)
             return
         for shard, slots in self.shards.items():
-            slots[name].value.assign(whole[slice(*shard.span)] if shard.span and slot.per_row else whole)
+            slots[name].value.assign(
+                whole[slice(*shard.span)] if shard.span and slot.per_row else whole
+            )
 
     def marked_checksum(self, steps: int) -> int | None:
         """Returns the mark's checksum, unless an update step has come since."""
@@ -178,7 +226,9 @@ class ParameterState:
         return self.mark.checksum
 
     def reset(self, first_step: int) -> None:
-        """Becomes the state of a variable that the optimizer meets after `first_step` update steps."""
+        """Becomes the state of a variable that the optimizer meets after `first_step`
+        update steps.
+        """
         self.first_step = first_step
         self.last_step = None
         self.backup = None

@@ -1,4 +1,6 @@
-"""An optimizer's parameters, which do not keep a model alive once the optimizer has gone on to another."""
+"""An optimizer's parameters, which do not keep a model alive once the optimizer has gone on to
+another.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +21,30 @@ class Parameters:
     """
 
     def __init__(self, parameters: Sequence[Parameter] = (), held: Collection[int] = ()) -> None:
-        self._all = weakref.WeakValueDictionary({id(parameter.value): parameter for parameter in parameters})
+        self._all = weakref.WeakValueDictionary(
+            {id(parameter.value): parameter for parameter in parameters}
+        )
         self._held: list[Parameter] = []
         for parameter in parameters:
             if id(parameter.value) in held:
                 self._held.append(parameter)
             else:
-                # The key is weak, so that the variable does not keep the state of a dropped optimizer.
+                # The key is weak, so that the variable does not keep the state of a dropped
+                # optimizer.
                 by_owner = vars(parameter.value).setdefault(_ATTRIBUTE, weakref.WeakKeyDictionary())
                 by_owner[self] = parameter
 
     def replaced(self, parameters: Sequence[Parameter], in_use: Collection[int]) -> Parameters:
-        """Returns the next collection, given the keys of the variables that are being trained now."""
-        # A frozen variable is taken for the same model's for as long as other held ones go on training.
+        """Returns the next collection, given the keys of the variables that are being
+        trained now.
+        """
+        # A frozen variable is taken for the same model's for as long as other held ones go on
+        # training.
         goes_on = any(id(parameter.value) in in_use for parameter in self._held)
         frozen = [parameter for parameter in self._held if not parameter.variable.trainable]
-        return Parameters(parameters, {*in_use, *(id(parameter.value) for parameter in frozen if goes_on)})
+        return Parameters(
+            parameters, {*in_use, *(id(parameter.value) for parameter in frozen if goes_on)}
+        )
 
     def __getitem__(self, key: int) -> Parameter:
         return self._all[key]
@@ -46,7 +56,9 @@ class Parameters:
         return len(self._all)
 
     def values(self) -> list[Parameter]:
-        """Returns them in order, in a list, so that none is freed while the caller goes through it."""
+        """Returns them in order, in a list, so that none is freed while the caller goes
+        through it.
+        """
         return list(self._all.values())
 
     def forget_dropped(self) -> None:

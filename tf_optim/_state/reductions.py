@@ -1,4 +1,6 @@
-"""The scalars of global reductions, such as Prodigy's estimate: one set for each algorithm that has some."""
+"""The scalars of global reductions, such as Prodigy's estimate: one set for each algorithm that has
+some.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +32,9 @@ def shared_scalars(
     users = [_User("the optimizer", algorithm, settings)]
     for group in groups.groups:
         if group.own:
-            users.append(_User(f"the group {group.name!r}", group.own.algorithm, group.on_top_of(settings)))
+            users.append(
+                _User(f"the group {group.name!r}", group.own.algorithm, group.on_top_of(settings))
+            )
 
     scalars = {}
     first_users: dict[str, _User] = {}
@@ -61,7 +65,10 @@ def _scalars_of(user: _User, prefix: str) -> dict[str, SharedScalar]:
     scalars = {}
     for name, value in algorithm.rule.reduction.initial(Settings(**user.settings)).items():
         if name in taken:
-            raise ValueError(f"A scalar of {algorithm.label} cannot be named {name!r}, as a counter or setting is.")
+            raise ValueError(
+                f"A scalar of {algorithm.label} cannot be named {name!r}, as a counter or setting "
+                "is."
+            )
         scalars[name] = SharedScalar(prefix + name, float(value))
     return scalars
 
@@ -73,6 +80,6 @@ def _check_agreement(first: _User, other: _User) -> None:
     differences = [f"`{name}`" for name in shared if other.settings[name] != first.settings[name]]
     if differences or other.algorithm != first.algorithm:
         raise ValueError(
-            f"All variables of {other.algorithm.label} share its scalars, so {first.label} and {other.label} must have the "
-            f"same {', '.join(differences) or 'class'}."
+            f"All variables of {other.algorithm.label} share its scalars, so {first.label} and "
+            f"{other.label} must have the same {', '.join(differences) or 'class'}."
         )

@@ -1,4 +1,7 @@
-"""Changing a setting during a run. It takes effect, also in a step that is already traced, or it raises."""
+"""Changing a setting during a run.
+
+It takes effect, also in a step that is already traced, or it raises.
+"""
 
 from __future__ import annotations
 
@@ -19,24 +22,36 @@ from tf_optim.arguments.common import Fixed, names_fixed, switched_on
 
 
 def set_learning_rate(state: OptimizerState, value: Any) -> None:
-    symbolic = tf.is_symbolic_tensor(value) or isinstance(value, keras.Variable | tf.Variable)
-    rate = state.rate if symbolic else rates.checked_rate("learning_rate", value)
-    if isinstance(state.rate, rates.VariableRate) and (symbolic or not callable(rate)):
-        state.rate.assign(value if symbolic else rate)
-        return
-    if callable(state.rate) and (symbolic or not callable(rate)):
+    """Does what `optimizer.learning_rate = value` means."""
+    # The value of a variable or a traced tensor is only copied, and cannot be checked here.
+    is_live = tf.is_symbolic_tensor(value) or isinstance(value, keras.Variable | tf.Variable)
+    if not is_live:
+        value = rates.checked_rate("learning_rate", value)
+
+    if not is_live and callable(value):
+        _set_schedule(state, value)
+    elif isinstance(state.rate, rates.VariableRate):
+        state.rate.assign(value)
+    elif callable(state.rate):
         raise TypeError(
-            "This optimizer's learning rate is a schedule or a callable, so it cannot be set to a number. "
-            "Create the optimizer with a number if a callback is to change the rate."
+            "This optimizer's learning rate is a schedule or a callable, so it cannot be set to a "
+            "number. Create the optimizer with a number if a callback is to change the rate."
         )
-    if not callable(rate):
-        state.scalars["learning_rate"].assign(rates.as_float64(value if symbolic else rate))
-        if not state.in_fit:  # a callback's change is a part of the run, which `reset_state` forgets
-            state.rate = rate
-    elif rate is not state.rate:
-        state.refuse_if_traced("learning_rate")
-        state.rate, state.rate_is_number = rate, False
-        change_settings(state, "learning_rate", state.settings)
+    else:
+        state.scalars["learning_rate"].assign(rates.as_float64(value))
+        if not is_live and not state.in_fit:
+            # A callback's change is a part of the run, which `reset_state` forgets.
+            state.rate = value
+
+
+def _set_schedule(state: OptimizerState, schedule: rates.Rate) -> None:
+    if schedule is state.rate:
+        return
+    state.refuse_if_traced("learning_rate")
+    state.rate = schedule
+    state.rate_is_number = False
+    # Groups with a number as `lr` no longer follow it.
+    change_settings(state, "learning_rate", state.settings)
 
 
 def add_exclusions(state: OptimizerState, var_list: Any, var_names: Any) -> None:
@@ -46,12 +61,19 @@ def add_exclusions(state: OptimizerState, var_list: Any, var_names: Any) -> None
 
 
 def change_settings(
-    state: OptimizerState, what: str, settings: Mapping[str, Any], assignments: Assignments | None = None
+    state: OptimizerState,
+    what: str,
+    settings: Mapping[str, Any],
+    assignments: Assignments | None = None,
 ) -> None:
-    """Adopts settings, or assignments, in which `what` has changed, or raises and changes nothing."""
+    """Adopts settings, or assignments, in which `what` has changed, or raises and
+    changes nothing.
+    """
     assignments = state.groups.assignments if assignments is None else assignments
     if shared_scalars(state.algorithm, settings, state.groups) != state.shared_scalars:
-        raise ValueError(f"`{what}` sets the starting state. Pass it to the constructor of a new optimizer.")
+        raise ValueError(
+            f"`{what}` sets the starting state. Pass it to the constructor of a new optimizer."
+        )
     changes = []
     for old in state.parameters.values():
         new = state.new_parameter(old.variable, assignments.of(old.variable), settings)
@@ -65,26 +87,33 @@ def change_settings(
         changes.append((old, new))
     if any(_built_into_a_trace(old) != _built_into_a_trace(new) for old, new in changes):
         state.refuse_if_traced(what)
-    state.settings, state.groups.assignments = settings, assignments
+    state.settings = settings
+    state.groups.assignments = assignments
     for old, new in changes:
-        old.options, old.config = new.options, new.config
+        old.options = new.options
+        old.config = new.config
     state.write_tables()
 
 
 def _needs_other_state(old: Parameter, new: Parameter, what: str) -> bool:
+    """Returns whether the state that `old` has cannot serve `new`."""
+    if not set(new.specs) <= set(old.state.specs.values()):
+        return True
+    if len(old.shards) > 1 and not new.config.rowwise:
+        return True
+    if any(
+        new.options.settings[name] != old.options.settings[name]
+        for name in names_fixed(Fixed.IN_STATE)
+    ):
+        return True
     # A slot stays in use once it exists. That is harmless only for a momentum that is set to 0.
-    drops_a_slot = (
-        what != "momentum" and Parameter(old.variable, old.info, old.options).config.slots != new.config.slots
-    )
-    return (
-        drops_a_slot
-        or not set(new.specs) <= set(old.state.specs.values())
-        or any(new.options.settings[name] != old.options.settings[name] for name in names_fixed(Fixed.IN_STATE))
-        or (len(old.shards) > 1 and not new.config.rowwise)
-    )
+    needed_before = Parameter(old.variable, old.info, old.options).config.slots
+    return what != "momentum" and needed_before != new.config.slots
 
 
 def _built_into_a_trace(parameter: Parameter) -> tuple[Any, ...]:
-    settings, lazy = parameter.options.settings, parameter.had_sparse_gradient and parameter.lazy
+    """Returns all that a traced step has fixed about a parameter, for comparison."""
+    settings = parameter.options.settings
+    lazy = parameter.had_sparse_gradient and parameter.lazy
     fixed = (settings[name] for name in names_fixed(Fixed.VALUE_IN_TRACE))
     return parameter.config, lazy, switched_on(settings), scheduled_in(settings), *fixed

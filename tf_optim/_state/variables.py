@@ -16,13 +16,19 @@ from tf_optim.rule import Shape
 
 
 class Movable(keras.Variable):
-    """A small variable that is made before the model is known, and can then move to the model's devices.
+    """A small variable that is made before the model is known, and can then move to the model's
+    devices.
 
-    It stays the same object. Once a trace or a caller has its `tf.Variable`, that stays too, where it is.
+    It stays the same object. Once a trace or a caller has its `tf.Variable`, that stays too, where
+    it is.
     """
 
-    def __init__(self, initial: Any, name: str, owner: str, strategy: Strategy, device: str) -> None:
-        self.owner, self.place, self.pinned = owner, (strategy, device), False
+    def __init__(
+        self, initial: Any, name: str, owner: str, strategy: Strategy, device: str
+    ) -> None:
+        self.owner = owner
+        self.place = (strategy, device)
+        self.pinned = False
         with keras.name_scope(owner), scope(strategy, device), common_name():
             super().__init__(
                 lambda shape, dtype: tf.constant(initial),
@@ -36,8 +42,14 @@ class Movable(keras.Variable):
         self.pinned = False
 
     def move(self, strategy: Strategy, device: str) -> None:
-        if not self.pinned and (strategy is not self.place[0] or (strategy is None and device != self.place[1])):
-            detached(lambda: Movable.__init__(self, np.asarray(self.numpy()), self.name, self.owner, strategy, device))
+        if not self.pinned and (
+            strategy is not self.place[0] or (strategy is None and device != self.place[1])
+        ):
+            detached(
+                lambda: Movable.__init__(
+                    self, np.asarray(self.numpy()), self.name, self.owner, strategy, device
+                )
+            )
 
     @property
     def value(self) -> tf.Variable:
@@ -45,7 +57,11 @@ class Movable(keras.Variable):
         return super().value
 
     def _without_pinning(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        pinned, result = self.pinned, method(*arguments, **keywords)
+        """Calls a method that uses the `tf.Variable` but hands it to nobody, unless a trace
+        captures it.
+        """
+        pinned = self.pinned
+        result = method(*arguments, **keywords)
         self.pinned = pinned or not tf.executing_eagerly()
         return result
 
@@ -102,25 +118,34 @@ class MovableScalar(Movable, StateScalar):
         return value
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy no longer belongs to the optimizer."""
+        """Leaves out the callback, since a copy no longer belongs to the optimizer."""
         return {**vars(self), "after_assign": None}
 
 
 def common_name() -> Any:
-    """A scope in which all `tf.Variable`s get one name; Keras's names and paths stay as they are.
+    """Returns a scope in which all `tf.Variable`s get one name; Keras's names and paths stay as
+    they are.
 
-    TensorFlow keeps some 30 kB for good for each new name, and a search makes optimizers by the thousand.
+    TensorFlow keeps some 30 kB for good for each new name, and a search makes optimizers by the
+    thousand.
     """
-    return tf.variable_creator_scope(lambda create, **arguments: create(**{**arguments, "name": "optimizer_state/"}))
+    return tf.variable_creator_scope(
+        lambda create, **arguments: create(**{**arguments, "name": "optimizer_state/"})
+    )
 
 
 def without_broadcast() -> Any:
-    """Enter it before a strategy's scope. `new_variable`s then start from their constant on each worker.
+    """Returns a context in which `new_variable`s start from their constant on each worker.
 
-    Otherwise the first worker broadcasts the initial value, which TensorFlow cannot do for int8 or bfloat16.
+    Enter it before a strategy's scope.
+
+    Otherwise the first worker broadcasts the initial value, which TensorFlow cannot do for int8 or
+    bfloat16.
     """
 
-    def create_locally(create: Callable[..., tf.Variable], constant: Any = None, **arguments: Any) -> tf.Variable:
+    def create_locally(
+        create: Callable[..., tf.Variable], constant: Any = None, **arguments: Any
+    ) -> tf.Variable:
         return create(**{**arguments, "initial_value": constant or arguments["initial_value"]})
 
     return tf.variable_creator_scope(create_locally)
@@ -131,13 +156,21 @@ def valid_name(name: str) -> str:
 
 
 def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
-    """State is created detached, so that no trace owns it and no scope of the caller's places it."""
+    """Creates a variable for state.
+
+    Call it detached, so that no trace owns it and no scope of the caller's places it.
+    """
     kind = StateArray if shape else StateScalar
 
     def constant() -> tf.Tensor:
         return tf.fill(shape, tf.constant(initial, dtype))
 
-    with common_name(), tf.variable_creator_scope(lambda create, **arguments: create(**arguments, constant=constant)):
+    with (
+        common_name(),
+        tf.variable_creator_scope(
+            lambda create, **arguments: create(**arguments, constant=constant)
+        ),
+    ):
         return kind(
             lambda shape, dtype: constant(),
             shape=shape,
@@ -150,32 +183,43 @@ def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> ke
 
 
 def separate_copies(variable: tf.Variable, strategy: Strategy) -> None:
-    """Replicas on logical CPUs start out sharing one buffer, which all of them would copy in their first step."""
+    """Gives each replica on a logical CPU its own memory.
+
+    They start out sharing it, and would all copy it in their first step.
+    """
     for copy in strategy.experimental_local_results(variable)[1:] if strategy else ():
         if tf.DeviceSpec.from_string(copy.device).device_type == "CPU":
             with tf.device(copy.device):
-                value = tf.raw_ops.DeepCopy(x=tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype))
+                value = tf.raw_ops.DeepCopy(
+                    x=tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
+                )
                 tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
 
 
 def default_device() -> str:
-    """Where a variable that the caller creates would be."""
+    """Returns where a variable that the caller creates would be."""
     with tf.init_scope():
         return str(tf.identity(tf.zeros([])).device)
 
 
 class Scalars:
-    """Named scalar variables. `strategy` and `device` are those of the variables that they serve, once known."""
+    """Named scalar variables.
+
+    `strategy` and `device` are those of the variables that they serve, once known.
+    """
 
     def __init__(self, owner: str, values: Mapping[str, int | float]) -> None:
-        self.initial, self.strategy = dict(values), current_strategy()
+        self.initial = dict(values)
+        self.strategy = current_strategy()
         self.device = devices.for_float64(detached(default_device))
 
         def create(name: str, value: float) -> MovableScalar:
             dtype = np.int64 if isinstance(value, int) else np.float64
             return MovableScalar(np.array(value, dtype), name, owner, self.strategy, self.device)
 
-        self.variables = detached(lambda: {name: create(name, value) for name, value in values.items()})
+        self.variables = detached(
+            lambda: {name: create(name, value) for name, value in values.items()}
+        )
 
     def __getitem__(self, name: str) -> MovableScalar:
         return self.variables[name]
@@ -185,10 +229,17 @@ class Scalars:
             return {name: variable.numpy().item() for name, variable in self.variables.items()}
 
     def assign(self, values: Mapping[str, Any]) -> None:
-        detached(lambda: [self[name].assign(tf.constant(value, self[name].dtype)) for name, value in values.items()])
+        detached(
+            lambda: [
+                self[name].assign(tf.constant(value, self[name].dtype))
+                for name, value in values.items()
+            ]
+        )
 
     def move(self, strategy: Strategy, device: str) -> None:
-        """A step that XLA compiles whole needs all its variables on one device."""
+        """Brings the scalars to a model's device, since a step that XLA compiles whole needs all
+        its variables on one.
+        """
         device = devices.for_float64(device)
         for variable in self.variables.values():
             variable.move(strategy, device)

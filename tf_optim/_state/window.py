@@ -1,4 +1,7 @@
-"""What an unfinished accumulation holds beside each variable's accumulator. See `_runtime/weighting.py`."""
+"""What an unfinished accumulation holds beside each variable's accumulator.
+
+See `_runtime/weighting.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +19,23 @@ from tf_optim.rule import Shape
 
 
 class Window(AddedVariables):
-    """Its variables are created when a step first needs them, and are 0 between accumulations."""
+    """The variables of an unfinished accumulation.
+
+    Each is created when a step first needs it, and is 0 between accumulations.
+    """
 
     def tally(self, term: int, beside: Scalars) -> tf.Variable:
         """Returns the two numbers that sum up the weights of one term of the loss."""
-        variable = self._variable(f"tally_{term}", None, (2,), tf.float64, beside.strategy, beside.device)
+        variable = self._variable(
+            f"tally_{term}", None, (2,), tf.float64, beside.strategy, beside.device
+        )
         self.claim_deferred()
         return variable
 
     def __init__(self) -> None:
         super().__init__()
-        self._variables: dict[tuple[str, int | None], tf.Variable] = {}  # by name and the key of the reference
+        # The live variables, by name and by the key of their reference.
+        self._variables: dict[tuple[str, int | None], tf.Variable] = {}
 
     def sums(self, term: int, parameters: list[Parameter]) -> dict[Parameter, tf.Variable]:
         """Returns each parameter's sum of the gradients of one term of the loss."""
@@ -49,7 +58,13 @@ class Window(AddedVariables):
                 added.variable.assign(tf.zeros_like(added.variable))
 
     def _variable(
-        self, name: str, reference: Any, shape: Shape, dtype: tf.DType, strategy: Strategy, device: str
+        self,
+        name: str,
+        reference: Any,
+        shape: Shape,
+        dtype: tf.DType,
+        strategy: Strategy,
+        device: str,
     ) -> tf.Variable:
         """Returns the variable of this name and reference, which it creates if there is none."""
 

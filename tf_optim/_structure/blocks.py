@@ -16,13 +16,16 @@ from tf_optim._structure.residuals import WHOLE_BLOCK, Residual, find_residuals
 
 @dataclass(eq=False, repr=False)
 class Block:
-    """Nodes that go together: a layer, a residual block, or all of one depth, with its first part's role."""
+    """Nodes that go together: a layer, a residual block, or all of one depth, with its first part's
+    role.
+    """
 
     role: Role
     nodes: list[Node]
     fork: Node | None = None  # of a residual block
     sources: set[Block] = field(default_factory=set)
-    trunk: set[Block] = field(default_factory=set)  # its sources but for side inputs, as an encoder's to a decoder
+    # Its sources but for side inputs, as an encoder's to a decoder.
+    trunk: set[Block] = field(default_factory=set)
 
 
 def role_of(node: Node) -> Role:
@@ -47,7 +50,9 @@ def role_of(node: Node) -> Role:
     return Role.SPATIAL
 
 
-def residual_blocks(nodes: Sequence[Node], layers: Collection[Node], tied: Collection[Node]) -> list[Residual]:
+def residual_blocks(
+    nodes: Sequence[Node], layers: Collection[Node], tied: Collection[Node]
+) -> list[Residual]:
     """Returns the forks and joins that are a network's building blocks.
 
     Args:
@@ -61,11 +66,15 @@ def residual_blocks(nodes: Sequence[Node], layers: Collection[Node], tied: Colle
         return all(role_of(node) is Role.PLAIN for node in residual.nodes if node in layers)
 
     def is_two_towers(residual: Residual) -> bool:
-        """Returns whether it is a wide and a deep part on the raw input, each of which has its own depths."""
+        """Returns whether it is a wide and a deep part on the raw input, each of which has its own
+        depths.
+        """
         return bool(residual.shortcut) and residual.fork not in hidden and is_dense(residual)
 
     lengths = {node: _length(node) for node in layers}
-    residuals = [residual for residual in find_residuals(nodes, lengths) if not is_two_towers(residual)]
+    residuals = [
+        residual for residual in find_residuals(nodes, lengths) if not is_two_towers(residual)
+    ]
     followed = upstream(nodes, {*layers, *tied})
     after_a_block = downstream(nodes, {residual.nodes[-1] for residual in residuals})
 
@@ -90,7 +99,10 @@ def _length(node: Node) -> int:
 
 def attends(nodes: Iterable[Node]) -> bool:
     """Returns whether any of the nodes is attention, as a layer or written out."""
-    return any((node.tree and node.tree.attentions) or re.search("attention|softmax", node.operation) for node in nodes)
+    return any(
+        (node.tree and node.tree.attentions) or re.search("attention|softmax", node.operation)
+        for node in nodes
+    )
 
 
 def _residual_role(residual: Residual, layers: Collection[Node]) -> Role:
@@ -105,7 +117,10 @@ def _residual_role(residual: Residual, layers: Collection[Node]) -> Role:
 
 
 def find_blocks(
-    nodes: Sequence[Node], layers: Collection[Node], residuals: Sequence[Residual], heads: Collection[Node]
+    nodes: Sequence[Node],
+    layers: Collection[Node],
+    residuals: Sequence[Residual],
+    heads: Collection[Node],
 ) -> list[Block]:
     """Returns a block for each depth. Each comes after its sources."""
     block_of = {node: Block(role_of(node), [node]) for node in layers}
@@ -159,4 +174,6 @@ def _linked(nodes: Sequence[Node], block_of: Mapping[Node, Block]) -> list[Block
             block.sources |= nearest[node] - {block}
             block.trunk = nearest[block.fork] if block.fork else block.sources
             nearest[node] = {block}
-    return [block_of[node] for node in nodes if node in block_of and block_of[node].nodes[-1] is node]
+    return [
+        block_of[node] for node in nodes if node in block_of and block_of[node].nodes[-1] is node
+    ]

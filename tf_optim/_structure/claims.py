@@ -58,5 +58,7 @@ def claim(
     unmatched = [identity for index, identity in enumerate(current) if index not in pairs]
     lost = [item.identity for item in left if item.identity.trainable]
     if strict and unmatched and lost:
-        raise ValueError(f"The variable {unmatched[0]} has no saved state, and the saved {lost[0]} no variable.")
+        raise ValueError(
+            f"The variable {unmatched[0]} has no saved state, and the saved {lost[0]} no variable."
+        )
     return Claim({index: waiting[place] for index, place in pairs.items()}, left)

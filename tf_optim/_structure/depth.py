@@ -46,7 +46,8 @@ def read_depths(graph: Graph) -> Depths:
         for variable_key in map(key, node.variables):
             by_key[variable_key] = max(by_key.get(variable_key, 0), depths[block])
 
-    # What no call was seen to use is most likely an input, as a class token is, or the loss's, as a temperature is.
+    # What no call was seen to use is most likely an input, as a class token is, or the loss's, as a
+    # temperature is.
     for variable in graph.model.variables:
         by_key.setdefault(key(variable), deepest if len(variable.shape) > 1 else 0)
 
@@ -57,8 +58,12 @@ def read_depths(graph: Graph) -> Depths:
     return Depths(by_key, {variable_key for variable_key in in_heads if by_key[variable_key] == 0})
 
 
-def _heads(graph: Graph, last: Sequence[Node], residuals: Sequence[Residual]) -> dict[Node, list[Any]]:
-    """Returns those of the `last` nodes that have an output layer, each with that layer's variables."""
+def _heads(
+    graph: Graph, last: Sequence[Node], residuals: Sequence[Residual]
+) -> dict[Node, list[Any]]:
+    """Returns those of the `last` nodes that have an output layer, each with that layer's
+    variables.
+    """
     in_a_block = set()
     for residual in residuals:
         if not residual.shortcut or attends(residual.nodes):
@@ -77,7 +82,11 @@ def _leading_to_outputs(graph: Graph) -> list[Node]:
         if node in live:
             live.update(node.sources)
     # A model that only adds losses returns nothing that was trained.
-    return [node for node in graph.nodes if node in live] if any(x.variables for x in live) else graph.nodes
+    return (
+        [node for node in graph.nodes if node in live]
+        if any(x.variables for x in live)
+        else graph.nodes
+    )
 
 
 def _matrices(graph: Graph, variables: Iterable[Any]) -> list[int]:
@@ -86,7 +95,9 @@ def _matrices(graph: Graph, variables: Iterable[Any]) -> list[int]:
 
 
 def _layers(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Node, None], set[Node]]:
-    """Returns the nodes that count for a depth, in order, and those that use a matrix that the data has passed already."""
+    """Returns the nodes that count for a depth, in order, and those that use a matrix that the data
+    has passed already.
+    """
     # Each matrix that is used more than once gets a bit, so that a set of them is an integer.
     matrices = {node: _matrices(graph, node.variables) for node in nodes}
     uses = Counter(matrix for of_node in matrices.values() for matrix in of_node)
@@ -107,7 +118,8 @@ def _layers(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Node, None], set[
             tied.add(node)
         passed[node] = before | sum(bits.get(matrix, 0) for matrix in matrices[node])
 
-    # A position table goes with the layer before it. Without one, it is an input like any other table.
+    # A position table goes with the layer before it. Without one, it is an input like any other
+    # table.
     later = downstream(nodes, layers)
     for node in nodes:
         kinds = [graph.layouts[key(variable)].kind for variable in node.variables]
@@ -117,7 +129,10 @@ def _layers(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Node, None], set[
 
 
 def _last(nodes: Sequence[Node], layers: Collection[Node], tied: Collection[Node]) -> list[Node]:
-    """The layers that no other follows. A convolution with a normalization after it ends a backbone, not a head."""
+    """Returns the layers that no other follows.
+
+    A convolution with a normalization after it ends a backbone, not a head.
+    """
     followed = upstream(nodes, {*layers, *tied})
     normalized = upstream(nodes, {node for node in nodes if node.tree and node.tree.is_norm})
     last = [node for node in layers if node not in followed and node not in tied]
@@ -140,7 +155,9 @@ def _head(graph: Graph, node: Node) -> list[Any]:
 
 
 def _last_parts(graph: Graph, tree: LayerTree) -> list[LayerTree]:
-    """Returns the last layers inside a custom one: those whose result it returns and, without attention, the one built last."""
+    """Returns the last layers inside a custom one: those whose result it returns and, without
+    attention, the one built last.
+    """
     if isinstance(tree.layer, keras.layers.Bidirectional):
         return [part for child in tree.children for part in _last_parts(graph, child)]
 
@@ -152,7 +169,11 @@ def _last_parts(graph: Graph, tree: LayerTree) -> list[LayerTree]:
     if tree.attentions and not in_attention:
         return []
 
-    parts = [part for part in tree.walk() if part not in in_attention and (part.is_norm or _matrices(graph, part.own))]
+    parts = [
+        part
+        for part in tree.walk()
+        if part not in in_attention and (part.is_norm or _matrices(graph, part.own))
+    ]
     parts = [part for part in parts if any(variable.trainable for variable in part.own)] or parts
     returned = set()
     if in_attention or len(parts) > 1:
@@ -160,15 +181,23 @@ def _last_parts(graph: Graph, tree: LayerTree) -> list[LayerTree]:
     youngest = None
     if not in_attention:
         youngest = max(parts, key=lambda part: graph.ages.get(key(part.own[0]), 0))
-    return [part for part in parts if part is youngest or not returned.isdisjoint(map(key, part.own))]
+    return [
+        part for part in parts if part is youngest or not returned.isdisjoint(map(key, part.own))
+    ]
 
 
 def _returned_matrices(graph: Graph, tree: LayerTree) -> set[int]:
-    """Returns the matrices from which the data goes to the layer's outputs without meeting other data, or a normalization."""
+    """Returns the matrices from which the data goes to the layer's outputs without meeting other
+    data, or a normalization.
+    """
     traced = trace(tree)
     if not isinstance(traced, Trace):
         return set()
-    used = {use.operation: use.weight.key for use in traced.uses if graph.layouts[use.weight.key].kind != BIAS}
+    used = {
+        use.operation: use.weight.key
+        for use in traced.uses
+        if graph.layouts[use.weight.key].kind != BIAS
+    }
     found = set()
     for operation in (x.op for x in traced.graph.outputs):
         while operation not in used and len(traced.sources.get(operation, ())) == 1:
@@ -192,24 +221,31 @@ def _neighbours(
     for node in nodes:
         if node in block_of:
             block = block_of[node]
-            found[node] = _Neighbours(frozenset([block]), frozenset(["join"] if len(node.sources) > 1 else []))
+            found[node] = _Neighbours(
+                frozenset([block]), frozenset(["join"] if len(node.sources) > 1 else [])
+            )
             continue
         near = [found[other] for other in beside(node)]
         passes = {word for word in ("pool", "global") if word in node.operation}
         blocks = frozenset(block for neighbours in near for block in neighbours.blocks)
-        found[node] = _Neighbours(blocks, frozenset(passes.union(*(neighbours.between for neighbours in near))))
+        found[node] = _Neighbours(
+            blocks, frozenset(passes.union(*(neighbours.between for neighbours in near)))
+        )
     return found
 
 
 def _with_neighbours(
     nodes: Sequence[Node], block_of: Mapping[Node, Block], depths: Mapping[Block, int]
 ) -> dict[Node, Block]:
-    """Returns `block_of`, with a block for each normalization, position table or unused layer that lies outside all."""
+    """Returns `block_of`, with a block for each normalization, position table or unused layer that
+    lies outside all.
+    """
     before = _neighbours(nodes, lambda node: node.sources, block_of)
     after = _neighbours(reversed(nodes), consumers_of(nodes).__getitem__, block_of)
     result = dict(block_of)
     for node in (node for node in nodes if node.variables and node not in block_of):
-        earlier, later = before[node], after[node].blocks
+        earlier = before[node]
+        later = after[node].blocks
         if later and (not earlier.blocks or _opens(earlier.between, later)):
             result[node] = max(later, key=depths.__getitem__)
         elif earlier.blocks:
@@ -218,10 +254,16 @@ def _with_neighbours(
 
 
 def _opens(passed: Collection[str], later: Collection[Block]) -> bool:
-    """Returns whether a normalization belongs to the block after it: a head's, or a convolution's pre-activation."""
+    """Returns whether a normalization belongs to the block after it: a head's, or a convolution's
+    pre-activation.
+    """
     if "global" in passed:
         return True
     block, *others = later
-    if others or block.role is Role.HEAD or not any(role_of(node) in CONVOLUTIONS for node in block.nodes):
+    if (
+        others
+        or block.role is Role.HEAD
+        or not any(role_of(node) in CONVOLUTIONS for node in block.nodes)
+    ):
         return False
     return "join" in passed or ("pool" in passed and block.role is Role.RESIDUAL)

@@ -68,7 +68,9 @@ def _transformer_block(before: Roles, rest: Roles) -> int:
     attentions = 2 if _is_one_of(rest, 1, *_ATTENTIONS) else 1
     if _is_one_of(rest, attentions, Role.RESIDUAL):
         return attentions + 1
-    return _first_prefix(rest, [Role.ATTENTION, Role.PLAIN, Role.PLAIN], [Role.ATTENTION, Role.COMPOSITE])
+    return _first_prefix(
+        rest, [Role.ATTENTION, Role.PLAIN, Role.PLAIN], [Role.ATTENTION, Role.COMPOSITE]
+    )
 
 
 def _inverted_bottleneck(before: Roles, rest: Roles) -> int:
@@ -77,7 +79,10 @@ def _inverted_bottleneck(before: Roles, rest: Roles) -> int:
     if not opening:
         return 0
     projection = _first_prefix(
-        rest[opening:], [Role.GATE, Role.POINTWISE], [Role.RESIDUAL, Role.POINTWISE], [Role.POINTWISE]
+        rest[opening:],
+        [Role.GATE, Role.POINTWISE],
+        [Role.RESIDUAL, Role.POINTWISE],
+        [Role.POINTWISE],
     )
     return opening + projection
 
@@ -99,16 +104,26 @@ def _transition(before: Roles, rest: Roles) -> int:
 def _deep_stem(before: Roles, rest: Roles) -> int:
     """Matches the two or three convolutions before a network's first block."""
     length = _first_prefix(rest, [Role.SPATIAL] * 3, [Role.SPATIAL] * 2)
-    if not before and _is_one_of(rest, length, Role.RESIDUAL, Role.RESIDUAL_ATTENTION, Role.TRANSFORMER):
+    if not before and _is_one_of(
+        rest, length, Role.RESIDUAL, Role.RESIDUAL_ATTENTION, Role.TRANSFORMER
+    ):
         return length
     return 0
 
 
-_MATCHERS = (_transformer_block, _inverted_bottleneck, _fused_inverted_bottleneck, _transition, _deep_stem)
+_MATCHERS = (
+    _transformer_block,
+    _inverted_bottleneck,
+    _fused_inverted_bottleneck,
+    _transition,
+    _deep_stem,
+)
 
 
 def _appendage(rest: Roles) -> int:
-    """Returns how many blocks join the depth before them: a gate, and the last expansion before the classifier."""
+    """Returns how many blocks join the depth before them: a gate, and the last expansion before the
+    classifier.
+    """
     length = _first_prefix(rest, [Role.GATE])
     is_last = length + 1 == len(rest) or _is_one_of(rest, length + 1, Role.PLAIN, Role.HEAD)
     if _is_one_of(rest, length, Role.POINTWISE) and is_last:

@@ -11,25 +11,31 @@ import tensorflow as tf
 
 from tf_optim._structure.names import Layout
 from tf_optim._structure.variables import path_of, shape_of, storage
-from tf_optim._utils.schema import Count, Flag, Name, SavedShape, Schema
+from tf_optim._utils.schema import HIGHEST_RANK, Count, Flag, Name, SavedShape, Schema
 from tf_optim.rule import Shape
 
 SAMPLE = 32  # weights in a fingerprint
 
 
 def fingerprint(value: tf.Variable) -> int | None:
-    """A cheap checksum of the weights, or None if they tell nothing."""
+    """Returns a cheap checksum of the weights, or None if they tell nothing."""
     try:
         with tf.init_scope():
             sample = tf.reshape(value, [-1])[:SAMPLE].numpy()
-    except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):  # created by the trace under way
+    except (
+        tf.errors.FailedPreconditionError,
+        tf.errors.NotFoundError,
+    ):
+        # The trace under way has created the variable.
         return None
     untrained = (sample == 0).all() or (sample == 1).all()  # as any new bias or scale is
     return None if untrained else zlib.crc32(sample.tobytes())
 
 
 def checksum(value: tf.Variable) -> int:
-    """Returns a hash of all the weights, short enough for JSON. It reads them once and makes no copy."""
+    """Returns a hash of all the weights, short enough for JSON. It reads them once and makes no
+    copy.
+    """
     with tf.init_scope():
         digest = tf.fingerprint(tf.reshape(value, [1, -1])).numpy().tobytes()
     return int.from_bytes(digest[:6], "little")
@@ -40,7 +46,8 @@ class Identity(NamedTuple):
     shape: Shape
     dtype: str
     trainable: bool = True
-    fingerprint: int | None = None  # of the weights: it settles doubts where they have been loaded already
+    # A checksum of the weights. It settles doubts where they have been loaded already.
+    fingerprint: int | None = None
 
     def __str__(self) -> str:
         return f"{self.path} ({self.dtype}, shape {self.shape})"
@@ -65,7 +72,7 @@ class SavedLayout(SavedIdentity):
 
     kind: Literal["kernel", "head", "embedding", "position", "bias", "norm"]
     axes: Annotated[str, pydantic.Field(strict=True, pattern="^[sio]*$")]
-    units: SavedShape | None
+    units: Annotated[list[Count], pydantic.Field(max_length=HIGHEST_RANK)] | None
 
     @pydantic.model_validator(mode="after")
     def _fits_the_shape(self) -> SavedLayout:

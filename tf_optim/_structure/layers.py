@@ -16,7 +16,9 @@ from tf_optim._utils.scopes import detached
 
 
 def held_by(layer: Any) -> list[Any]:
-    """Returns a layer's attributes and whatever its lists, tuples and dicts hold, each object once."""
+    """Returns a layer's attributes and whatever its lists, tuples and dicts hold, each
+    object once.
+    """
     seen: dict[int, Any] = {}
     values = list(vars(layer).values())
     for value in values:
@@ -31,39 +33,58 @@ def held_by(layer: Any) -> list[Any]:
 
 
 def sublayers(layer: Any) -> list[Any]:
-    """The layers that `layer` holds directly."""
+    """Returns the layers that `layer` holds directly."""
     if isinstance(layer, keras.Model):
         return list(layer.layers)
-    return [x for x in held_by(layer) if is_layer(x) and x is not layer and not isinstance(x, keras.Metric)]
+    return [
+        x
+        for x in held_by(layer)
+        if is_layer(x) and x is not layer and not isinstance(x, keras.Metric)
+    ]
 
 
 def all_layers(layer: Any) -> list[Any]:
-    """`layer` and every layer inside it, each once."""
-    layers, seen = [layer], {id(layer)}
+    """Returns `layer` and every layer inside it, each once."""
+    layers = [layer]
+    seen = {id(layer)}
     for outer in layers:
-        inner = [each for each in sublayers(outer) if id(each) not in seen]
+        inner = [sublayer for sublayer in sublayers(outer) if id(sublayer) not in seen]
         seen.update(map(id, inner))
         layers += inner
     return layers
 
 
 def calls_of(model: Any) -> list[Any]:
-    """Returns a functional model's calls of layers and operations, in an order in which they could run."""
-    by_depth = model._nodes_by_depth  # only a config shows them too, and KerasHub's models have other configs
-    return [call for depth in sorted(by_depth, reverse=True) for call in by_depth[depth] if call.input_tensors]
+    """Returns a functional model's calls of layers and operations, in an order in which they could
+    run.
+    """
+    # Only a config shows them too, and KerasHub's models have other configs.
+    by_depth = model._nodes_by_depth
+    return [
+        call
+        for depth in sorted(by_depth, reverse=True)
+        for call in by_depth[depth]
+        if call.input_tensors
+    ]
 
 
 class LayerTree:
-    """A layer and the layers with weights inside it. A layer that several others hold has one tree."""
+    """A layer and the layers with weights inside it.
+
+    A layer that several others hold has one tree.
+    """
 
     def __init__(self, layer: Any, known: dict[int, LayerTree] | None = None) -> None:
-        self.layer, self.variables = layer, weights_of(layer)
+        self.layer = layer
+        self.variables = weights_of(layer)
         self.known = {} if known is None else known  # all trees of the model, by their layer's id
         self.known[id(layer)] = self
         self.traced: Any = None  # what `tracing.trace` has found
         inner = [self.known.get(id(x)) or LayerTree(x, self.known) for x in sublayers(layer)]
         # One that is still being read is a layer further out, which this one refers back to.
-        self.children: list[LayerTree] = [child for child in inner if child.variables and hasattr(child, "own")]
+        self.children: list[LayerTree] = [
+            child for child in inner if child.variables and hasattr(child, "own")
+        ]
         held = {key(variable) for child in self.children for variable in child.variables}
         self.own = [variable for variable in self.variables if key(variable) not in held]
 
@@ -78,10 +99,19 @@ class LayerTree:
 
     @cached_property
     def is_norm(self) -> bool:
-        """Keras's normalizations share no base class, and other libraries have their own."""
-        named = any(re.search("Norm(alization)?(?![a-z])", cls.__name__) for cls in type(self.layer).__mro__)
+        """Whether it is a normalization.
+
+        Keras's share no base class, and other libraries have their own.
+        """
+        named = any(
+            re.search("Norm(alization)?(?![a-z])", cls.__name__) for cls in type(self.layer).__mro__
+        )
         usual = "gamma|beta|scale|bias|mean|variance"
-        matrices = [x for x in self.own if "kernel" in x.name or (len(x.shape) > 1 and not re.search(usual, x.name))]
+        matrices = [
+            x
+            for x in self.own
+            if "kernel" in x.name or (len(x.shape) > 1 and not re.search(usual, x.name))
+        ]
         return named and not self.children and not matrices
 
     @cached_property
@@ -92,7 +122,7 @@ class LayerTree:
 
     @property
     def is_transformer_block(self) -> bool:
-        """It holds more than attention. A stack of such blocks counts as one, too."""
+        """Whether it holds attention and more. A stack of such blocks counts as one, too."""
         return any(child.attentions for child in self.children) and len(self.children) > 1
 
     @cached_property
@@ -104,25 +134,42 @@ class LayerTree:
         if self.attentions:  # a decoder block has two attention layers
             tables = any(isinstance(child.layer, keras.layers.Embedding) for child in children)
             nested = any(child.is_transformer_block for child in children)
-            return self.attentions > 2 or nested or (tables and any(child.attentions for child in children))
+            return (
+                self.attentions > 2
+                or nested
+                or (tables and any(child.attentions for child in children))
+            )
         classes = Counter(type(child.layer) for child in children if child.children)
-        return any(count > 1 for count in classes.values()) and not isinstance(self.layer, keras.layers.Bidirectional)
+        return any(count > 1 for count in classes.values()) and not isinstance(
+            self.layer, keras.layers.Bidirectional
+        )
 
 
 def creation_order(variables: Sequence[Any]) -> dict[int, int]:
-    """The rank of each float variable, by its key. Layers create their variables when they are first called."""
+    """Returns the rank of each float variable, by its key.
+
+    Layers create their variables when they are first called.
+    """
 
     def watched() -> Sequence[Any]:
         with tf.GradientTape() as tape:  # it sorts what it watches by age
             tape.watch([value for value in map(storage, variables) if value.dtype.is_floating])
         return list(tape.watched_variables())
 
-    ranks = {id(handles(value)[0]): rank for rank, value in enumerate(detached(watched))}
-    return {key(x): ranks[id(handle)] for x in variables for handle in handles(x)[:1] if id(handle) in ranks}
+    by_handle = {id(handles(value)[0]): rank for rank, value in enumerate(detached(watched))}
+    ranks = {}
+    for variable in variables:
+        handle = handles(variable)[0]
+        if id(handle) in by_handle:
+            ranks[key(variable)] = by_handle[id(handle)]
+    return ranks
 
 
 def handles(variable: Any) -> list[tf.Tensor]:
-    """That of each replica's copy."""
+    """Returns the resource handle of each replica's copy of a variable."""
     value = storage(variable)
     strategy = getattr(value, "distribute_strategy", None)
-    return [copy.handle for copy in (strategy.experimental_local_results(value) if strategy else [value])]
+    return [
+        copy.handle
+        for copy in (strategy.experimental_local_results(value) if strategy else [value])
+    ]

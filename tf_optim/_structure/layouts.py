@@ -1,4 +1,6 @@
-"""Each variable's kind and axes: from its layer's class and config, or from what a custom layer does with it."""
+"""Each variable's kind and axes: from its layer's class and config, or from what a custom layer
+does with it.
+"""
 
 from __future__ import annotations
 
@@ -30,22 +32,32 @@ SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _CELLS = (layers.SimpleRNNCell, layers.GRUCell, layers.LSTMCell)
 _OUTPUTS_LAST = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *SEPARABLE, *_CELLS)
-_CONVOLUTION_AXES = {"Conv2D": "iiio", "DepthwiseConv2dNative": "iioo", "Conv2DBackpropInput": "iioi"}
+_CONVOLUTION_AXES = {
+    "Conv2D": "iiio",
+    "DepthwiseConv2dNative": "iioo",
+    "Conv2DBackpropInput": "iioi",
+}
 
 
 def read_layouts(model: LayerTree) -> dict[int, Layout]:
-    """By the key of each variable of the model."""
+    """Returns the layout of each of the model's variables, by its key."""
     found: dict[int, Layout] = {}
     owners = [tree for tree in model.known.values() if tree.own]
     for tree in owners:
-        found.update((key(x), layout) for x in tree.own if (layout := _by_class(tree, x)) is not None)
-    traced: dict[Any, list[Layout]] = {}  # the blocks of a model are alike, so one trace serves them all
+        found.update(
+            (key(x), layout) for x in tree.own if (layout := _by_class(tree, x)) is not None
+        )
+    # The blocks of a model are alike, so one trace serves them all.
+    traced: dict[Any, list[Layout]] = {}
     for tree in owners:
         if unknown := [x for x in tree.own if key(x) not in found]:
             alike = (
                 type(tree.layer),
                 *_switches(tree.layer),
-                *((path_of(x).rsplit("/", 1)[-1].rstrip("_0123456789"), *shape_of(x)) for x in unknown),
+                *(
+                    (path_of(x).rsplit("/", 1)[-1].rstrip("_0123456789"), *shape_of(x))
+                    for x in unknown
+                ),
             )
             if alike not in traced:
                 traced[alike] = _by_trace(tree, unknown)
@@ -54,20 +66,30 @@ def read_layouts(model: LayerTree) -> dict[int, Layout]:
 
 
 def _switches(layer: Any) -> list[Any]:
-    """The attributes that may make two layers of one class use their variables differently."""
-    public = [value for name, value in vars(layer).items() if not name.startswith("_") and name != "name"]
+    """Returns the attributes that may make two layers of one class use their
+    variables differently.
+    """
+    public = [
+        value for name, value in vars(layer).items() if not name.startswith("_") and name != "name"
+    ]
     return [getattr(x, "__code__", x) for x in public if isinstance(x, bool | str | FunctionType)]
 
 
 def _by_class(tree: LayerTree, variable: Any) -> Layout | None:
-    layer, path, rank = tree.layer, path_of(variable), len(shape_of(variable))
-    names, usual = Names(path), outputs_last(rank)
+    """Returns a variable's layout if its layer's class tells it."""
+    layer = tree.layer
+    path = path_of(variable)
+    rank = len(shape_of(variable))
+    names = Names(path)
+    usual = outputs_last(rank)
     if tree.is_norm or isinstance(layer, layers.PReLU):
         return Layout(NORM, usual)
     if rank <= 1 or "bias" in names.own:
         return guess(path, shape_of(variable))
     if isinstance(layer, layers.Embedding) and "embeddings" in names.own:
-        return Layout(HEAD if "reverse" in names.own else POSITION if names.position else EMBEDDING, usual)
+        if "reverse" in names.own:
+            return Layout(HEAD, usual)
+        return Layout(POSITION if names.position else EMBEDDING, usual)
     if "kernel" not in names.own:
         return None
     if {"lora", "b"} <= names.own and rank == 2:  # the other factor has the kernel's axes
@@ -83,54 +105,89 @@ def _by_class(tree: LayerTree, variable: Any) -> Layout | None:
 
 
 def _einsum_axes(equation: str, operand: int) -> str:
-    """An axis that is summed over is an input. One that the data has and keeps too runs along a stack."""
+    """Returns the axes of an einsum's operand."""
     operands, result = equation.replace(" ", "").split("->")
     terms = operands.split(",")
-    own = terms.pop(operand)
-    return "".join(INPUT if x not in result else STACKED if x in "".join(terms) else OUTPUT for x in own)
+    letters = terms.pop(operand)
+    of_data = "".join(terms)
+
+    axes = ""
+    for letter in letters:
+        if letter not in result:  # it is summed over
+            axes += INPUT
+        elif letter in of_data:
+            axes += STACKED
+        else:
+            axes += OUTPUT
+    return axes
 
 
 def _kernel(axes: str, rank: int) -> Layout | None:
     if len(axes) != rank:
         return None
     # Without both inputs and outputs it only scales or weighs what it meets.
-    return Layout(KERNEL, axes) if {INPUT, OUTPUT} <= set(axes) else Layout(NORM, outputs_last(rank))
+    return (
+        Layout(KERNEL, axes) if {INPUT, OUTPUT} <= set(axes) else Layout(NORM, outputs_last(rank))
+    )
 
 
 def _by_trace(tree: LayerTree, variables: list[Any]) -> list[Layout]:
+    """Returns the layouts of a custom layer's variables, from their first use in its `call`, or
+    else from their names.
+    """
     traced = trace(tree) if any(x.trainable for x in variables) or not tree.trainable else None
-    first = {use.weight.key: use for use in reversed(traced.uses)} if isinstance(traced, Trace) else {}
+    first = (
+        {use.weight.key: use for use in reversed(traced.uses)} if isinstance(traced, Trace) else {}
+    )
     layouts = []
     for variable in variables:
-        path, shape, use = path_of(variable), shape_of(variable), first.get(key(variable))
-        layouts.append((use and _by_use(use, Names(path), shape)) or guess(path, shape))
+        path = path_of(variable)
+        shape = shape_of(variable)
+        use = first.get(key(variable))
+        layout = _by_use(use, Names(path), shape) if use else None
+        layouts.append(layout or guess(path, shape))
     return layouts
 
 
 def _by_use(use: Use, names: Names, shape: Shape) -> Layout | None:
-    operation, usual = use.operation.type, outputs_last(len(shape))
+    """Returns a variable's layout if the operation in which it meets the data tells it."""
+    operation = use.operation.type
+    usual = outputs_last(len(shape))
     if operation in LOOKUPS and len(shape) == 2:
         return Layout(POSITION if names.position or "pos" in names.own else EMBEDDING, usual)
     if "kernel" not in names.own:
         if operation in ("ConcatV2", "Tile", "BroadcastTo"):
             return Layout(POSITION, usual)
         if operation in ("AddV2", "Sub"):
-            return Layout(POSITION if names.position or sum(size > 1 for size in shape) > 1 else BIAS, usual)
+            return Layout(
+                POSITION if names.position or sum(size > 1 for size in shape) > 1 else BIAS, usual
+            )
         if operation in ("Mul", "RealDiv"):
             return Layout(NORM, usual)
     letters = _operand_axes(use)
     if use.weight.axes is None or len(letters) != len(use.weight.axes):
         return None
-    by_axis = {axis: letter for merged, letter in zip(use.weight.axes, letters, strict=True) for axis in merged}
-    axes = "".join(by_axis.get(axis, STACKED if size > 1 else OUTPUT) for axis, size in enumerate(shape))
-    # Experts that all get the same input look like attention heads, but heads divide the model's width among them.
+    by_axis = {
+        axis: letter
+        for merged, letter in zip(use.weight.axes, letters, strict=True)
+        for axis in merged
+    }
+    axes = "".join(
+        by_axis.get(axis, STACKED if size > 1 else OUTPUT) for axis, size in enumerate(shape)
+    )
+    # Experts that all get the same input look like attention heads, but heads divide the model's
+    # width among them.
     if axes == "oio" and (names.experts or not (names.to_heads or shape[0] * shape[2] == shape[1])):
         axes = "sio"
     return _kernel(axes, len(shape))
 
 
 def _operand_axes(use: Use) -> str:
-    operation, left = use.operation, use.operand == 0
+    """Returns the axes of a weight in a product or a convolution, or nothing for
+    another operation.
+    """
+    operation = use.operation
+    left = use.operand == 0
     if operation.type == "Einsum":
         return _einsum_axes(operation.get_attr("equation").decode(), use.operand)
     if operation.type == "MatMul" or operation.type.startswith("BatchMatMul"):

@@ -1,8 +1,9 @@
 """Tells a table of positions from a table of features, by where its ids come from.
 
-A name cannot: `job_position` is a feature, and the position table of Keras's tutorials is `embedding_1`.
-Positions are counted from the input's shape or its mask, while a feature's ids are the input's values.
-Constant ids are positions if the rows are added to the data; a recommender multiplies by all its items.
+A name cannot: `job_position` is a feature, and the position table of Keras's tutorials is
+`embedding_1`. Positions are counted from the input's shape or its mask, while a feature's ids are
+the input's values. Constant ids are positions if the rows are added to the data; a recommender
+multiplies by all its items.
 """
 
 from __future__ import annotations
@@ -36,17 +37,18 @@ def read_lookups(model: LayerTree, layouts: Mapping[int, Layout]) -> dict[int, L
         return {}
     features = _are_features(model, tables)
     if isinstance(features, Failure):
-        if unsure := [path for own, path in tables.items() if _is_unsure(path, layouts[own])]:
+        if unsure := [path for table, path in tables.items() if _is_unsure(path, layouts[table])]:
             warnings.warn(
-                f"{unsure[0]} is taken for a position table because of its name, since the model cannot be traced: "
-                f'{features.cause.rstrip(".")}. Set `kind` in a group to "embedding" if it holds a feature.',
+                f"{unsure[0]} is taken for a position table because of its name, since the model "
+                f"cannot be traced: {features.cause.rstrip('.')}. Set `kind` in a group to "
+                '"embedding" if it holds a feature.',
                 stacklevel=2,
             )
         return {}
     found = {}
-    for own, is_feature in features.items():
-        is_feature = is_feature and not _PLAIN_NAME.search(tables[own])
-        found[own] = layouts[own]._replace(kind=EMBEDDING if is_feature else POSITION)
+    for table, is_feature in features.items():
+        is_feature = is_feature and not _PLAIN_NAME.search(tables[table])
+        found[table] = layouts[table]._replace(kind=EMBEDDING if is_feature else POSITION)
     return found
 
 
@@ -55,7 +57,9 @@ def _is_unsure(path: str, layout: Layout) -> bool:
 
 
 def _tables(model: LayerTree, layouts: Mapping[int, Layout]) -> dict[int, str]:
-    """Returns the paths of the `Embedding` layers' tables, and of other matrices named for positions."""
+    """Returns the paths of the `Embedding` layers' tables, and of other matrices named for
+    positions.
+    """
     tables = {}
     for tree in model.known.values():
         is_embedding = isinstance(tree.layer, keras.layers.Embedding)
@@ -73,9 +77,10 @@ def _are_features(model: LayerTree, tables: Collection[int]) -> dict[int, bool] 
         traced = trace(model)
     else:
         calls = _calls_up_to(functional, tables)
-        if all(_passes_values_on(call.operation) for call in calls):  # a recommender's many tables need no trace
+        if all(_passes_values_on(call.operation) for call in calls):
+            # A recommender's many tables need no trace.
             looked_up = (key(variable) for call in calls for variable in _weights(call.operation))
-            return {own: True for own in looked_up if own in tables}
+            return {table: True for table in looked_up if table in tables}
         specs = [_spec(tensor) for tensor in functional.inputs]
         run = functools.partial(_run_up_to, functional, tables)
         traced = trace_graph(model.layer, functools.partial(graph_of, run, specs))
@@ -95,7 +100,9 @@ def _are_features(model: LayerTree, tables: Collection[int]) -> dict[int, bool] 
 
 
 def _follow_inputs(traced: Trace) -> tuple[set[tf.Operation], set[tf.Operation]]:
-    """Returns the operations that depend on the inputs' values, and those that only count along the inputs."""
+    """Returns the operations that depend on the inputs' values, and those that only count along the
+    inputs.
+    """
     values = {operation for operation in traced.sources if operation.type == "Placeholder"}
     counts: set[tf.Operation] = set()
     for operation in traced.graph.get_operations():
@@ -109,18 +116,21 @@ def _follow_inputs(traced: Trace) -> tuple[set[tf.Operation], set[tf.Operation]]
 
 
 def _is_running_sum(operation: tf.Operation) -> bool:
-    """Whether it is one, perhaps with another type or an offset."""
+    """Returns whether an operation is a cumulative sum, perhaps with another type or an offset."""
     if operation.type in ("Cast", "AddV2", "Sub"):
         return _is_running_sum(operation.inputs[0].op)
     return bool(operation.type == "Cumsum")
 
 
 def _is_added_to(values: Collection[tf.Operation], lookup: tf.Operation) -> bool:
-    """Whether the rows meet the data in a sum, and in no other way."""
-    reached, meetings = [lookup], set()
+    """Returns whether the rows meet the data in a sum, and in no other way."""
+    reached = [lookup]
+    meetings = set()
     seen = {lookup}
     for operation in reached:
-        for consumer in (consumer for output in operation.outputs for consumer in output.consumers()):
+        for consumer in (
+            consumer for output in operation.outputs for consumer in output.consumers()
+        ):
             if consumer in values:
                 meetings.add(consumer.type)
             elif consumer not in seen:
@@ -144,13 +154,19 @@ def _weights(operation: Any) -> list[Any]:
 
 
 def _passes_values_on(operation: Any) -> bool:
-    """Whether it is one of Keras's plain layers, none of which turns its input into positions."""
+    """Returns whether it is one of Keras's plain layers, none of which turns its input into
+    positions.
+    """
     is_keras_s = getattr(keras.layers, type(operation).__name__, None) is type(operation)
-    return is_keras_s and not isinstance(operation, keras.layers.Lambda | keras.layers.Wrapper | keras.layers.RNN)
+    return is_keras_s and not isinstance(
+        operation, keras.layers.Lambda | keras.layers.Wrapper | keras.layers.RNN
+    )
 
 
 def _calls_up_to(model: Any, tables: Collection[int]) -> list[Any]:
-    """Returns the calls of the layers that hold the tables, and the calls that feed those, in order."""
+    """Returns the calls of the layers that hold the tables, and the calls that feed those, in
+    order.
+    """
     needed: set[int] = set()
     calls = []
     for call in reversed(calls_of(model)):
@@ -169,11 +185,13 @@ def _spec(tensor: Any) -> Any:
 
 
 def _run_up_to(model: Any, tables: Collection[int], inputs: Sequence[Any]) -> None:
+    """Runs a functional model's calls as far as its tables, and those of nested models likewise."""
     values = dict(zip(map(id, model.inputs), inputs, strict=True))
     calls = _calls_up_to(model, tables)
     needed = {id(tensor) for call in calls for tensor in call.input_tensors}
     for call in calls:
-        if not all(id(tensor) in values for tensor in call.input_tensors):  # it comes before the model's inputs
+        if not all(id(tensor) in values for tensor in call.input_tensors):
+            # It comes before the model's inputs.
             continue
         arguments, keywords = call.arguments.fill_in(values)
         nested = _functional(call.operation)

@@ -1,7 +1,8 @@
 """Recognizes saved variables in a rebuilt model.
 
-A path alone will not do. It may repeat, it gains or loses its leading parts depending on how the model was
-built, and automatic layer names change (`dense` becomes `dense_7`) while keeping their order.
+A path alone will not do. It may repeat, it gains or loses its leading parts depending on how the
+model was built, and automatic layer names change (`dense` becomes `dense_7`) while keeping their
+order.
 """
 
 from __future__ import annotations
@@ -18,8 +19,11 @@ Parts = list[tuple[str, int]]
 
 
 def _automatic_stems() -> set[str]:
-    """Keras names a layer after its class. Here without underscores, which its versions place differently."""
-    classes, stems = [keras.Layer], {"variable"}
+    """Returns the names that Keras gives layers by itself, without underscores, which its versions
+    place differently.
+    """
+    classes = [keras.Layer]
+    stems = {"variable"}
     for cls in classes:
         classes += cls.__subclasses__()
         stems.add(cls.__name__.lower().replace("_", ""))
@@ -27,7 +31,9 @@ def _automatic_stems() -> set[str]:
 
 
 def _parts(path: str, automatic: set[str]) -> Parts:
-    """From the last part to the first, each as its stem and its automatic number."""
+    """Returns a path's parts from the last to the first, each as its stem and its
+    automatic number.
+    """
     parts = []
     for part in reversed(path.split("/")):
         stem, _, number = part.rpartition("_")
@@ -52,17 +58,32 @@ def _index(keys: Iterable[tuple[int, Hashable]]) -> dict[Hashable, list[int]]:
 
 
 class _Matcher:
-    """Pairs run from an index of `current` to one of `saved`; `now` and `then` are lists of those."""
+    """The ways to pair variables.
+
+    Each takes `now` and `then`, which are indices of `current` and of `saved`, and returns pairs of
+    those.
+    """
 
     def __init__(self, saved: Sequence[Identity], current: Sequence[Identity]) -> None:
-        self.saved, self.current, automatic = saved, current, _automatic_stems()
+        self.saved = saved
+        self.current = current
+        automatic = _automatic_stems()
         self.parts = {x.path: _parts(x.path, automatic) for x in (*saved, *current)}
-        around = [{stem for x in side for stem, _ in self.parts[x.path][2:3]} for side in (saved, current)]
-        self.landmarks = {stem for stem in around[0] & around[1] if stem.lower().replace("_", "") not in automatic}
+        around = [
+            {stem for x in side for stem, _ in self.parts[x.path][2:3]} for side in (saved, current)
+        ]
+        self.landmarks = {
+            stem for stem in around[0] & around[1] if stem.lower().replace("_", "") not in automatic
+        }
 
     def _unique(
-        self, now: list[int], then: list[int], key: Callable[[Identity], Hashable], by_path: bool = False
+        self,
+        now: list[int],
+        then: list[int],
+        key: Callable[[Identity], Hashable],
+        by_path: bool = False,
     ) -> Pairs:
+        """Pairs the variables that have an equal `key`, where only one on each side has it."""
         index = _index((j, key(self.saved[j])) for j in then)
         pairs = {}
         for i in now:
@@ -77,80 +98,127 @@ class _Matcher:
         return {i: j for i, j in pairs.items() if len(takers[j]) == 1}
 
     def by_path(self, now: list[int], then: list[int]) -> Pairs:
+        """Pairs variables whose paths are equal, or of which one ends with the other."""
         return self._unique(now, then, lambda x: tuple(x.path.split("/")[-2:]), by_path=True)
 
     def by_layer(self, now: list[int], then: list[int]) -> Pairs:
-        """A layer that was built in one model and saved in another has other leading parts after a reload."""
+        """Pairs variables by their own and their layer's name, and their shape and type.
+
+        A layer that was built in one model and saved in another has other leading parts after a
+        reload.
+        """
         return self._unique(now, then, lambda x: (*x.path.split("/")[-2:], x.shape, x.dtype))
 
     def by_weights(self, now: list[int], then: list[int]) -> Pairs:
-        return self._unique(now, then, lambda x: x.fingerprint and (x.fingerprint, x.shape, x.dtype))
+        """Pairs variables by their fingerprints, which tell if the weights have been loaded
+        already.
+        """
+        return self._unique(
+            now, then, lambda x: x.fingerprint and (x.fingerprint, x.shape, x.dtype)
+        )
 
     def by_order(self, now: list[int], then: list[int]) -> Pairs:
-        """Sorts both sides by as many enclosing layers as they agree on, and then by the layer itself."""
-        sides = [
-            {i: self.parts[identities[i].path] for i in indices}
-            for identities, indices in ((self.current, now), (self.saved, then))
-        ]
-        depth = min(len(parts) for side in sides for parts in side.values())
-        while depth > 1 and len({tuple(sorted(_stems(p, depth) for p in side.values())) for side in sides}) > 1:
+        """Pairs variables by their automatic numbers, in as many enclosing layers as both sides
+        agree on.
+        """
+        current = {i: self.parts[self.current[i].path] for i in now}
+        saved = {j: self.parts[self.saved[j].path] for j in then}
+
+        def all_stems(side: dict[int, Parts], depth: int) -> list[tuple[str, ...]]:
+            return sorted(_stems(parts, depth) for parts in side.values())
+
+        depth = min(map(len, [*current.values(), *saved.values()]))
+        while depth > 1 and all_stems(current, depth) != all_stems(saved, depth):
             depth -= 1
-        ordered = ([i for i, _ in sorted(side.items(), key=lambda x: x[1][:depth][::-1])] for side in sides)
-        return dict(zip(*ordered, strict=True))
+
+        def ordered(side: dict[int, Parts]) -> list[int]:
+            return sorted(side, key=lambda index: side[index][:depth][::-1])
+
+        return dict(zip(ordered(current), ordered(saved), strict=True))
 
     def kind(self, identity: Identity) -> Hashable:
-        """Its own and its layer's stem, and the next one out if that is a given name that both sides have."""
+        """Returns what a variable shares with all that it could be mistaken for.
+
+        That is its shape and type, its own and its layer's stem, and the next stem out if that is a
+        given name that both sides have.
+        """
         parts = self.parts[identity.path]
         around = parts[2][0] if len(parts) > 2 and parts[2][0] in self.landmarks else None
         return _stems(parts, 2), around, identity.shape, identity.dtype
 
     def within_kind(self, now: list[int], then: list[int], renamed: bool) -> Pairs:
-        named, weighed = max(self.by_path(now, then), self.by_layer(now, then), key=len), self.by_weights(now, then)
+        """Pairs the variables of one kind, or raises if that would be a guess.
+
+        `renamed` says that automatic names have changed elsewhere, so equal ones prove nothing.
+        """
+        by_name = max(self.by_path(now, then), self.by_layer(now, then), key=len)
+        by_weights = self.by_weights(now, then)
         fewer = min(len(now), len(then))
-        if len(weighed) == fewer:
-            return weighed
-        if len(named) == len(now) == len(then):
-            return named
+        if len(by_weights) == fewer:
+            return by_weights
+        if len(by_name) == len(now) == len(then):
+            return by_name
+
+        # Neither tells all. Take a pairing that the weights bear out, and that no other
+        # contradicts.
+        candidates = []
         if len(now) == len(then):
-            candidates = [self.by_order(now, then)]
+            candidates.append(self.by_order(now, then))
         else:
-            # Frozen variables are left out of a rebuilt optimizer, so the trainable ones may be all that came.
-            active = [j for j in then if self.saved[j].trainable]
-            candidates = [self.by_order(now, active)] if len(active) == len(now) else []
-            candidates += [named] if len(named) == fewer and not renamed else []
-        candidates = [c for c in candidates if all(c.get(i) == j for i, j in weighed.items())]
-        if candidates and all(candidate == candidates[0] for candidate in candidates):
+            # Frozen variables are left out of a rebuilt optimizer, so the trainable ones may be all
+            # that came.
+            trainable = [j for j in then if self.saved[j].trainable]
+            if len(trainable) == len(now):
+                candidates.append(self.by_order(now, trainable))
+            if len(by_name) == fewer and not renamed:
+                candidates.append(by_name)
+        candidates = [pairs for pairs in candidates if by_weights.items() <= pairs.items()]
+        if candidates and all(pairs == candidates[0] for pairs in candidates):
             return candidates[0]
-        if weighed and all(named.get(i) == j for i, j in weighed.items()):
-            return named
+        if by_weights and by_weights.items() <= by_name.items():
+            return by_name
+
         raise ValueError(
             f"The match for {self.current[now[0]]} is ambiguous: it could be any of the saved "
-            f"{[self.saved[j].path for j in then[:4]]}, as automatic names change from one model to the next. "
-            "Give the layers names, or freeze the same layers as when the state was saved."
+            f"{[self.saved[j].path for j in then[:4]]}, as automatic names change from one model "
+            "to the next. Give the layers names, or freeze the same layers as when the state was "
+            "saved."
         )
 
 
 def match(saved: Sequence[Identity], current: Sequence[Identity]) -> Pairs:
-    """For each index of `current` that has one, its index in `saved`. Raises where that would be a guess.
+    """Returns for each index of `current` that has one its index in `saved`.
+
+    Raises where that would be a guess.
 
     Either side may have variables that the other lacks, since layers get frozen and unfrozen.
     """
     matcher = _Matcher(saved, current)
-    then = _index((j, matcher.kind(x)) for j, x in enumerate(saved))
-    kinds = [(now, then[kind]) for kind, now in _index((i, matcher.kind(x)) for i, x in enumerate(current)).items()]
-    kinds = [(now, old) for now, old in kinds if old]
-    renamed = any(len(now) == len(old) == 1 and not matcher.by_layer(now, old) for now, old in kinds)
+
+    # First pair the variables of each kind that both sides have.
+    saved_by_kind = _index(enumerate(map(matcher.kind, saved)))
+    current_by_kind = _index(enumerate(map(matcher.kind, current)))
+    kinds = [
+        (now, saved_by_kind[kind]) for kind, now in current_by_kind.items() if kind in saved_by_kind
+    ]
+    renamed = any(
+        len(now) == len(then) == 1 and not matcher.by_layer(now, then) for now, then in kinds
+    )
     pairs: Pairs = {}
-    for now, old in kinds:
-        pairs.update(matcher.within_kind(now, old, renamed))
+    for now, then in kinds:
+        pairs.update(matcher.within_kind(now, then, renamed))
 
     def unpaired() -> tuple[list[int], list[int]]:
         taken = set(pairs.values())
-        return [i for i in range(len(current)) if i not in pairs], [j for j in range(len(saved)) if j not in taken]
+        now = [i for i in range(len(current)) if i not in pairs]
+        then = [j for j in range(len(saved)) if j not in taken]
+        return now, then
 
-    pairs.update(matcher.by_weights(*unpaired()))  # layers that were given other names
+    # Then those whose layers were given other names, or have moved.
+    pairs.update(matcher.by_weights(*unpaired()))
     pairs.update(matcher.by_layer(*unpaired()))
-    if misfits := matcher.by_path(*unpaired()):
-        i, j = next(iter(misfits.items()))
+
+    # What still has the same path has another shape or type.
+    for i, j in matcher.by_path(*unpaired()).items():
         raise ValueError(f"The variable {current[i]} does not match the saved {saved[j]}.")
     return pairs

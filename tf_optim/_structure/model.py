@@ -15,7 +15,10 @@ from tf_optim.rule.parameter_info import HEAD, KERNEL
 
 
 class ModelStructure(NamedTuple):
-    """It keeps no layer alive. Without a model it is empty, and goes by names."""
+    """What has been read of a model.
+
+    It keeps no layer alive. Without a model it is empty, and goes by names.
+    """
 
     variables: list[Any] = []  # keeps the keys valid
     layouts: dict[int, Layout] = {}
@@ -23,11 +26,19 @@ class ModelStructure(NamedTuple):
 
     @classmethod
     def read(cls, model: Any, with_depths: bool) -> ModelStructure:
-        """Depths need the model's graph, and a subclassed model shows that only in a trace."""
+        """Reads a model.
+
+        Depths are optional, since they need its graph, which a subclassed model shows only in a
+        trace.
+        """
         tree = LayerTree(model)
         layouts = read_layouts(tree)
         layouts.update(read_lookups(tree, layouts))
-        depths = read_depths(Graph(tree, layouts)) if with_depths and tree.variables else Depths({}, set())
+        depths = (
+            read_depths(Graph(tree, layouts))
+            if with_depths and tree.variables
+            else Depths({}, set())
+        )
         tree.known.clear()  # a cycle, through which the model would outlive its last user
         return cls(tree.variables, layouts, depths)
 

@@ -1,4 +1,6 @@
-"""A variable's kind and axes from its name and shape alone, for where its layer is unknown or tells nothing."""
+"""A variable's kind and axes from its name and shape alone, for where its layer is unknown or tells
+nothing.
+"""
 
 from __future__ import annotations
 
@@ -24,19 +26,27 @@ class Names:
     """The words in a variable's name, and in that of its layer."""
 
     def __init__(self, path: str) -> None:
-        layer, own = ["", *path.lower().split("/")][-2:]
-        self.own, self.layer = set(re.findall("[a-z]+", own)), set(re.findall("[a-z]+", layer))
+        layer, name = ["", *path.lower().split("/")][-2:]
+        self.own = set(re.findall("[a-z]+", name))
+        self.layer = set(re.findall("[a-z]+", layer))
         self.both = self.own | self.layer
         self.experts = bool({"expert", "experts"} & self.both)
         self.to_heads = bool(_TO_HEADS & self.both) or layer.startswith(("query", "key", "value"))
         # "pos" on an Embedding layer may mean parts of speech.
-        self.position = bool(_POSITION & self.own or (_POSITION & self.layer and "token" not in self.layer))
+        self.position = bool(
+            _POSITION & self.own or (_POSITION & self.layer and "token" not in self.layer)
+        )
         self.norm = bool({"gamma", "beta", "scale"} & self.own) or "norm" in layer
 
 
 def guess(path: str, shape: Shape) -> Layout:
-    names, axes = Names(path), outputs_last(len(shape))
-    if len(shape) <= 1 or {"bias", "gamma", "beta"} & names.own or (names.norm and "scale" in names.own):
+    names = Names(path)
+    axes = outputs_last(len(shape))
+    if (
+        len(shape) <= 1
+        or {"bias", "gamma", "beta"} & names.own
+        or (names.norm and "scale" in names.own)
+    ):
         return Layout(NORM if names.norm and "bias" not in names.own else BIAS, axes)
     if {"reverse", "embeddings"} <= names.own:
         return Layout(HEAD, axes)
@@ -55,9 +65,17 @@ def _kernel_axes(names: Names, shape: Shape) -> str:
     if rank == 3 and names.experts:
         return "sio"
     if rank == 3 and names.to_heads and "conv" not in names.both:
-        return "oio" if shape[1] > shape[0] else "ioo"  # the model's width is above the number of heads
-    if "pointwise" not in names.own and ({"depthwise", "dw", "dwconv"} & names.both and shape[-2] > 1):
+        # The model's width is above the number of heads.
+        return "oio" if shape[1] > shape[0] else "ioo"
+    if "pointwise" not in names.own and (
+        {"depthwise", "dw", "dwconv"} & names.both and shape[-2] > 1
+    ):
         return "i" * (rank - 2) + "oo"
-    if rank == 4 and shape[0] == shape[1] > 1 == shape[3] < shape[2] and "conv" not in names.layer:
-        return "iioo"
-    return "i" * (rank - 2) + "oi" if {"transpose", "deconv"} & names.layer else outputs_last(rank)
+    if rank == 4 and "conv" not in names.layer:
+        height, width, channels, multiplier = shape
+        if height == width > 1 and channels > 1 and multiplier == 1:
+            # A depthwise kernel without that name.
+            return "iioo"
+    if {"transpose", "deconv"} & names.layer:
+        return "i" * (rank - 2) + "oi"
+    return outputs_last(rank)

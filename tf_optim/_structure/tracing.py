@@ -1,4 +1,7 @@
-"""Traces a layer's `call`, to see what it does with its variables. Nothing runs, and the layer stays as it was."""
+"""Traces a layer's `call`, to see what it does with its variables.
+
+Nothing runs, and the layer stays as it was.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,8 @@ from tf_optim.rule import Shape
 _STOP_GRADIENTS = ("StopGradient", "ZerosLike", "OnesLike")
 LOOKUPS = ("ResourceGather", "GatherV2")
 _USE_WITHOUT_DATA = (*LOOKUPS, "Tile", "BroadcastTo")
-Axes = tuple[tuple[int, ...], ...]  # for each axis of a tensor, the variable's axes that it runs over
+# For each axis of a tensor, the variable's axes that it runs over.
+Axes = tuple[tuple[int, ...], ...]
 
 
 class Weight(NamedTuple):
@@ -44,7 +48,8 @@ class Use(NamedTuple):
 class Trace(NamedTuple):
     graph: Any  # a FuncGraph
     uses: list[Use]
-    sources: dict[tf.Operation, list[tf.Operation]]  # for each operation on data, those that its gradient reaches
+    # For each operation on data, those that its gradient reaches.
+    sources: dict[tf.Operation, list[tf.Operation]]
 
 
 class Failure(NamedTuple):
@@ -92,15 +97,19 @@ def graph_of(call: Callable[[Any], Any], specs: Any) -> Any:
 
     def tensors(arguments: Any) -> list[Any]:
         with tf.variable_creator_scope(_no_new_variables):
-            return [output for output in keras.tree.flatten(call(arguments)) if tf.is_tensor(output)]
+            return [
+                output for output in keras.tree.flatten(call(arguments)) if tf.is_tensor(output)
+            ]
 
     return tf.function(tensors, autograph=False).get_concrete_function(specs).graph
 
 
 @contextlib.contextmanager
 def _restoring(layer: Any) -> Iterator[None]:
-    """A traced `call` may leave its tensors in the layers: as losses, in attributes, or in their lists and dicts."""
-    containers: list[Any] = [vars(each) for each in all_layers(layer)]
+    """Puts back what a traced `call` changes in the layers: their losses, attributes, lists and
+    dicts.
+    """
+    containers: list[Any] = [vars(sublayer) for sublayer in all_layers(layer)]
     seen = set(map(id, containers))
     for container in containers:
         for item in container.values() if isinstance(container, dict) else container:
@@ -115,7 +124,9 @@ def _restoring(layer: Any) -> Iterator[None]:
             yield
     finally:
         for now, before in dicts:
-            for name in (name for name, value in before.items() if name not in now or now[name] is not value):
+            for name in (
+                name for name, value in before.items() if name not in now or now[name] is not value
+            ):
                 now[name] = before[name]
             for name in now.keys() - before.keys():
                 del now[name]
@@ -130,10 +141,10 @@ def _no_new_variables(*args: Any, **kwargs: Any) -> None:
 
 def _specs(shapes: Any, dtype: tf.DType) -> Any:
     if isinstance(shapes, dict):
-        return {name: _specs(each, dtype) for name, each in shapes.items()}
+        return {name: _specs(shape, dtype) for name, shape in shapes.items()}
     if all(size is None or isinstance(size, int) for size in shapes):
         return tf.TensorSpec(list(shapes), dtype)
-    return [_specs(each, dtype) for each in shapes]
+    return [_specs(shape, dtype) for shape in shapes]
 
 
 def _graph(layer: Any, shapes: dict[str, Any], dtype: tf.DType) -> Any:
@@ -158,9 +169,17 @@ def _follow(graph: Any, variables: list[Any]) -> Trace:
         if operation.type in _STOP_GRADIENTS:
             result.sources[operation] = []
             continue
-        read = [Use(operation, i, each) for i, x in enumerate(operation.inputs) for each in weights.get(x.name, ())]
+        read = [
+            Use(operation, i, weight)
+            for i, x in enumerate(operation.inputs)
+            for weight in weights.get(x.name, ())
+        ]
         data = [x for x in operation.inputs if x.op in result.sources]
-        floats = [x.op for x in data if not (x.dtype.is_integer or x.dtype.is_bool or x.dtype == tf.string)]
+        floats = [
+            x.op
+            for x in data
+            if not (x.dtype.is_integer or x.dtype.is_bool or x.dtype == tf.string)
+        ]
         if read and not floats and operation.type not in _USE_WITHOUT_DATA:
             for output in (x for x in operation.outputs if not x.dtype.is_integer):
                 weights[output.name] = list(dict.fromkeys(_carried(use, output) for use in read))
@@ -176,13 +195,18 @@ def _whole(variable: Any) -> Weight:
 
 
 def _carried(use: Use, output: tf.Tensor) -> Weight:
-    operation, weight, given = use.operation, use.weight, use.operation.inputs[use.operand]
+    """Returns what becomes of a weight in an operation that meets no data."""
+    operation = use.operation
+    weight = use.weight
+    given = use.operation.inputs[use.operand]
     if weight.axes is None or given.dtype == tf.resource or output.shape.rank is None:
         return weight
     if operation.type == "Transpose":
         order = tf.get_static_value(operation.inputs[1])
         return weight._replace(axes=None if order is None else tuple(weight.axes[i] for i in order))
-    if given.shape.rank == output.shape.rank and (operation.type != "Reshape" or given.shape == output.shape):
+    if given.shape.rank == output.shape.rank and (
+        operation.type != "Reshape" or given.shape == output.shape
+    ):
         return weight
     if given.shape.rank and given.shape[1:] == output.shape:  # one matrix of a stack
         return weight._replace(axes=weight.axes[1:])
@@ -190,10 +214,13 @@ def _carried(use: Use, output: tf.Tensor) -> Weight:
 
 
 def _merged(axes: Axes, shape: Shape, sizes: list[int | None]) -> Axes | None:
-    """After a reshape to `sizes`, if it only merges axes."""
-    left, merged = [axis for each in axes for axis in each if shape[axis] > 1], []
+    """Returns the axes after a reshape to `sizes`, or None if that does more than merge axes."""
+    left = [axis for of_variable in axes for axis in of_variable if shape[axis] > 1]
+    merged = []
     for size in sizes:
-        products = list(itertools.accumulate((shape[axis] for axis in left), operator.mul, initial=1))
+        products = list(
+            itertools.accumulate((shape[axis] for axis in left), operator.mul, initial=1)
+        )
         if size not in products:
             return None
         merged.append(tuple(left[: products.index(size)]))

@@ -9,7 +9,8 @@ from tf_optim.arguments import Number, Range
 from tf_optim.registry import is_built_in
 from tf_optim.rule import Rule
 
-CUSTOM = "custom."  # starts the name of a user's algorithm, which therefore cannot pass for a built-in one
+# Starts the name of a user's algorithm, which therefore cannot pass for a built-in one.
+CUSTOM = "custom."
 # Every rule gets these beside its settings, as attributes of `h`.
 PROVIDED = ("lr", "t", "first", "replace")
 
@@ -31,7 +32,8 @@ class Algorithm(NamedTuple):
         for setting, allowed in ranges.items():
             if setting in PROVIDED:
                 raise ValueError(
-                    f"A setting cannot be named {setting!r}: every rule gets `h.{setting}` from the optimizer."
+                    f"A setting cannot be named {setting!r}: every rule gets `h.{setting}` from "
+                    "the optimizer."
                 )
             if not isinstance(allowed, Number) or allowed.static:
                 static.append(setting)

@@ -11,8 +11,9 @@ from tf_optim._update.precision import add_unbiased
 from tf_optim.rule import Result, Settings, Slot, State, Tensor, scalar_slot
 
 AVERAGE = "average"
-# 0 until the average has been set from the weights. The step count cannot tell: a variable may join mid-trace.
-# Then it is 1, or, if SWA has restarted, the number of the first sample that the average holds.
+# 0 until the average has been set from the weights. The step count cannot tell: a variable may join
+# mid-trace. Then it is 1, or, if SWA has restarted, the number of the first sample that the average
+# holds.
 STARTED = "average_started"
 SLOTS = (Slot(AVERAGE, exact=True), scalar_slot(STARTED))
 
@@ -22,12 +23,12 @@ def is_on(settings: Mapping[str, Any]) -> bool:
 
 
 def every(period: Tensor, count: Tensor) -> Tensor:
-    """1 where `count` is a multiple of `period`, else 0."""
+    """Returns 1 where `count` is a multiple of `period`, else 0."""
     return tf.cast(tf.equal(tf.math.floormod(count, period), 0.0), tf.float64)
 
 
 def sample_weight(swa: bool, h: Settings, step: Tensor) -> Tensor:
-    """The share of this step's weights in the average.
+    """Returns the share of this step's weights in the average.
 
     SWA samples step `swa_start` + 1 and every `swa_frequency`-th after it.
     """
@@ -48,7 +49,7 @@ def delayed_ema_weight(warmup: bool, h: Settings, step: Tensor) -> Tensor:
 
 
 def overwrite_due(h: Settings, step: Tensor) -> Tensor:
-    """1 in the steps in which the average replaces the weights, else 0."""
+    """Returns 1 in the steps in which the average replaces the weights, else 0."""
     return every(h.ema_overwrite_frequency, step)
 
 
@@ -59,15 +60,21 @@ def start(w: Tensor, slots: State) -> State:
 
 
 def update(w: Tensor, slots: State, weight: Tensor, overwrite: Tensor | None, t: Tensor) -> Result:
-    """average ← average + weight·(w - average), and w ← average where `overwrite` is positive."""
+    """Moves the average by the share `weight` toward `w`.
+
+    Where `overwrite` is positive, it then replaces `w`.
+    """
     average = add_unbiased(slots[AVERAGE], weight * (w - slots[AVERAGE]), t)
     average = tf.where((weight < 1) & (slots[STARTED] > 0), average, w)
-    w = w if overwrite is None else tf.where(overwrite > 0, average, w)
+    if overwrite is not None:
+        w = tf.where(overwrite > 0, average, w)
     return w, {AVERAGE: average, STARTED: tf.ones_like(weight)}
 
 
 def update_swa(w: Tensor, slots: State, weight: Tensor, t: Tensor) -> Result:
-    """`update` for SWA, whose `weight` is 1/n at the n-th sample and 0 between samples."""
+    """Does what `update` does for SWA, whose `weight` is 1/n at the n-th sample and 0 between
+    samples.
+    """
     sample = tf.round(tf.math.reciprocal_no_nan(weight))
     goes_on = (slots[STARTED] > 0) & ((slots[STARTED] <= sample) | (weight <= 0))
     first = tf.where(goes_on, slots[STARTED], sample)
@@ -77,5 +84,5 @@ def update_swa(w: Tensor, slots: State, weight: Tensor, t: Tensor) -> Result:
 
 
 def evaluate(w: Tensor, slots: State) -> Result:
-    """The average in place of the weights."""
+    """Returns the average in place of the weights."""
     return tf.where(slots[STARTED] > 0, slots[AVERAGE], w), {}

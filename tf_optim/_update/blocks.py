@@ -42,7 +42,10 @@ def layout_of(x: Tensor, by_rows: bool) -> EvenLayout | UnevenLayout:
 
 
 class EvenLayout:
-    """Blocks of one size. The values are arranged by row and block, and a block's number broadcasts against them."""
+    """Blocks of one size.
+
+    The values are arranged by row and block, and a block's number broadcasts against them.
+    """
 
     def __init__(self, shape: Shape, by_rows: bool) -> None:
         self._shape = shape
@@ -59,7 +62,7 @@ class EvenLayout:
         return tf.reshape(x, (-1, self._count, self._size))
 
     def restored(self, values: Tensor) -> Tensor:
-        """The inverse of `arranged`."""
+        """Returns `arranged` values in the slot's shape again."""
         if self._padding:
             values = tf.reshape(values, (-1, self._width + self._padding))[:, : self._width]
         return tf.reshape(values, (-1, *self._shape[1:]))
@@ -74,7 +77,9 @@ class EvenLayout:
 
 
 class UnevenLayout:
-    """As `EvenLayout`, for a pack whose variables have blocks of different sizes. The values stay where they are.
+    """The blocks of a pack whose variables have blocks of different sizes.
+
+    It has the methods of `EvenLayout`, but the values stay where they are.
 
     A variable keeps the blocks that it would have by itself, so saved state does not depend on
     packs. Its scales follow one another from its first row of the pack, each of which holds four.
@@ -114,12 +119,17 @@ class UnevenLayout:
 
 
 def _quotient(x: Tensor, divisor: Tensor) -> Tensor:
-    """Returns `x // divisor` for integers below 2²⁰. A CPU has vector instructions only for floats."""
+    """Returns `x // divisor` for integers below 2²⁰. A CPU has vector instructions only
+    for floats.
+    """
     return tf.cast((tf.cast(x, tf.float32) + 0.5) / tf.cast(divisor, tf.float32), tf.int32)
 
 
 def _take(x: Tensor, indices: Tensor) -> Tensor:
-    """Gathers from the flat `x`. Only padding has indices beyond it, and any value will do there."""
+    """Gathers from the flat `x`.
+
+    Only padding has indices beyond it, and any value will do there.
+    """
     indices = tf.minimum(indices, tf.size(x) - 1)
 
     def take() -> Tensor:
@@ -128,5 +138,6 @@ def _take(x: Tensor, indices: Tensor) -> Tensor:
     now = mode.current()
     if not (now.cpu and now.runs_as == "xla"):
         return take()
-    # A loop with a gather in it is not vectorized. XLA fuses nothing across a branch; this one is always taken.
+    # A loop with a gather in it is not vectorized. XLA fuses nothing across a branch; this one is
+    # always taken.
     return tf.cond(tf.reshape(indices, [-1])[0] >= 0, take, lambda: tf.zeros_like(indices, x.dtype))

@@ -1,7 +1,8 @@
 """`catch_up`: a row makes up for the steps that it has missed, before its own update.
 
-The model has read the row by then, so its gradient would be taken at old weights. Therefore an update also moves the
-row in advance, for as many steps as it has just missed, and the next one takes that back.
+The model has read the row by then, so its gradient would be taken at old weights. Therefore an
+update also moves the row in advance, for as many steps as it has just missed, and the next one
+takes that back.
 """
 
 from __future__ import annotations
@@ -52,7 +53,9 @@ def missed_steps(config: StaticConfig, w: Tensor, slots: State, missed: Tensor) 
 
     w = w - by_row(slots[VISITS][:, 1], w) * _distance(config, slots, paid, w)
     w = w + (_distance(config, slots, moved, w) - by_row(shrinkage, w) * w)
-    return w, {name: slots[name] * by_row(x, slots[name]) for name, x in decays.items() if name in slots}
+    return w, {
+        name: slots[name] * by_row(x, slots[name]) for name, x in decays.items() if name in slots
+    }
 
 
 def this_step(config: StaticConfig, h: Settings) -> Step:
@@ -69,24 +72,28 @@ def update(
     w: Tensor,
     g: Tensor,
     slots: State,
-    c: Coefficients,
+    coefficients: Coefficients,
     h: Settings,
     missed: Tensor,
     step: Step,
     ring: Ring,
     swept: Tensor,
 ) -> Result:
-    """`update_parameter` for rows that may be behind. `swept` marks those that are not in the batch."""
+    """Makes up for the steps that some rows have missed, updates them, and moves them in advance.
+
+    `swept` marks the rows that are not in the batch.
+    """
     w, state = missed_steps(config, w, slots, missed)
     listed = None if config.unlisted_rows == "update" else ~swept
-    w, changed = update_parameter(config, w, g, {**slots, **state}, c, h, listed)
+    w, changed = update_parameter(config, w, g, {**slots, **state}, coefficients, h, listed)
     changed = {**state, **changed}
 
     advance = tf.zeros_like(slots[VISITS][:, 1])
     if _drift(config).series:
         gap = tf.cast((ring.now - history.places(slots[VISITS])) % ring.length, w.dtype)
         ratio = tf.cast(step.span.ratios[0], w.dtype)
-        advance = tf.where(ratio < 1, (1.0 - ratio**gap) / (1.0 - ratio), gap)  # 1 + ratio + ratio² + …
+        # 1 + ratio + ratio² + …
+        advance = tf.where(ratio < 1, (1.0 - ratio**gap) / (1.0 - ratio), gap)
         advance = tf.where(swept, slots[VISITS][:, 1], advance)
         advance = tf.cast(tf.cast(advance, tf.float32), w.dtype)  # as it is stored
         numbers = tf.unstack(tf.cast(step.one_step, w.dtype))

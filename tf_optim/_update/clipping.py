@@ -20,11 +20,13 @@ def global_norm(norms: Tensor, of_float64: bool) -> Tensor:
 
 
 def clip_factor(norm: Tensor, limit: Tensor) -> Tensor:
-    """min(1, limit / norm), and NaN for a norm of NaN."""
+    """Returns min(1, limit / norm), and NaN for a norm of NaN."""
     return limit / tf.where(norm <= limit, limit, norm)
 
 
 def clip_adaptively(g: Tensor, w: Tensor, ratio: Tensor, unit_axes: tuple[int, ...]) -> Tensor:
-    """Limits each unit's gradient norm to `ratio` times the norm of its weights (Brock et al., 2021)."""
+    """Limits each unit's gradient norm to `ratio` times the norm of its weights (Brock et al.,
+    2021).
+    """
     limit = tf.cast(ratio, tf.float64) * tf.maximum(norm64(w, unit_axes), ADAPTIVE_CLIP_FLOOR)
     return g * tf.cast(limit / tf.maximum(norm64(g, unit_axes), limit), g.dtype)

@@ -1,8 +1,11 @@
-"""The numbers of a step. They reach kernels as tensors, so that a new learning rate or group compiles nothing.
+"""The numbers of a step.
 
-A table holds one row of hyperparameters for each variable. Once a step, a few float64 operations turn it into one
-row of coefficients for each variable: first the `Coefficients` of the stages around the rule, then the rule's own.
-The two have separate names, so a rule's setting cannot change another stage by sharing a coefficient's name.
+They reach kernels as tensors, so that a new learning rate or group compiles nothing.
+
+A table holds one row of hyperparameters for each variable. Once a step, a few float64 operations
+turn it into one row of coefficients for each variable: first the `Coefficients` of the stages
+around the rule, then the rule's own. The two have separate names, so a rule's setting cannot change
+another stage by sharing a coefficient's name.
 """
 
 from __future__ import annotations
@@ -52,7 +55,11 @@ def column_names(algorithm: Algorithm) -> tuple[str | None, ...]:
 
 
 def table_row(
-    algorithm: Algorithm, settings: Mapping[str, Any], rate_index: int, lr_scale: float, first_step: int
+    algorithm: Algorithm,
+    settings: Mapping[str, Any],
+    rate_index: int,
+    lr_scale: float,
+    first_step: int,
 ) -> list[float]:
     """Returns one variable's hyperparameters. None and a schedule are stored as 0."""
     settings = {**settings, "loss_scale_factor": settings["loss_scale_factor"] or 1}
@@ -63,12 +70,19 @@ def table_row(
     return row
 
 
-def _rule_columns(algorithm: Algorithm, t: Tensor, lr: Tensor, decay: Tensor, own: Sequence[Tensor]) -> dict[str, Any]:
+def _rule_columns(
+    algorithm: Algorithm, t: Tensor, lr: Tensor, decay: Tensor, settings: Sequence[Tensor]
+) -> dict[str, Any]:
+    """Returns the rule's coefficients by name: its settings, the terms of each `Decay`, and what it
+    derives.
+    """
     columns = {"t": t, "lr": lr, "weight_decay": decay}
-    columns.update(zip(algorithm.numbers + algorithm.decays, own, strict=True))
+    columns.update(zip(algorithm.numbers + algorithm.decays, settings, strict=True))
     for name in algorithm.decays:
         rate = columns.pop(name)
-        columns.update({f"{name}.{field}": value for field, value in Decay.of(rate, rate**t)._asdict().items()})
+        columns.update(
+            {f"{name}.{field}": value for field, value in Decay.of(rate, rate**t)._asdict().items()}
+        )
     if algorithm.rule.derive:
         columns.update(algorithm.rule.derive(_as_settings(algorithm, columns)))
     return columns
@@ -142,10 +156,14 @@ def compute(
 
 @functools.cache
 def _rule_names(algorithm: Algorithm) -> tuple[str, ...]:
-    """Only a call can tell which coefficients a rule derives."""
+    """Returns the names of a rule's coefficients. Only a call can tell which it derives."""
     with tf.init_scope():
         one = tf.ones([1], tf.float64)
-        return tuple(_rule_columns(algorithm, one, one, one, [one] * len(algorithm.numbers + algorithm.decays)))
+        return tuple(
+            _rule_columns(
+                algorithm, one, one, one, [one] * len(algorithm.numbers + algorithm.decays)
+            )
+        )
 
 
 def row_length(algorithm: Algorithm) -> int:
@@ -160,11 +178,17 @@ def _as_settings(algorithm: Algorithm, columns: Mapping[str, Tensor]) -> Setting
     return Settings(**values)
 
 
-def split(algorithm: Algorithm, row: Tensor, shared: tuple[str, ...]) -> tuple[Coefficients, Settings]:
-    """Names the numbers in a row from `compute` that has the algorithm's `shared` scalars appended."""
-    values, count = tf.unstack(row, axis=-1), len(Coefficients._fields)
-    own = dict(zip(_rule_names(algorithm) + shared, values[count:], strict=True))
-    return Coefficients(*values[:count]), _as_settings(algorithm, own)
+def split(
+    algorithm: Algorithm, row: Tensor, shared: tuple[str, ...]
+) -> tuple[Coefficients, Settings]:
+    """Returns the numbers in a row from `compute` by name.
+
+    The algorithm's `shared` scalars have been appended to it.
+    """
+    values = tf.unstack(row, axis=-1)
+    count = len(Coefficients._fields)
+    of_rule = dict(zip(_rule_names(algorithm) + shared, values[count:], strict=True))
+    return Coefficients(*values[:count]), _as_settings(algorithm, of_rule)
 
 
 def in_float64(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> Settings:
@@ -173,7 +197,9 @@ def in_float64(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> Se
     return h.replace(**dict(config.static_settings))
 
 
-def unpack(config: StaticConfig, row: Tensor, shared: tuple[str, ...]) -> tuple[Coefficients, Settings]:
+def unpack(
+    config: StaticConfig, row: Tensor, shared: tuple[str, ...]
+) -> tuple[Coefficients, Settings]:
     """Returns `split` in the type of the arithmetic, and with the static settings."""
     common, h = split(config.algorithm, tf.cast(row, config.compute_dtype), shared)
     exact_step = tf.cast(row[..., 0], tf.int64)  # float32 counts only to 2²⁴

@@ -52,19 +52,25 @@ class SlotSpec(NamedTuple):
             return (self,)
         code, scale = quantization.constant(self.initial)
         shape = blocks.scales_shape(self.shape, self.per_row)
-        return self._replace(initial=code), SlotSpec(self.scales, scale, shape, self.per_row, tf.float32)
+        return self._replace(initial=code), SlotSpec(
+            self.scales, scale, shape, self.per_row, tf.float32
+        )
 
 
 @dataclass(frozen=True)
 class StaticConfig:
-    """Variables with equal configs share their kernels. Learning rates and other numbers are not part of it."""
+    """Variables with equal configs share their kernels.
+
+    Learning rates and other numbers are not part of it.
+    """
 
     algorithm: Algorithm
     static_settings: tuple[tuple[str, Any], ...]  # the Python values that the rule sees
     shape: Shape
     dtype: tf.DType
     rule_slots: tuple[SlotSpec, ...] = ()
-    other_slots: tuple[SlotSpec, ...] = ()  # of the weight average, Lookahead, 16-bit weights and catch-up
+    # The slots of the weight average, Lookahead, 16-bit weights and catch-up.
+    other_slots: tuple[SlotSpec, ...] = ()
     rowwise: bool = False  # a row can be updated without looking at the others
     clip_value: bool = False
     adaptive_clip: bool = False
@@ -83,7 +89,8 @@ class StaticConfig:
     uneven_blocks: bool = False  # of a pack: the blocks of its int8 slots differ in size
 
     def __post_init__(self) -> None:
-        if any(slot.quantized and not slot.per_row for slot in self.rule_slots):  # its blocks span rows
+        if any(slot.quantized and not slot.per_row for slot in self.rule_slots):
+            # Its blocks span rows.
             object.__setattr__(self, "rowwise", False)
 
     @cached_property
@@ -99,7 +106,7 @@ class StaticConfig:
 
     @cached_property
     def slots(self) -> tuple[SlotSpec, ...]:
-        """As they are stored."""
+        """All slots as they are stored, so with the scales of int8 ones."""
         return tuple(part for slot in self.rule_slots for part in slot.stored) + self.other_slots
 
     @cached_property
@@ -117,9 +124,15 @@ class StaticConfig:
 
     @cached_property
     def zero_gradient_is_noop(self) -> bool:
-        """Whether, without weight decay, a zero gradient changes nothing, also in the stages around the rule."""
-        mixes_rows = self.rule.rowwise is False or self.adaptive_clip or self.centralize or self.cautious
-        return not mixes_rows and self.rule.zero_gradient_is_noop({slot.name for slot in self.rule_slots})
+        """Whether, without weight decay, a zero gradient changes nothing, also in the stages around
+        the rule.
+        """
+        mixes_rows = (
+            self.rule.rowwise is False or self.adaptive_clip or self.centralize or self.cautious
+        )
+        return not mixes_rows and self.rule.zero_gradient_is_noop(
+            {slot.name for slot in self.rule_slots}
+        )
 
     @cached_property
     def is_elementwise(self) -> bool:
@@ -138,12 +151,18 @@ class StaticConfig:
 
     @cached_property
     def family(self) -> StaticConfig:
-        """What is left without anything that may follow from a shape. It tells which programs are alike."""
+        """What is left without anything that may follow from a shape.
+
+        It tells which programs are alike.
+        """
         return replace(self.shapeless, static_settings=(), unit_axes=())
 
     @cached_property
     def for_any_shape(self) -> StaticConfig | None:
-        """`shapeless`, if a dense step treats each weight alone. One trace then serves all shapes."""
+        """The `shapeless` config, if a dense step treats each weight alone.
+
+        One trace then serves all shapes.
+        """
         simple = all(slot.shape in (self.shape, ()) and slot.dtype.size >= 4 for slot in self.slots)
         mixes_weights = self.adaptive_clip or self.centralize or self.cautious
         if self.shape and simple and self.is_elementwise and not mixes_weights:
@@ -152,7 +171,10 @@ class StaticConfig:
 
     @cached_property
     def packed(self) -> StaticConfig | None:
-        """The same for a pack with any number of blocks. None if a step needs the variable's shape."""
+        """The same for a pack with any number of blocks.
+
+        None if a step needs the variable's shape.
+        """
         if not self.shape or self.catch_up or self.adaptive_clip or self.centralize:
             return None
         if not ((self.is_elementwise or self.rule.is_packable) and self.rule.others_are_packable):
@@ -160,17 +182,24 @@ class StaticConfig:
         if self.quantized and not self.coded_width:
             return None
         for slot in (*self.rule_slots, *self.other_slots):
-            # Such a slot is stored several times over, and stochastic rounding would make the copies differ.
-            if slot.shape != self.shape and (slot.dtype.size < 4 or not _broadcasts(slot.shape, self.shape)):
+            # Such a slot is stored several times over, and stochastic rounding would make the
+            # copies differ.
+            if slot.shape != self.shape and (
+                slot.dtype.size < 4 or not _broadcasts(slot.shape, self.shape)
+            ):
                 return None
         # What only tells how a variable treats its rows must not keep it from the others' pack.
         alike = replace(
             self,
-            rule_slots=tuple(slot._replace(per_row=slot.per_row or slot.quantized) for slot in self.rule_slots),
+            rule_slots=tuple(
+                slot._replace(per_row=slot.per_row or slot.quantized) for slot in self.rule_slots
+            ),
             rowwise=False,
             uneven_blocks=self.coded_width % blocks.SCALE_BLOCK > 0,
         )
-        return alike._reshaped((ANY_SIZE, BLOCK), lambda slot: (ANY_SIZE, BLOCK if slot.shape else 1))
+        return alike._reshaped(
+            (ANY_SIZE, BLOCK), lambda slot: (ANY_SIZE, BLOCK if slot.shape else 1)
+        )
 
     @cached_property
     def coded_width(self) -> int:
@@ -198,10 +227,13 @@ class StaticConfig:
 
     @cached_property
     def for_any_rows(self) -> StaticConfig:
-        """`for_any_table` without the history, for a kernel that gets only some rows."""
+        """The config `for_any_table` without the history, for a kernel that gets only some rows."""
         table = self.for_any_table
         return replace(
-            table, other_slots=tuple(x for x in table.other_slots if x.per_row or x.name not in history.SLOTS)
+            table,
+            other_slots=tuple(
+                x for x in table.other_slots if x.per_row or x.name not in history.SLOTS
+            ),
         )
 
     @property
@@ -218,8 +250,11 @@ class StaticConfig:
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
-    """Whether `shape` is a scalar's, or differs from `to` only by axes of size 1."""
-    return not shape or (len(shape) == len(to) and all(size in (1, full) for size, full in zip(shape, to, strict=True)))
+    """Returns whether `shape` is a scalar's, or differs from `to` only by axes of size 1."""
+    return not shape or (
+        len(shape) == len(to)
+        and all(size in (1, full) for size, full in zip(shape, to, strict=True))
+    )
 
 
 def check_stages(name: str, rule: Rule, h: Settings) -> None:
@@ -253,21 +288,36 @@ def _can_centralize(info: ParameterInfo) -> bool:
 
 
 def _in_eight_bits(slot: SlotSpec, quantizable: bool, info: ParameterInfo, lazy: bool) -> SlotSpec:
-    """A slot that is much smaller than its variable, or than a block, saves nothing and stays as it is."""
-    size, width = math.prod(slot.shape), math.prod(slot.shape[1:])
+    """Returns how `state_dtype="int8"` stores a slot.
+
+    One that is much smaller than its variable, or than a block, saves nothing and stays as it is.
+    """
+    size = math.prod(slot.shape)
+    width = math.prod(slot.shape[1:])
     if size < max(blocks.SCALE_BLOCK, math.prod(info.shape)):
         return slot
     # Rows that are narrower than a block share one, unless they must be updated apart.
-    by_rows = slot.per_row and (lazy or width >= blocks.SCALE_BLOCK or (size >= IN_CHUNKS_FROM and width > NARROW_ROW))
+    by_rows = slot.per_row and (
+        lazy or width >= blocks.SCALE_BLOCK or (size >= IN_CHUNKS_FROM and width > NARROW_ROW)
+    )
     if not quantizable or (by_rows and width <= NARROW_ROW):
         return slot._replace(dtype=tf.bfloat16)
     return slot._replace(dtype=tf.int8, per_row=by_rows)
 
 
 def make_config(
-    algorithm: Algorithm, settings: Mapping[str, Any], info: ParameterInfo, dtype: tf.DType, constrained: bool = False
+    algorithm: Algorithm,
+    settings: Mapping[str, Any],
+    info: ParameterInfo,
+    dtype: tf.DType,
+    constrained: bool = False,
 ) -> StaticConfig:
-    rule, h = algorithm.rule, Settings(**settings)
+    """Returns a variable's config, given its settings.
+
+    `constrained` says whether it has a constraint.
+    """
+    rule = algorithm.rule
+    h = Settings(**settings)
     static = {name: settings[name] for name in algorithm.static}
     if rule.specialize:
         static.update(rule.specialize(h, info))
@@ -285,19 +335,27 @@ def make_config(
             return spec
         if h.state_dtype == "int8":
             # Offsets are added to the weights, and what `evaluate` writes holds them.
-            quantizable = slot.quantizable and slot.name not in (*rule.offsets, *rule.evaluate_writes)
+            quantizable = slot.quantizable and slot.name not in (
+                *rule.offsets,
+                *rule.evaluate_writes,
+            )
             return _in_eight_bits(spec, quantizable, info, lazy)
         return spec._replace(dtype=tf.as_dtype(h.state_dtype))
 
     average = averaging.is_on(settings)
-    other_slots = [
-        *(averaging.SLOTS if average else ()),
-        *(lookahead.SLOTS if h.lookahead_steps else ()),
-        *([_COMPENSATION_SLOT] if dtype in HALF else ()),
-    ]
+    other_slots: list[Slot] = []
+    if average:
+        other_slots += averaging.SLOTS
+    if h.lookahead_steps:
+        other_slots += lookahead.SLOTS
+    if dtype in HALF:
+        other_slots.append(_COMPENSATION_SLOT)
+
     adaptive_clip = h.adaptive_clip is not None and not info.is_bias_or_norm
     centralize = h.grad_centralization and _can_centralize(info)
-    rowwise = h.lazy or h.catch_up if rule.rowwise is None else rule.rowwise
+    rowwise = rule.rowwise
+    if rowwise is None:  # the rule does not say, so `lazy` is the user's word for it
+        rowwise = h.lazy or h.catch_up
     only_listed_rows = h.lazy and not h.catch_up
     config = StaticConfig(
         algorithm=algorithm,
@@ -321,18 +379,35 @@ def make_config(
         unlisted_rows="update" if only_listed_rows else h.unlisted_rows,
         average_from_initial=average and h.ema_start == 0,
     )
-    # What must see every row in every step gets the exact path, whose result is the one that catch-up stands for.
-    if h.catch_up and info.may_be_table and config.rowwise and not (config.touches_all_rows or constrained):
-        return replace(config, catch_up=True, other_slots=config.other_slots + _catch_up_slots(rule, info.shape[0]))
+    # What must see every row in every step gets the exact path, whose result is the one that
+    # catch-up stands for.
+    if (
+        h.catch_up
+        and info.may_be_table
+        and config.rowwise
+        and not (config.touches_all_rows or constrained)
+    ):
+        return replace(
+            config,
+            catch_up=True,
+            other_slots=config.other_slots + _catch_up_slots(rule, info.shape[0]),
+        )
     return config
 
 
 def _catch_up_slots(rule: Rule, rows: int) -> tuple[SlotSpec, ...]:
     assert rule.drift
-    series, entries = len(history.series_of(rule.drift)), history.Size.of(rows).shape
+    series = len(history.series_of(rule.drift))
+    entries = history.Size.of(rows).shape
     return (
         SlotSpec(history.VISITS, 0.0, (rows, 2), True, tf.float32),
         SlotSpec(history.CLOCK, 0.0, (), False, tf.float64),
-        SlotSpec(history.PRODUCTS, 1.0, (*entries, 1 + series + len(rule.drift.decays)), False, tf.float64),
+        SlotSpec(
+            history.PRODUCTS,
+            1.0,
+            (*entries, 1 + series + len(rule.drift.decays)),
+            False,
+            tf.float64,
+        ),
         SlotSpec(history.SUMS, 0.0, (*entries, 2, series), False, tf.float64),
     )

@@ -1,10 +1,13 @@
-"""For `catch_up`: what the steps since any recent one have done to a row without a gradient, as a few scalars.
+"""For `catch_up`: what the steps since any recent one have done to a row without a gradient, as a
+few scalars.
 
-A stretch of steps is a `Span`, and two stretches in a row make another. The history is a ring of steps, in blocks.
-It has the span from each step to the end of its block, and from the end of each block to now. So a step changes two
-short lists, a row reads two entries, and no term is dropped, however slowly a momentum fades.
+A stretch of steps is a `Span`, and two stretches in a row make another. The history is a ring of
+steps, in blocks. It has the span from each step to the end of its block, and from the end of each
+block to now. So a step changes two short lists, a row reads two entries, and no term is dropped,
+however slowly a momentum fades.
 
-Each step also updates a slice of the table, in turn, so that no row falls further behind than the ring is long.
+Each step also updates a slice of the table, in turn, so that no row falls further behind than the
+ring is long.
 """
 
 from __future__ import annotations
@@ -28,7 +31,9 @@ PRODUCTS = "catch_up_products"
 SUMS = "catch_up_sums"
 SLOTS = (VISITS, CLOCK, PRODUCTS, SUMS)
 
-SWEEP = 256  # rows a step. The ring is as long as that takes, which keeps a step's cost independent of the table.
+# Rows a step. The ring is as long as that takes, which keeps a step's cost independent of the
+# table.
+SWEEP = 256
 FEWEST_BLOCKS = 17
 MOST_BLOCKS = 4096  # float32 must count the places
 
@@ -99,7 +104,10 @@ class Span(NamedTuple):
 
     def then(self, later: Span) -> Span:
         """Returns the span of these steps and the `later` ones together."""
-        return Span(self.products * later.products, self.sums * later.products[..., :1] + self.ratios * later.sums)
+        return Span(
+            self.products * later.products,
+            self.sums * later.products[..., :1] + self.ratios * later.sums,
+        )
 
 
 class Step(NamedTuple):
@@ -147,7 +155,10 @@ class Since(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """Where a history stands, in int32. To treat several tables at once, give a value for each row or entry."""
+    """Where a history stands, in int32.
+
+    To treat several tables at once, give a value for each row or entry.
+    """
 
     blocks: Tensor
     now: Tensor
@@ -171,7 +182,8 @@ class Ring(NamedTuple):
         return tf.stack([block, places - block * self.blocks], -1)
 
     def changed(self, numbers: Tensor) -> Tensor:
-        """Returns the indices of the entries that a step changes, which are numbered from 0 to 2 * `blocks`.
+        """Returns the indices of the entries that a step changes, which are numbered from 0 to 2 *
+        `blocks`.
 
         They are the steps of the present block, the blocks, and the next place.
         """
@@ -182,7 +194,10 @@ class Ring(NamedTuple):
         return tf.stack([block, tf.where(is_next, self.next, numbers) % self.blocks], -1)
 
     def after_step(self, indices: Tensor, old: Entries, step: Step) -> Entries:
-        """Returns the new entries at the indices from `changed`. An index that is there twice gets one value."""
+        """Returns the new entries at the indices from `changed`.
+
+        An index that is there twice gets one value.
+        """
         block, position = tf.unstack(indices, axis=1)
         is_block = tf.equal(block, self.blocks)
         # The present block's steps and the earlier blocks grow by the step.
@@ -195,11 +210,16 @@ class Ring(NamedTuple):
         is_empty = (is_next_block | tf.equal(block * self.blocks + position, self.next))[:, None]
         products = tf.where(is_empty, tf.ones_like(products), products)
         sums = tf.where(is_empty, tf.zeros_like(sums), sums)
-        return Entries(products, tf.stack([sums, tf.where(is_empty, step.one_step, old.sums[:, 1])], 1))
+        return Entries(
+            products, tf.stack([sums, tf.where(is_empty, step.one_step, old.sums[:, 1])], 1)
+        )
 
 
 class History:
-    """The history of one table, from the values of its slots. Without the number of `rows`, it cannot sweep."""
+    """The history of one table, from the values of its slots.
+
+    Without the number of `rows`, it cannot sweep.
+    """
 
     def __init__(self, rows: int | None, slots: State) -> None:
         if rows is None:  # one trace serves all tables, so only the running kernel knows the blocks
@@ -226,7 +246,9 @@ class History:
         return self.size.first_swept(self.clock) + tf.range(self.size.sweep, dtype=tf.int64)
 
     def _entries(self, indices: Tensor) -> Entries:
-        return Entries(tf.gather_nd(self.slots[PRODUCTS], indices), tf.gather_nd(self.slots[SUMS], indices))
+        return Entries(
+            tf.gather_nd(self.slots[PRODUCTS], indices), tf.gather_nd(self.slots[SUMS], indices)
+        )
 
     def since(self, places: Tensor) -> Since:
         """Returns what has happened since each of these places in the ring."""
@@ -235,7 +257,10 @@ class History:
         return Since(self._entries(indices), self._entries(blocks).span)
 
     def since_each_place(self) -> Since:
-        """Returns `since` for the whole ring. A pass over all rows reads that, as there are far more rows than places."""
+        """Returns `since` for the whole ring.
+
+        A pass over all rows reads that, as there are far more rows than places.
+        """
         return self.since(tf.range(self.size.length))
 
     def with_step(self, step: Step) -> State:

@@ -14,12 +14,17 @@ SLOTS = (Slot(SLOW, exact=True), scalar_slot(STARTED))
 
 
 def sync_due(h: Settings, t: Tensor) -> Tensor:
-    """1 in every k-th of a variable's own steps, else 0."""
+    """Returns 1 in every k-th of a variable's own steps, else 0."""
     return every(h.lookahead_steps, t)
 
 
-def update(before: Tensor, w: Tensor, slots: State, sync: Tensor, alpha: Tensor, t: Tensor) -> Result:
-    """`before` are the weights before this step, from which the slow weights start."""
+def update(
+    before: Tensor, w: Tensor, slots: State, sync: Tensor, alpha: Tensor, t: Tensor
+) -> Result:
+    """Synchronizes the weights and the slow weights where `sync` is positive.
+
+    The slow ones start from `before`, which are the weights before this step.
+    """
     slow = tf.where(slots[STARTED] > 0, slots[SLOW], before)
     slow = tf.where(sync > 0, add_unbiased(slow, alpha * (w - slow), t), slow)
     return tf.where(sync > 0, slow, w), {SLOW: slow, STARTED: tf.ones_like(sync)}

@@ -1,25 +1,29 @@
 """Eight-bit state: an int8 code for each value, and a float32 scale for each block of values.
 
-A code is a small float, so a small value keeps its own precision beside a large one. Each block has as many
-mantissa bits, k, as the range of its values leaves. With n = 2ᵏ, the level q stands for the magnitude s·f(q) / f(Q):
+A code is a small float, so a small value keeps its own precision beside a large one. Each block has
+as many mantissa bits, k, as the range of its values leaves. With n = 2ᵏ, the level q stands for the
+magnitude s·f(q) / f(Q):
 
     f(q) = 2^(q div n - 1) · (1 + (q mod n) / n)       from n on
     f(q) = q / n                                       from 1 to n
     f(q) = 2^(q - 1) / n                               below 1
 
-The scale holds the block's largest magnitude s, with k in its 3 lowest bits. Its sign tells how levels are stored, so
-a rule need not say what a slot holds:
+The scale holds the block's largest magnitude s, with k in its 3 lowest bits. Its sign tells how
+levels are stored, so a rule need not say what a slot holds:
 
-- Negative, for a block without a negative value, such as a mean square. The code is q - 126, and Q is at most 252.
-  Zero has the level 0, and anything else at least 1, since rules divide by such values.
-- Positive, for any other. The code is q + 14 with the value's sign, Q is at most 112, and zero has the code 0. Signed
-  values pass through zero, so k goes by their typical size, and the few far below that get the coarse levels below 1.
+- Negative, for a block without a negative value, such as a mean square. The code is q - 126, and Q
+  is at most 252. Zero has the level 0, and anything else at least 1, since rules divide by such
+  values.
+- Positive, for any other. The code is q + 14 with the value's sign, Q is at most 112, and zero has
+  the code 0. Signed values pass through zero, so k goes by their typical size, and the few far
+  below that get the coarse levels below 1.
 
-The top level Q is the highest whose mantissa is 1.75. The levels for one k then include the upper ones for a lower k,
-so a block that goes back and forth between the two does not add noise to a slow average each time.
+The top level Q is the highest whose mantissa is 1.75. The levels for one k then include the upper
+ones for a lower k, so a block that goes back and forth between the two does not add noise to a slow
+average each time.
 
-With 2 bits, a signed block spans 2⁴² and another 2⁶⁴. A momentum and a second moment then both cover gradients that
-are 10⁹ times apart.
+With 2 bits, a signed block spans 2⁴² and another 2⁶⁴. A momentum and a second moment then both
+cover gradients that are 10⁹ times apart.
 """
 
 from __future__ import annotations
@@ -38,8 +42,9 @@ LARGEST_CODE = 126  # ±127 are reserved; see `saving.migration.int8`
 FEWEST_BITS = 2
 _BITS_MASK = 0b111  # of a scale
 _COARSE_LEVELS = 14
-# A block can have 3, 4, ... mantissa bits while its values lie at most so many powers of two below its largest. That
-# is their mean distance in a signed block, where normally distributed values have 2.1, and else the greatest.
+# A block can have 3, 4, ... mantissa bits while its values lie at most so many powers of two below
+# its largest. That is their mean distance in a signed block, where normally distributed values have
+# 2.1, and else the greatest.
 _SIGNED_DISTANCES = (10.0, 5.0, 4.0, 3.5, -math.inf)
 _UNSIGNED_DISTANCES = (31.75, 16.75, 8.75, 4.75, 2.75)
 _MANTISSA = 23  # the bits of a float32's
@@ -49,23 +54,24 @@ _TOP_BITS = 0x3FE00000  # of that float32
 _SMALLEST = 2.0**-125  # between these, a scale and its reciprocal are normal numbers
 _LARGEST = 2.0**126
 SCALES = "_block_scales"  # follows a slot's name
-# A value that already has a code must keep it, so the noise stays further from 0 and 1 than float32's errors reach.
+# A value that already has a code must keep it, so the noise stays further from 0 and 1 than
+# float32's errors reach.
 NOISE_BITS = 12
 
 
 def is_quantized(slot: Any) -> bool:
-    """Of an array, a tensor or the spec of one."""
+    """Returns whether an array, a tensor or the spec of one holds int8 codes."""
     return bool(tf.as_dtype(slot.dtype) == tf.int8)
 
 
 def without_scales(slots: Mapping[str, Any]) -> dict[str, Any]:
-    """The slots that a rule knows of."""
+    """Returns the slots that a rule knows of."""
     scales = {name + SCALES for name, slot in slots.items() if is_quantized(slot)}
     return {name: slot for name, slot in slots.items() if name not in scales}
 
 
 def constant(value: float) -> tuple[int, float]:
-    """The code and the scale of a block whose values are all equal."""
+    """Returns the code and the scale of a block whose values are all equal."""
     bits = np.array(abs(value), np.float32).view(np.int32) & ~_BITS_MASK | 4
     scale = float(np.array(bits, np.int32).view(np.float32)) if value else 0.0
     # With 4 mantissa bits, the top level is 252, or 108 in a signed block.
@@ -73,7 +79,9 @@ def constant(value: float) -> tuple[int, float]:
 
 
 class _Run(NamedTuple):
-    """A run of levels with one number of mantissa bits. Here levels count from zero's, and end at the value 1.75.
+    """A run of levels with one number of mantissa bits.
+
+    Here levels count from zero's, and end at the value 1.75.
 
     Read as integers, such floats are evenly spaced, so a shift converts between them and levels.
     """
@@ -95,7 +103,9 @@ class _Run(NamedTuple):
         return tf.maximum(self.top - below_top, 0)  # a NaN gets a valid level too
 
     def where(self, condition: Tensor, other: _Run) -> _Run:
-        return _Run(*(tf.where(condition, own, others) for own, others in zip(self, other, strict=True)))
+        return _Run(
+            *(tf.where(condition, first, second) for first, second in zip(self, other, strict=True))
+        )
 
 
 def _as_float(bits: Tensor) -> Tensor:
@@ -107,7 +117,9 @@ def _as_integer(x: Tensor) -> Tensor:
 
 
 def _runs(bits: Tensor, signed: Tensor) -> tuple[_Run, _Run]:
-    """Returns each block's fine levels, and the coarse ones below them, which only a signed block uses."""
+    """Returns each block's fine levels, and the coarse ones below them, which only a signed block
+    uses.
+    """
     shift = _MANTISSA - bits
     quarter = tf.bitwise.left_shift(1, bits - 2)
     limit = tf.where(signed, LARGEST_CODE - _COARSE_LEVELS, 2 * LARGEST_CODE)
@@ -122,22 +134,29 @@ def _runs(bits: Tensor, signed: Tensor) -> tuple[_Run, _Run]:
 
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
-    """The values, in float32."""
+    """Returns the values, in float32."""
     layout = layout_of(codes, by_rows=scales.shape.rank == 2)
     q = layout.arranged(tf.cast(codes, tf.int32))
     scales = layout.spread(scales)
     signed = scales > 0
-    fine, coarse = _runs(tf.maximum(tf.bitwise.bitwise_and(_as_integer(scales), _BITS_MASK), FEWEST_BITS), signed)
+    fine, coarse = _runs(
+        tf.maximum(tf.bitwise.bitwise_and(_as_integer(scales), _BITS_MASK), FEWEST_BITS), signed
+    )
     levels = tf.where(signed, tf.abs(q), q + LARGEST_CODE)
     sizes = coarse.where(signed & (levels <= _COARSE_LEVELS), fine).values(levels)
-    # XLA keeps the result of a division by a tensor of this size. After a product it would decode again for each use.
+    # XLA keeps the result of a division by a tensor of this size. After a product it would decode
+    # again for each use.
     divisor = _TOP / tf.abs(scales)
     return layout.restored(sizes / tf.where(signed & (q < 0), -divisor, divisor))
 
 
 def encode(x: Tensor, by_rows: bool, random_bits: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The codes and the scales. With a uint32 of `random_bits` for each value it rounds stochastically."""
-    finite = tf.clip_by_value(tf.cast(x, tf.float32), -_LARGEST, _LARGEST)  # or the whole block is NaN
+    """Returns the codes and the scales.
+
+    With a uint32 of `random_bits` for each value it rounds stochastically.
+    """
+    # One infinite value would make its whole block NaN.
+    finite = tf.clip_by_value(tf.cast(x, tf.float32), -_LARGEST, _LARGEST)
     layout = layout_of(x, by_rows)
     values = layout.arranged(finite)
     noise = tf.constant(1 << NOISE_BITS)
@@ -158,7 +177,9 @@ def encode(x: Tensor, by_rows: bool, random_bits: Tensor | None = None) -> tuple
 
 
 def _choose_levels(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns for each block whether it is signed, its mantissa bits, and its scale without the sign."""
+    """Returns for each block whether it is signed, its mantissa bits, and its scale without the
+    sign.
+    """
     nonzero = tf.not_equal(blocks, 0.0)
     largest = tf.reduce_max(tf.abs(blocks), -1, keepdims=True)
     lowest = tf.reduce_min(tf.where(nonzero, blocks, _LARGEST), -1, keepdims=True)
@@ -177,5 +198,5 @@ def _choose_levels(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _log2(x: Tensor) -> Tensor:
-    """Roughly, and with the offset that a float32's exponent has."""
+    """Returns roughly the logarithm of `x`, with the offset that a float32's exponent has."""
     return tf.cast(_as_integer(x), tf.float32) * 2.0**-_MANTISSA

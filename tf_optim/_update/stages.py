@@ -18,44 +18,73 @@ def update_parameter(
     w: Tensor,
     g: Tensor | None,
     slots: State,
-    c: Coefficients,
+    coefficients: Coefficients,
     h: Settings,
     listed: Tensor | None = None,
 ) -> Result:
-    """The new weights, and the slots that have changed. Without a gradient only the last two stages run.
+    """Takes one step on one tensor, and returns the new weights and the slots that have changed.
 
     Args:
-        listed: for each row, whether the gradient lists it. None: it lists all. The others stay
+        config: The variable's.
+        w: Its weights, or some of their rows.
+        g: Their gradient. Without one, only Lookahead and the average move.
+        slots: Their state.
+        coefficients: The numbers for the stages around the rule.
+        h: The numbers for the rule.
+        listed: For each row, whether the gradient lists it. None: it lists all. The others stay
             as they are, unless `config.unlisted_rows` skips only a part of their update.
     """
-    before, changed = w, dict[str, Tensor]()
+    before = w
+    changed: dict[str, Tensor] = {}
+
+    # Clipping, weight decay and the rule.
     if g is not None:
-        g, h = prepare_gradient(config, w, g, c, h)
+        g, h = prepare_gradient(config, w, g, coefficients, h)
         if not (config.l2 or config.rule.decays_inside):
             w = _decayed(config, w, h, listed)
         state = rule_state(config, slots)
-        moved, new = results.checked(config.algorithm, "update", config.rule.update(w, g, state, h), w, state)
-        w, changed = _cautious(w, moved, g) if config.cautious else moved, dict(new)
+        moved, new = results.checked(
+            config.algorithm, "update", config.rule.update(w, g, state, h), w, state
+        )
+        w = _cautious(w, moved, g) if config.cautious else moved
+        changed.update(new)
+
+    # The rows that the gradient does not list take back what they should not have got.
     if listed is not None and config.unlisted_rows != "skip_decay":
         w = tf.where(by_row(listed, w), w, before)
         unlisted = _unlisted_state(config, slots, h)
         for slot in config.rule_slots:
             name = slot.name
-            has_rows = slot.per_row or (slot.quantized and slot.shape == config.shape)  # its blocks may span rows
+            # Its blocks may span rows.
+            has_rows = slot.per_row or (slot.quantized and slot.shape == config.shape)
             if has_rows and name in changed and name in unlisted:
                 changed[name] = tf.where(by_row(listed, slots[name]), changed[name], unlisted[name])
+
     if config.lookahead:
-        w, new = lookahead.update(before, w, slots, c.lookahead_sync, c.lookahead_alpha, c.t)
+        w, new = lookahead.update(
+            before,
+            w,
+            slots,
+            coefficients.lookahead_sync,
+            coefficients.lookahead_alpha,
+            coefficients.t,
+        )
         changed.update(new)
-    if config.average and config.swa:
-        w, new = averaging.update_swa(w, slots, c.average_weight, c.t)
-        changed.update(new)
-    elif config.average:
-        if config.average_from_initial:
-            slots = {**slots, **averaging.start(before, slots)}
-        w, new = averaging.update(w, slots, c.average_weight, c.ema_overwrite if config.ema_overwrite else None, c.t)
+    if config.average:
+        w, new = _update_average(config, before, w, slots, coefficients)
         changed.update(new)
     return w, changed
+
+
+def _update_average(
+    config: StaticConfig, before: Tensor, w: Tensor, slots: State, coefficients: Coefficients
+) -> Result:
+    if config.swa:
+        return averaging.update_swa(w, slots, coefficients.average_weight, coefficients.t)
+    if config.average_from_initial:
+        slots = {**slots, **averaging.start(before, slots)}
+    overwrite = coefficients.ema_overwrite if config.ema_overwrite else None
+    return averaging.update(w, slots, coefficients.average_weight, overwrite, coefficients.t)
 
 
 def decay_fraction(config: StaticConfig, h: Settings) -> Tensor:
@@ -82,14 +111,17 @@ def _unlisted_state(config: StaticConfig, slots: State, h: Settings) -> State:
 
 
 def prepare_gradient(
-    config: StaticConfig, w: Tensor, g: Tensor, c: Coefficients, h: Settings
+    config: StaticConfig, w: Tensor, g: Tensor, coefficients: Coefficients, h: Settings
 ) -> tuple[Tensor, Settings]:
-    """Unscales and clips the gradient, adds L2 decay, centralizes. Also returns the settings for the rule."""
-    g = g * c.gradient_scale
+    """Unscales and clips the gradient, adds L2 decay, centralizes.
+
+    Also returns the settings for the rule.
+    """
+    g = g * coefficients.gradient_scale
     if config.clip_value:
-        g = tf.clip_by_value(g, -c.clipvalue, c.clipvalue)
+        g = tf.clip_by_value(g, -coefficients.clipvalue, coefficients.clipvalue)
     if config.adaptive_clip:
-        g = clipping.clip_adaptively(g, w, c.adaptive_clip, config.unit_axes)
+        g = clipping.clip_adaptively(g, w, coefficients.adaptive_clip, config.unit_axes)
     if config.l2:
         g = g + h.weight_decay * w
         h = h.replace(weight_decay=tf.zeros_like(h.weight_decay))
@@ -99,32 +131,54 @@ def prepare_gradient(
 
 
 def _cautious(w: Tensor, moved: Tensor, g: Tensor) -> Tensor:
-    """Cautious updates (Liang et al., 2024): keeps the part of the step that goes against the gradient."""
+    """Cautious updates (Liang et al., 2024): keeps the part of the step that goes against the
+    gradient.
+    """
     agrees = tf.cast(tf.sign(w - moved) * tf.sign(g) > 0, w.dtype)
     return w + (moved - w) * agrees / tf.maximum(segments.reduce_mean(agrees), CAUTIOUS_FLOOR)
 
 
-def refresh(config: StaticConfig, w: Tensor, g: Tensor, slots: State, c: Coefficients, h: Settings) -> State:
-    """The slots that the rule's occasional step changes."""
+def refresh(
+    config: StaticConfig,
+    w: Tensor,
+    g: Tensor,
+    slots: State,
+    coefficients: Coefficients,
+    h: Settings,
+) -> State:
+    """Returns the slots that the rule's occasional step changes."""
     assert config.rule.refresh
-    g, h = prepare_gradient(config, w, g, c, h)
+    g, h = prepare_gradient(config, w, g, coefficients, h)
     state = rule_state(config, slots)
-    return results.checked_state(config.algorithm, "refresh", config.rule.refresh(g, state, h), state)
+    return results.checked_state(
+        config.algorithm, "refresh", config.rule.refresh(g, state, h), state
+    )
 
 
-def measure(config: StaticConfig, w: Tensor, g: Tensor, slots: State, c: Coefficients, h: Settings) -> Tensor:
-    """This variable's terms of the sums in the rule's global reduction."""
+def measure(
+    config: StaticConfig,
+    w: Tensor,
+    g: Tensor,
+    slots: State,
+    coefficients: Coefficients,
+    h: Settings,
+) -> Tensor:
+    """Returns this variable's terms of the sums in the rule's global reduction."""
     assert config.rule.reduction
-    g, h = prepare_gradient(config, w, g, c, h)
-    return tf.cast(tf.stack(config.rule.reduction.measure(w, g, rule_state(config, slots), h), -1), tf.float64)
+    g, h = prepare_gradient(config, w, g, coefficients, h)
+    return tf.cast(
+        tf.stack(config.rule.reduction.measure(w, g, rule_state(config, slots), h), -1), tf.float64
+    )
 
 
 def evaluate(config: StaticConfig, w: Tensor, slots: State, h: Settings) -> Result:
-    """The averaged weights: the rule's own, or else the weight average."""
+    """Returns the averaged weights: the rule's own, or else the weight average."""
     if not config.rule.evaluate:
         return averaging.evaluate(w, slots)
     state = rule_state(config, slots)
-    return results.checked(config.algorithm, "evaluate", config.rule.evaluate(w, state, h), w, state)
+    return results.checked(
+        config.algorithm, "evaluate", config.rule.evaluate(w, state, h), w, state
+    )
 
 
 def resume(config: StaticConfig, w: Tensor, slots: State, h: Settings) -> Result:
@@ -139,7 +193,10 @@ def rule_state(config: StaticConfig, slots: State) -> State:
 
 
 def by_row(flags: Tensor, like: Tensor) -> Tensor:
-    """One value for each row, shaped to broadcast against `like`. In a pack, there is one for each weight."""
+    """Returns one value for each row, shaped to broadcast against `like`.
+
+    In a pack, there is one for each weight.
+    """
     if flags.shape.rank == like.shape.rank:
         return flags
     return tf.reshape(flags, (-1, *[1] * (like.shape.rank - 1)))

@@ -1,4 +1,6 @@
-"""Finds out what a device can do by trying it: a plug-in's name does not tell, nor does CUDA say what it lacks."""
+"""Finds out what a device can do by trying it: a plug-in's name does not tell, nor does CUDA say
+what it lacks.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +41,10 @@ def is_cpu(device: str) -> bool:
 
 @functools.cache
 def has_xla(device: str) -> bool:
-    """The variable keeps the attempt on the device, and on a GPU the power needs CUDA's libdevice."""
+    """Returns whether XLA works on a device.
+
+    The variable keeps the attempt on the device, and on a GPU the power needs CUDA's libdevice.
+    """
 
     def attempt() -> tf.Tensor:
         x = tf.Variable(2.0, name="optimizer_state")
@@ -50,12 +55,20 @@ def has_xla(device: str) -> bool:
 
 @functools.cache
 def has_float64(device: str) -> bool:
-    """TensorFlow runs an operation on the host if the device has no kernel for it."""
-    return is_cpu(device) or _succeeds(device, lambda: not is_cpu(tf.sqrt(tf.ones([2], tf.float64)).device))
+    """Returns whether a device computes in float64.
+
+    TensorFlow runs an operation on the host if it has no kernel for it.
+    """
+    return is_cpu(device) or _succeeds(
+        device, lambda: not is_cpu(tf.sqrt(tf.ones([2], tf.float64)).device)
+    )
 
 
 def has_tf32(device: str) -> bool:
-    """Whether matrix products lose the low bits of float32. A program can turn that on and off."""
+    """Returns whether matrix products lose the low bits of float32.
+
+    A program can turn that on and off.
+    """
 
     def attempt() -> tf.Tensor:
         x = tf.fill([128, 128], 1 + 2.0**-16)
@@ -65,8 +78,12 @@ def has_tf32(device: str) -> bool:
 
 
 def cpu_threads() -> tuple[int, int]:
-    """How many operations of a graph TensorFlow runs at once, and how many threads can share one operation."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns how many operations of a graph TensorFlow runs at once, and how many threads can
+    share one operation.
+    """
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
 
     def threads(setting: int, variable: str) -> int:
         text = os.environ.get(variable, "")
@@ -79,12 +96,15 @@ def cpu_threads() -> tuple[int, int]:
 
 
 def for_float64(device: str) -> str:
-    """Where to keep the float64 variables that serve a variable on `device`."""
+    """Returns where to keep the float64 variables that serve a variable on `device`."""
     return device if has_float64(device) else HOST
 
 
 def mode_of(jit_compile: bool | str, device: str) -> Mode:
-    """Returns how kernels run on a device. It leaves `tf32` unset, which takes a matrix product to find."""
+    """Returns how kernels run on a device.
+
+    It leaves `tf32` unset, which takes a matrix product to find.
+    """
     mode = Mode("python", cpu=is_cpu(device), float64=has_float64(device))
     if not jit_compile:
         return mode
@@ -92,33 +112,49 @@ def mode_of(jit_compile: bool | str, device: str) -> Mode:
         return mode._replace(runs_as="xla")
     if jit_compile is True:
         raise ValueError(
-            f'`jit_compile=True`, but XLA does not work on {device}. Leave it at "auto" to run without XLA there.'
+            f'`jit_compile=True`, but XLA does not work on {device}. Leave it at "auto" to run '
+            "without XLA there."
         )
     return mode._replace(runs_as="graph")
 
 
 def _on_host_if_float64(operation: tf.Operation) -> str:
     wide = any(x.dtype == tf.float64 for x in (*operation.inputs, *operation.outputs))
-    return f"/device:{HOST}" if wide and not operation.type.endswith(_CALLS) else str(operation.device)
+    return (
+        f"/device:{HOST}" if wide and not operation.type.endswith(_CALLS) else str(operation.device)
+    )
 
 
 def float64_on_host(needed: bool) -> contextlib.AbstractContextManager[Any]:
-    """Inside, a trace puts its float64 operations on the host. Eager ones get there by TensorFlow's soft placement."""
+    """Returns a context in which a trace puts its float64 operations on the host.
+
+    Eager ones get there by TensorFlow's soft placement.
+    """
     if not needed or tf.executing_eagerly():
         return contextlib.nullcontext()
-    placing: contextlib.AbstractContextManager[Any] = tf.compat.v1.get_default_graph().device(_on_host_if_float64)
+    placing: contextlib.AbstractContextManager[Any] = tf.compat.v1.get_default_graph().device(
+        _on_host_if_float64
+    )
     return placing
 
 
 @functools.cache
 def scatters_bfloat16() -> bool:
-    """Whether XLA's CPU compiler writes rows of that type in place. TensorFlow 2.18's converts the table to float32."""
+    """Returns whether XLA's CPU compiler writes rows of that type in place.
+
+    TensorFlow 2.18's converts the table to float32.
+    """
 
     def attempt() -> bool:
         put = tf.function(
-            lambda x, ids, rows: tf.tensor_scatter_nd_update(x, ids, rows), jit_compile=True, autograph=False
+            lambda x, ids, rows: tf.tensor_scatter_nd_update(x, ids, rows),
+            jit_compile=True,
+            autograph=False,
         )
-        table, ids = tf.zeros((5, 3), tf.bfloat16), tf.constant([[0], [1]])
-        return "f32[5,3]" not in put.experimental_get_compiler_ir(table, ids, table[:2])("optimized_hlo")
+        table = tf.zeros((5, 3), tf.bfloat16)
+        ids = tf.constant([[0], [1]])
+        return "f32[5,3]" not in put.experimental_get_compiler_ir(table, ids, table[:2])(
+            "optimized_hlo"
+        )
 
     return _succeeds(HOST, attempt)

@@ -1,4 +1,7 @@
-"""How a kernel runs, and what its device can do. The few functions whose maths depends on that ask `current()`."""
+"""How a kernel runs, and what its device can do.
+
+The few functions whose maths depends on that ask `current()`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,8 @@ from typing import Literal, NamedTuple
 
 class Mode(NamedTuple):
     runs_as: Literal["xla", "graph", "python"]
-    cpu: bool = True  # a branch or an assert is cheap. Elsewhere it makes the host wait for the device
+    # A branch or an assert is cheap. Elsewhere it makes the host wait for the device.
+    cpu: bool = True
     float64: bool = True
     tf32: bool = False  # the device rounds the factors of a float32 matrix product
     in_callers_xla: bool = False  # XLA compiles the whole step, with the kernel in it
@@ -25,7 +29,10 @@ class Mode(NamedTuple):
 
     @property
     def inline(self) -> Mode:
-        """Plain operations in the caller's own graph, or eager ones. Nothing is traced or kept for a shape."""
+        """The same, as plain operations in the caller's own graph, or eager ones.
+
+        Nothing is traced or kept for a shape.
+        """
         return self._replace(runs_as="python")
 
     @property
@@ -38,7 +45,7 @@ _current = ContextVar("mode", default=_OUTSIDE_KERNELS)
 
 
 def current() -> Mode:
-    """That of the kernel that is being traced or run."""
+    """Returns the mode of the kernel that is being traced or run."""
     return _current.get()
 
 

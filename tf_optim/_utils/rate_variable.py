@@ -12,7 +12,9 @@ ROUNDING = 1e-6  # by which a rate that was decayed to 0 with `assign` may end b
 
 
 def _float_type() -> str:
-    """Keras's default, but never 16 bits, which would round a small rate to 0."""
+    """Returns Keras's default float type, but never one of 16 bits, which would round a small rate
+    to 0.
+    """
     return "float64" if keras.config.floatx() == "float64" else "float32"
 
 
@@ -24,7 +26,8 @@ def in_keras_s_type(value: Any) -> Any:
 
 
 class RateVariable(keras.Variable):
-    """The learning rate in Keras's float type, so that a program can compute with it as with Keras's.
+    """The learning rate in Keras's float type, so that a program can compute with it as with
+    Keras's.
 
     It has no storage of its own. It reads and assigns the float64 variable that steps use, which
     keeps the rate exact for float64 weights.
@@ -54,7 +57,8 @@ class RateVariable(keras.Variable):
         if isinstance(value, RateVariable):
             value = value.exact
         value = tf.convert_to_tensor(value, dtype_hint=tf.float64)
-        if tf.executing_eagerly() and not -ROUNDING <= float(value) < math.inf:  # a saved file would be refused
+        if tf.executing_eagerly() and not -ROUNDING <= float(value) < math.inf:
+            # A saved file would be refused.
             raise ValueError(f"`learning_rate` must be a number in [0, inf); got {float(value)}.")
         self.exact.assign(tf.cast(value, tf.float64))
         return tf.cast(value, self.dtype)
@@ -78,7 +82,9 @@ class RateVariable(keras.Variable):
     def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> Any:
         return self.exact._restore_from_tensors(restored)
 
-    def _export_to_saved_model_graph(self, object_map: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _export_to_saved_model_graph(
+        self, object_map: Any, *arguments: Any, **keywords: Any
+    ) -> Any:
         resources = self.exact._export_to_saved_model_graph(object_map, *arguments, **keywords)
         object_map[self] = object_map[self.exact]
         return resources
@@ -92,7 +98,7 @@ class RateVariable(keras.Variable):
 
 
 def is_an_optimizer_s_rate(value: Any) -> bool:
-    """Whether `value` is the `learning_rate` of an optimizer, ours or Keras's."""
+    """Returns whether `value` is the `learning_rate` of an optimizer, ours or Keras's."""
     if not isinstance(value, keras.Variable):
         return False
     # Keras marks its optimizers' variables in no other way.

@@ -1,4 +1,6 @@
-"""The forms that a learning rate can take: a number, a list, a variable, a schedule or a function."""
+"""The forms that a learning rate can take: a number, a list, a variable, a schedule or
+a function.
+"""
 
 from __future__ import annotations
 
@@ -31,18 +33,26 @@ class VariableRate:
         return self.variable
 
     def assign(self, value: Any) -> None:
-        self.variable.assign(tf.reshape(tf.cast(as_float64(value), self.variable.dtype), self.variable.shape))
+        self.variable.assign(
+            tf.reshape(tf.cast(as_float64(value), self.variable.dtype), self.variable.shape)
+        )
 
 
 def is_schedule(rate: Rate) -> bool:
-    """Whether the rate is computed at each step, instead of being a number or a variable."""
+    """Returns whether the rate is computed at each step, instead of being a number or
+    a variable.
+    """
     return callable(rate) and not isinstance(rate, VariableRate)
 
 
 def checked_rate(name: str, value: Any, is_multiplier: bool = False) -> Rate:
-    """A float, or something callable."""
+    """Checks a learning rate in any form, and returns it as a float or as something callable."""
     if is_multiplier and isinstance(value, Mapping) and "class_name" not in value:
-        value = {"lr": 1.0, **value}  # at `create_schedule`'s own default, such an algorithm would not train
+        # At `create_schedule`'s own default, such an algorithm would not train.
+        value = {
+            "lr": 1.0,
+            **value,
+        }
     value = deserialize(value, name=name)
     if callable(value):
         return value
@@ -51,7 +61,9 @@ def checked_rate(name: str, value: Any, is_multiplier: bool = False) -> Rate:
         value = first_value(VariableRate(value))
     if isinstance(value, tf.Variable | keras.Variable):
         if not tf.as_dtype(value.dtype).is_floating or np.prod(value.shape) != 1:
-            raise TypeError(f"A variable for `{name}` must hold one floating-point number; got {value!r}.")
+            raise TypeError(
+                f"A variable for `{name}` must hold one floating-point number; got {value!r}."
+            )
         NON_NEGATIVE.check(name, first_value(VariableRate(value)))
         return VariableRate(value)
     if isinstance(value, list | tuple | np.ndarray | tf.Tensor) and np.ndim(value) == 1:
@@ -62,8 +74,8 @@ def checked_rate(name: str, value: Any, is_multiplier: bool = False) -> Rate:
         return float(NON_NEGATIVE.check(name, value))
     except TypeError:
         raise TypeError(
-            f"`{name}` must be a number, a list of numbers, a schedule or a callable; got {value!r}."
-            + why_not_a_number(value)
+            f"`{name}` must be a number, a list of numbers, a schedule or a callable; got "
+            f"{value!r}." + why_not_a_number(value)
         ) from None
 
 
@@ -78,7 +90,7 @@ def _takes_step(function: Callable[..., Any]) -> bool:
 
 
 def evaluate(rate: Rate, step: keras.Variable) -> Any:
-    """The rate after `step` calls of `apply`."""
+    """Returns the rate after `step` calls of `apply`."""
     if not callable(rate):
         return rate
     if not _takes_step(rate):
@@ -86,7 +98,11 @@ def evaluate(rate: Rate, step: keras.Variable) -> Any:
     count = tf.convert_to_tensor(step)
     try:
         return rate(count)
-    except (TypeError, tf.errors.InvalidArgumentError):  # TensorFlow will not mix integers and floats: `0.9**step`
+    except (
+        TypeError,
+        tf.errors.InvalidArgumentError,
+    ):
+        # TensorFlow will not mix integers and floats: `0.9**step`.
         return rate(tf.cast(count, tf.float64))
 
 
@@ -111,46 +127,61 @@ def as_float64(value: Any) -> tf.Tensor:
 
 
 def serialize(rate: Rate, name: str = "The learning rate") -> Any:
+    """Returns a rate as plain data. `name` is for the warning about a Python function."""
     if not is_schedule(rate):
         return first_value(rate)
     if not isinstance(rate, Schedule):
         warnings.warn(
             f"{name} is a Python callable, so the saved optimizer holds code: loading it needs "
-            "`safe_mode=False` for a lambda, or `custom_objects` for a function. A LearningRateSchedule needs "
-            "neither.",
+            "`safe_mode=False` for a lambda, or `custom_objects` for a function. A "
+            "LearningRateSchedule needs neither.",
             stacklevel=2,
         )
     return keras.saving.serialize_keras_object(rate)
 
 
 def deserialize(config: Any, name: str = "learning_rate") -> Any:
-    """The schedule that a dict describes, in Keras's serialized form or by the keywords of `create_schedule`."""
+    """Returns the schedule that a dict describes, in Keras's serialized form or by the keywords of
+    `create_schedule`.
+    """
     if not isinstance(config, Mapping):
         return config
     if "class_name" in config:
         return _from_keras_s_form(dict(config), name)
     if "name" not in config:
         raise TypeError(
-            f"A dict for `{name}` needs a `name` for `create_schedule`, or the `class_name` and `config` of Keras's "
-            f"serialized form; got {config!r}."
+            f"A dict for `{name}` needs a `name` for `create_schedule`, or the `class_name` and "
+            f"`config` of Keras's serialized form; got {config!r}."
         )
     try:
         schedule = schedules.create_schedule(**config)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In the schedule for `{name}`: {error}") from None
     if "lr" not in config:
-        warnings.warn(f"The schedule for `{name}` has no `lr`, so its highest value is 0.01.", stacklevel=2)
+        warnings.warn(
+            f"The schedule for `{name}` has no `lr`, so its highest value is 0.01.", stacklevel=2
+        )
     return schedule
 
 
 def _from_keras_s_form(config: dict[str, Any], name: str) -> Any:
-    """People who write this form by hand leave out the module, so a bare name may be any built-in schedule's."""
+    """Returns the schedule in Keras's serialized form.
+
+    People who write this form by hand leave out the module, so a bare name may be any built-in
+    schedule's.
+    """
     modules = (keras.optimizers.schedules, schedules) if "module" not in config else ()
-    classes: dict[str, Any] = {k: x for module in modules for k, x in vars(module).items() if isinstance(x, type)}
+    classes: dict[str, Any] = {
+        k: x for module in modules for k, x in vars(module).items() if isinstance(x, type)
+    }
     try:
-        if (cls := classes.get(config["class_name"])) and not keras.saving.get_registered_object(config["class_name"]):
+        if (cls := classes.get(config["class_name"])) and not keras.saving.get_registered_object(
+            config["class_name"]
+        ):
             return cls.from_config(config["config"])
         return keras.saving.deserialize_keras_object(config)
     except (AttributeError, ImportError, LookupError, ArithmeticError, RecursionError) as error:
         what = "learning rate" if name in ("learning_rate", "lr") else f"`{name}`"
-        raise ValueError(f"The saved {what} cannot be read: {type(error).__name__}: {error}") from error
+        raise ValueError(
+            f"The saved {what} cannot be read: {type(error).__name__}: {error}"
+        ) from error

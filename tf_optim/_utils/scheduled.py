@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,41 +16,58 @@ from tf_optim.arguments import Number, Range
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ScheduledSetting:
-    """Stands in the settings in place of a number. It is truthy, so state that a nonzero value needs is kept."""
+    """A schedule in the place of a number.
+
+    It is truthy, so state that a nonzero value needs is kept.
+    """
 
     name: str
     allowed: Number
     schedule: Callable[..., Any]
 
     def __call__(self, step: Any) -> tf.Tensor:
-        """The float64 value after `step` calls of `apply`."""
+        """Returns the float64 value after `step` calls of `apply`."""
         return rates.as_float64(rates.evaluate(self.schedule, step))
 
     def __repr__(self) -> str:
         return repr(self.schedule)
 
     def __eq__(self, other: object) -> bool:
-        """Loading makes two objects of a schedule that two groups have shared."""
+        """Compares schedules by their configs, since loading makes two objects of one that two
+        groups have shared.
+        """
         if not isinstance(other, ScheduledSetting):
             return False
-        pair = self.schedule, other.schedule
-        if pair[0] is not pair[1] and all(isinstance(each, LearningRateSchedule) for each in pair):
-            with contextlib.suppress(NotImplementedError):  # a schedule without `get_config`
-                first, second = map(keras.saving.serialize_keras_object, pair)
-                return bool(first == second)
-        return pair[0] is pair[1]
+        if self.schedule is other.schedule:
+            return True
+        if not isinstance(self.schedule, LearningRateSchedule) or not isinstance(
+            other.schedule, LearningRateSchedule
+        ):
+            return False
+        serialize = keras.saving.serialize_keras_object
+        try:
+            return bool(serialize(self.schedule) == serialize(other.schedule))
+        except NotImplementedError:  # a schedule without `get_config`
+            return False
 
     def __hash__(self) -> int:
         return hash(self.name)
 
     def assert_in_range(self, step: Any) -> Any:
         value = self(step)
-        message = f"`{self.name}` must be {self.allowed}, but its schedule gives this value at this step:"
-        return tf.debugging.Assert(self.allowed.holds(value), [message, value, tf.convert_to_tensor(step)])
+        message = (
+            f"`{self.name}` must be {self.allowed}, but its schedule gives this value at this step:"
+        )
+        return tf.debugging.Assert(
+            self.allowed.holds(value), [message, value, tf.convert_to_tensor(step)]
+        )
 
 
 def checked_setting(name: str, allowed: Range, value: Any) -> Any:
-    """`allowed.check`, which also takes a schedule, a callable, or a dict that describes a schedule, where it may."""
+    """Checks a setting's value, and returns it.
+
+    A schedule, a callable or a dict that describes one becomes a `ScheduledSetting`.
+    """
     value = value.schedule if isinstance(value, ScheduledSetting) else value
     if not isinstance(allowed, Number) or not (callable(value) or isinstance(value, Mapping)):
         return allowed.check(name, value)
@@ -72,8 +88,14 @@ def scheduled_in(settings: Mapping[str, Any]) -> dict[str, ScheduledSetting]:
 
 
 def to_config(settings: Mapping[str, Any], serialize: Callable[..., Any]) -> dict[str, Any]:
-    """`serialize` takes a schedule and its name, as `rates.serialize` does."""
-    return {**settings, **{name: serialize(x.schedule, f"`{name}`") for name, x in scheduled_in(settings).items()}}
+    """Returns settings for a config.
+
+    `serialize` takes a schedule and its name, as `rates.serialize` does.
+    """
+    config = dict(settings)
+    for name, setting in scheduled_in(settings).items():
+        config[name] = serialize(setting.schedule, f"`{name}`")
+    return config
 
 
 def value_at(setting: Any, step: Any) -> Any:

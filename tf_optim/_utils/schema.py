@@ -34,4 +34,6 @@ def validated(schema: type[Model], data: Any, what: str) -> Model:
         first = error.errors(include_url=False)[0]
         place = ".".join(map(str, first["loc"]))[:200]
         got = "" if first["type"] == "missing" else f"; got {reprlib.repr(first['input'])}"
-        raise ValueError(f"{what} is damaged{place and f' at `{place}`'}: {first['msg']}{got}.") from None
+        raise ValueError(
+            f"{what} is damaged{place and f' at `{place}`'}: {first['msg']}{got}."
+        ) from None

@@ -24,8 +24,8 @@ _SUPPORTED = (
 def detached(function: Callable[..., T], *arguments: Any) -> T:
     """Runs `function` eagerly, outside the caller's trace and its device, name and strategy scopes.
 
-    All of those belong to a thread, and a strategy's scope cannot be left by any other means. Ctrl-C goes to the
-    main thread, which lets `function` finish before it passes the interrupt on.
+    All of those belong to a thread, and a strategy's scope cannot be left by any other means.
+    Ctrl-C goes to the main thread, which lets `function` finish before it passes the interrupt on.
     """
     future: Future[T] = Future()
 
@@ -37,7 +37,8 @@ def detached(function: Callable[..., T], *arguments: Any) -> T:
                 future.set_exception(error)
 
     try:
-        threading.Thread(target=run).start()  # an executor refuses work once the main thread has ended
+        # An executor refuses work once the main thread has ended.
+        threading.Thread(target=run).start()
         return future.result()
     except BaseException:
         if not future.cancel():
@@ -46,12 +47,14 @@ def detached(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def uninterrupted(function: Callable[..., T], *arguments: Any) -> T:
-    """Runs `function` to its end, even on Ctrl-C. In a trace it only adds operations, so it is simply called."""
+    """Runs `function` to its end, even on Ctrl-C. In a trace it only adds operations, so it is
+    simply called.
+    """
     return detached(function, *arguments) if tf.executing_eagerly() else function(*arguments)
 
 
 def in_xla() -> bool:
-    """Whether the caller is being traced for a function that XLA compiles whole."""
+    """Returns whether the caller is being traced for a function that XLA compiles whole."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
@@ -65,7 +68,7 @@ def _mirroring(strategy: Strategy) -> Strategy:
 
 
 def current_strategy() -> Strategy:
-    """The strategy in scope, or None if there is none that mirrors variables."""
+    """Returns the strategy in scope, or None if there is none that mirrors variables."""
     return _mirroring(tf.distribute.get_strategy() if tf.distribute.has_strategy() else None)
 
 
@@ -74,30 +77,42 @@ def strategy_of(variable: tf.Variable) -> Strategy:
 
 
 def scope(strategy: Strategy, device: str = "") -> contextlib.AbstractContextManager[Any]:
-    """Where new variables are mirrored by `strategy`, or, without one, placed on `device`."""
-    placing: contextlib.AbstractContextManager[Any] = strategy.scope() if strategy else tf.device(device)
+    """Returns a context in which new variables are mirrored by `strategy`, or, without one, placed
+    on `device`.
+    """
+    placing: contextlib.AbstractContextManager[Any] = (
+        strategy.scope() if strategy else tf.device(device)
+    )
     return placing
 
 
 def local_replicas(strategy: Strategy) -> range:
-    """The numbers of this worker's replicas among all workers'."""
+    """Returns the numbers of this worker's replicas among all workers'."""
     if strategy is None:
         return range(1)
-    numbers = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
+    numbers = strategy.experimental_distribute_values_from_function(
+        lambda context: context.replica_id_in_sync_group
+    )
     local = strategy.experimental_local_results(numbers)
     return range(local[0], local[-1] + 1)
 
 
 def spans_workers(strategy: Strategy) -> bool:
-    return strategy is not None and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+    return strategy is not None and strategy.num_replicas_in_sync > len(
+        strategy.extended.worker_devices
+    )
 
 
 def warn_if_fit_cannot_work() -> None:
-    """Keras fails before it calls the optimizer, so the constructor is the last place to say so."""
+    """Warns of a strategy under which Keras's `fit` fails before it calls the optimizer."""
     strategy = current_strategy()
-    if strategy and spans_workers(strategy) and type(strategy) is tf.distribute.MultiWorkerMirroredStrategy:
+    if (
+        strategy
+        and spans_workers(strategy)
+        and type(strategy) is tf.distribute.MultiWorkerMirroredStrategy
+    ):
         warnings.warn(
-            "Keras's `fit` fails under tf.distribute.MultiWorkerMirroredStrategy, though a custom loop works. Both "
-            "work under tf_optim.distribute.MultiWorkerMirroredStrategy.",
+            "Keras's `fit` fails under tf.distribute.MultiWorkerMirroredStrategy, though a custom "
+            "loop works. Both work under tf_optim.distribute.MultiWorkerMirroredStrategy.",
             stacklevel=4,
         )

@@ -22,7 +22,8 @@ class Segments(NamedTuple):
     """Describes a pack, with one int32 for each block."""
 
     firsts: tf.Tensor  # the first block of the same variable
-    # The weights in the block; 0 if its variable takes no part in this step. None if the padding is zero anyway.
+    # The weights in the block; 0 if its variable takes no part in this step. None if the padding is
+    # zero anyway.
     counts: tf.Tensor | None
     widths: tf.Tensor | None = None  # the variable's `coded_width`, in a pack with `uneven_blocks`
 
@@ -50,7 +51,7 @@ def reduce_sum(x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
 
 
 def reduce_max(x: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
-    """As `reduce_sum`, for values that are not negative."""
+    """Takes the maximum of values that are not negative, over the same axes as `reduce_sum`."""
     return _reduce(tf.reduce_max, tf.math.unsorted_segment_max, x, axes)
 
 

@@ -1,6 +1,7 @@
 """One file for each family: its pure rule, and the class that names its state and settings.
 
-A rule's formula is in the docstring of its class. tests/test_docstrings.py runs that formula against the rule.
+A rule's formula is in the docstring of its class. tests/docs/test_docstrings.py runs that formula
+against the rule.
 """
 
 from tf_optim.algorithms.adabelief import AdaBelief

@@ -36,8 +36,8 @@ def _fade(s: State, h: Settings) -> State:
 class AdaBelief(Optimizer):
     """Adam that divides by the gradient's spread about its average.
 
-    Steps are large where successive gradients agree, and small where they scatter. It has as much state
-    as Adam.
+    Steps are large where successive gradients agree, and small where they scatter. It has as much
+    state as Adam.
 
     Update rule:
         ```python
@@ -57,8 +57,8 @@ class AdaBelief(Optimizer):
         ```
 
     Where to start:
-        Start at the learning rate that you use for Adam. `epsilon` also adds up in `v`, so it has far
-        more effect than Adam's: do not copy Adam's value.
+        Start at the learning rate that you use for Adam. `epsilon` also adds up in `v`, so it has
+        far more effect than Adam's: do not copy Adam's value.
 
     Other libraries:
         It follows optax's `adabelief` and timm's. For the class of TensorFlow Addons, pass

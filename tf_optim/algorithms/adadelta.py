@@ -17,7 +17,10 @@ from tf_optim.rule import Result, Rule, Settings, Slot, State, Tensor, elementwi
 def adadelta(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     a = h.rho.average(s["accumulated_grad"], g * g)
     d = g * tf.sqrt(s["accumulated_delta"] + h.epsilon) / tf.sqrt(a + h.epsilon)
-    return w - h.lr * d, {"accumulated_grad": a, "accumulated_delta": h.rho.average(s["accumulated_delta"], d * d)}
+    return w - h.lr * d, {
+        "accumulated_grad": a,
+        "accumulated_delta": h.rho.average(s["accumulated_delta"], d * d),
+    }
 
 
 @register("drop-in")
@@ -36,12 +39,12 @@ class Adadelta(Optimizer):
         ```
 
     Where to start:
-        Pass a learning rate of 1.0, which gives the paper's method. The default is Keras's, and takes
-        steps a thousand times smaller.
+        Pass a learning rate of 1.0, which gives the paper's method. The default is Keras's, and
+        takes steps a thousand times smaller.
 
     Other libraries:
-        It has the arguments and the update of `keras.optimizers.Adadelta`. `torch.optim.Adadelta` has
-        the same update, with the defaults `learning_rate=1.0`, `rho=0.9` and `epsilon=1e-6`.
+        It has the arguments and the update of `keras.optimizers.Adadelta`. `torch.optim.Adadelta`
+        has the same update, with the defaults `learning_rate=1.0`, `rho=0.9` and `epsilon=1e-6`.
 
     Example:
         ```python
@@ -60,7 +63,8 @@ class Adadelta(Optimizer):
         {{common_arguments}}
 
     References:
-        - Zeiler, 2012, "ADADELTA: An Adaptive Learning Rate Method". <https://arxiv.org/abs/1212.5701>
+        - Zeiler, 2012, "ADADELTA: An Adaptive Learning Rate Method".
+          <https://arxiv.org/abs/1212.5701>
     """
 
     # Noise in a raises the mean of d², and u feeds that back into d until the steps run away.
@@ -73,6 +77,11 @@ class Adadelta(Optimizer):
     ranges = {"rho": DECAY, "epsilon": NON_NEGATIVE}
 
     def __init__(
-        self, learning_rate: Any = 0.001, rho: Rate = 0.95, epsilon: Rate = 1e-7, *args: Any, **kwargs: Any
+        self,
+        learning_rate: Any = 0.001,
+        rho: Rate = 0.95,
+        epsilon: Rate = 1e-7,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, rho=rho, epsilon=epsilon, **kwargs)

@@ -14,7 +14,8 @@ from tf_optim.rule import Decay, Result, Rule, Settings, Shape, Slot, State, Ten
 
 
 def adafactor(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    beta_2, square = Decay(1 - h.fresh, h.fresh, None, None), g * g + h.epsilon_1
+    beta_2 = Decay(1 - h.fresh, h.fresh, None, None)
+    square = g * g + h.epsilon_1
     if "velocity" in s:
         state = {"velocity": beta_2.average(s["velocity"], square)}
         u = g * tf.math.rsqrt(state["velocity"])
@@ -22,25 +23,35 @@ def adafactor(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
         rows = beta_2.average(s["rows"], tf.reduce_mean(square, -1))
         columns = beta_2.average(s["columns"], tf.reduce_mean(square, -2))
         state = {"rows": rows, "columns": columns}
-        # Two roots, because the product underflows for a row and a column that have had no gradient.
+        # Two roots, because the product underflows for a row and a column that have had no
+        # gradient.
         shares = rows / tf.reduce_mean(rows, -1, keepdims=True)
-        u = g * tf.math.rsqrt(tf.maximum(shares, 1e-37))[..., None] * tf.math.rsqrt(columns)[..., None, :]
+        u = (
+            g
+            * tf.math.rsqrt(tf.maximum(shares, 1e-37))[..., None]
+            * tf.math.rsqrt(columns)[..., None, :]
+        )
     rate = tf.minimum(h.lr, tf.math.rsqrt(h.t)) if h.relative_step else h.lr
-    return w - tf.maximum(h.epsilon_2, rms(w)) * rate / tf.maximum(rms(u) / h.clip_threshold, 1.0) * u, state
+    return w - tf.maximum(h.epsilon_2, rms(w)) * rate / tf.maximum(
+        rms(u) / h.clip_threshold, 1.0
+    ) * u, state
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:
     if len(shape) < 2:
         return [Slot("velocity")]
-    return [Slot("rows", shape=shape[:-1]), Slot("columns", shape=(*shape[:-2], shape[-1]), per_row=False)]
+    return [
+        Slot("rows", shape=shape[:-1]),
+        Slot("columns", shape=(*shape[:-2], shape[-1]), per_row=False),
+    ]
 
 
 @register("drop-in")
 class Adafactor(Optimizer):
     """An adaptive optimizer with very little state.
 
-    For a matrix it keeps one number for each row and each column, and no momentum. Use it when Adam's
-    state does not fit in memory. Its steps are relative to the size of the weights.
+    For a matrix it keeps one number for each row and each column, and no momentum. Use it when
+    Adam's state does not fit in memory. Its steps are relative to the size of the weights.
 
     Update rule:
         ```python
@@ -57,9 +68,9 @@ class Adafactor(Optimizer):
         ```
 
     Where to start:
-        The learning rate is a fraction of the weights' root mean square, so Adam's does not carry over.
-        The paper uses 1e-2. To save memory and keep your Adam recipe, try `AdamW(state_dtype="int8")`
-        instead.
+        The learning rate is a fraction of the weights' root mean square, so Adam's does not carry
+        over. The paper uses 1e-2. To save memory and keep your Adam recipe, try
+        `AdamW(state_dtype="int8")` instead.
 
     Other libraries:
         It has the arguments and the update of `keras.optimizers.Adafactor`. Keras 3.16 ignores
@@ -112,5 +123,7 @@ class Adafactor(Optimizer):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(beta_2_decay=beta_2_decay, clip_threshold=clip_threshold, relative_step=relative_step)
+        kwargs.update(
+            beta_2_decay=beta_2_decay, clip_threshold=clip_threshold, relative_step=relative_step
+        )
         super().__init__(learning_rate, *args, epsilon_1=epsilon_1, epsilon_2=epsilon_2, **kwargs)

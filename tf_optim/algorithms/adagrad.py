@@ -14,7 +14,7 @@ from tf_optim.rule import Drift, Result, Rule, Settings, Shape, Slot, State, Ten
 
 
 def adagrad_step(w: Tensor, g: Tensor, a: Tensor, h: Settings) -> Tensor:
-    """The new weights, given the accumulator. 0/0 counts as 0."""
+    """Returns the new weights, given the accumulator. 0/0 counts as 0."""
     root = tf.sqrt(a) + h.epsilon if h.epsilon_outside_root else tf.sqrt(a + h.epsilon)
     return w - tf.math.divide_no_nan(h.lr * g, root)
 
@@ -39,9 +39,9 @@ def accumulator(h: Settings, shape: Shape) -> list[Slot]:
 class Adagrad(Optimizer):
     """The Adagrad optimizer.
 
-    It divides each weight's step by the root of the sum of all its squared gradients, so weights that
-    are rarely updated keep taking large steps. That suits sparse features. Without weight decay, a
-    sparse gradient costs only the rows that it lists.
+    It divides each weight's step by the root of the sum of all its squared gradients, so weights
+    that are rarely updated keep taking large steps. That suits sparse features. Without weight
+    decay, a sparse gradient costs only the rows that it lists.
 
     Update rule:
         ```python
@@ -54,11 +54,13 @@ class Adagrad(Optimizer):
 
     Where to start:
         Steps only shrink, so it needs a higher learning rate than Adam: try 0.01 to 0.1. Lower
-        `initial_accumulator_value` if the squared gradients are far below it, since it then hides them.
+        `initial_accumulator_value` if the squared gradients are far below it, since it then hides
+        them.
 
     Other libraries:
-        It has the arguments and the update of `keras.optimizers.Adagrad`. For `torch.optim.Adagrad`,
-        pass `initial_accumulator_value=0.0`, `epsilon=1e-10` and `epsilon_outside_root=True`.
+        It has the arguments and the update of `keras.optimizers.Adagrad`. For
+        `torch.optim.Adagrad`, pass `initial_accumulator_value=0.0`, `epsilon=1e-10` and
+        `epsilon_outside_root=True`.
 
     Example:
         ```python
@@ -84,8 +86,14 @@ class Adagrad(Optimizer):
           Stochastic Optimization", JMLR 12.
     """
 
-    rule = Rule(adagrad, accumulator, zero_gradient_is_noop=lambda slots: True, rowwise=True, drift=Drift())
-    ranges = {"initial_accumulator_value": static(NON_NEGATIVE), "epsilon": NON_NEGATIVE, "epsilon_outside_root": FLAG}
+    rule = Rule(
+        adagrad, accumulator, zero_gradient_is_noop=lambda slots: True, rowwise=True, drift=Drift()
+    )
+    ranges = {
+        "initial_accumulator_value": static(NON_NEGATIVE),
+        "epsilon": NON_NEGATIVE,
+        "epsilon_outside_root": FLAG,
+    }
 
     def __init__(
         self,
@@ -96,7 +104,10 @@ class Adagrad(Optimizer):
         epsilon_outside_root: bool = False,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(initial_accumulator_value=initial_accumulator_value, epsilon_outside_root=epsilon_outside_root)
+        kwargs.update(
+            initial_accumulator_value=initial_accumulator_value,
+            epsilon_outside_root=epsilon_outside_root,
+        )
         super().__init__(learning_rate, *args, epsilon=epsilon, **kwargs)
 
 
@@ -104,9 +115,9 @@ class Adagrad(Optimizer):
 class RowWiseAdagrad(Adagrad):
     """Adagrad with one accumulator for each row, for embedding tables.
 
-    Its state is one float for each row, which is an index along the first axis. By default it updates
-    only the rows in the batch. Recommenders often train their tables with it, and the rest of the model
-    with AdamW.
+    Its state is one float for each row, which is an index along the first axis. By default it
+    updates only the rows in the batch. Recommenders often train their tables with it, and the rest
+    of the model with AdamW.
 
     Update rule:
         ```python
@@ -119,11 +130,12 @@ class RowWiseAdagrad(Adagrad):
 
     Where to start:
         Give it to the tables only, in a group with a learning rate of its own: try 0.02 to 0.1. A
-        table's gradients are often tiny, and the default `initial_accumulator_value` and `epsilon` then
-        hide them. Set those to 0 and 1e-12.
+        table's gradients are often tiny, and the default `initial_accumulator_value` and `epsilon`
+        then hide them. Set those to 0 and 1e-12.
 
     Other libraries:
-        FBGEMM and TorchRec have an optimizer of this name. Keras, `torch.optim` and optax have none.
+        FBGEMM and TorchRec have an optimizer of this name. Keras, `torch.optim` and optax have
+        none.
 
     Example:
         ```python

@@ -16,20 +16,20 @@ from tf_optim.rule import Drift, Result, Rule, Settings, Shape, Slot, State, Ten
 
 
 def moments(g: Tensor, s: State, h: Settings) -> tuple[Tensor, Tensor]:
-    """Adam's new m and v. Where v has one number a row, it takes the row's mean of g²."""
+    """Returns Adam's new m and v. Where v has one number a row, it takes the row's mean of g²."""
     axes = list(range(s["velocity"].shape.rank or 0, g.shape.rank or 0))
     squares = tf.reduce_mean(g * g, axes) if axes else g * g
     return h.beta_1.average(s["momentum"], g), h.beta_2.average(s["velocity"], squares)
 
 
 def _root(v: Tensor, m: Tensor) -> Tensor:
-    """√v, shaped to broadcast against m."""
+    """Returns √v, shaped to broadcast against m."""
     extra = (m.shape.rank or 0) - (v.shape.rank or 0)
     return tf.sqrt(v)[(...,) + (None,) * extra] if extra else tf.sqrt(v)
 
 
 def direction(m: Tensor, v: Tensor, h: Settings) -> Tensor:
-    """m̂ / (√v̂ + ε)."""
+    """Returns m̂ / (√v̂ + ε)."""
     return m * h.beta_1.gain / (tf.sqrt(v * h.beta_2.gain) + h.epsilon)
 
 
@@ -64,9 +64,10 @@ def raw_epsilon(h: Settings) -> Tensor:
     return h.epsilon * h.beta_2.root if h.epsilon_after_correction else h.epsilon
 
 
-# The j-th step without a gradient takes aⱼ·β₁ʲ·m / (bʲ·√v + εⱼ) from w, where a is `step_size` and b is √β₂. That is
-# cⱼ·m / (√v + 1/zⱼ²), with cⱼ = aⱼ·(β₁/b)ʲ and zⱼ = √(bʲ/εⱼ). Gauss quadrature in z replaces all the steps by two,
-# which it finds from the sums of cⱼ·zⱼᵏ for k = 0 to 3. It is exact for √v ≫ ε.
+# The j-th step without a gradient takes aⱼ·β₁ʲ·m / (bʲ·√v + εⱼ) from w, where a is `step_size` and
+# b is √β₂. That is cⱼ·m / (√v + 1/zⱼ²), with cⱼ = aⱼ·(β₁/b)ʲ and zⱼ = √(bʲ/εⱼ). Gauss quadrature in
+# z replaces all the steps by two, which it finds from the sums of cⱼ·zⱼᵏ for k = 0 to 3. It is
+# exact for √v ≫ ε.
 _TINY = 1e-30  # stands in for an ε of zero
 
 
@@ -79,19 +80,25 @@ def _drift_series(k: int, h: Settings) -> tuple[Tensor, Tensor]:
 
 
 def _gauss_quadrature(sums: Sequence[Tensor]) -> list[Tensor]:
-    """The two steps' c, and their 1/z²."""
+    """Returns the two steps' c, and their 1/z²."""
     total = sums[0]
-    mean, second, third = (tf.where(tf.equal(total, 0), tf.ones_like(x), x / total) for x in sums[1:])
+    mean, second, third = (
+        tf.where(tf.equal(total, 0), tf.ones_like(x), x / total) for x in sums[1:]
+    )
     variance = second - mean * mean
     varies = variance > 1e-10 * second  # anything less is rounding, and the steps are alike
-    shift = tf.where(varies, (third - mean * (3 * variance + mean * mean)) / (2 * variance), tf.zeros_like(mean))
+    shift = tf.where(
+        varies, (third - mean * (3 * variance + mean * mean)) / (2 * variance), tf.zeros_like(mean)
+    )
     spread = tf.where(varies, tf.sqrt(shift * shift + variance), 1e-9 * mean)
-    lower = total * (0.5 + tf.math.divide_no_nan(shift, 2 * spread))  # long ago, the later sums may have underflowed
+    # Long ago, the later sums may have underflowed.
+    lower = total * (0.5 + tf.math.divide_no_nan(shift, 2 * spread))
     return [lower, total - lower, *(1.0 / tf.square(mean + shift + x) for x in (-spread, spread))]
 
 
 def _drift_distance(s: State, numbers: Sequence[Tensor]) -> Tensor:
-    root, (c1, c2) = _root(s.get("velocity_hat", s["velocity"]), s["momentum"]), numbers[:2]
+    root = _root(s.get("velocity_hat", s["velocity"]), s["momentum"])
+    (c1, c2) = numbers[:2]
     epsilon1, epsilon2 = (tf.maximum(x, _TINY) for x in numbers[2:])
     return -s["momentum"] * (c1 / (root + epsilon1) + c2 / (root + epsilon2))
 
@@ -112,8 +119,9 @@ def _check_catch_up(h: Settings) -> None:
     for step in sorted({0, *(round(2 ** (i / 4)) for i in range(97 * scheduled))}):
         if (beta_2 := value_after(h.beta_2, step)) < (beta_1 := value_after(h.beta_1, step)):
             raise ValueError(
-                f"`catch_up` needs `beta_2` ≥ `beta_1`; got {beta_2} and {beta_1}{f' at step {step}' * scheduled}. "
-                "Otherwise v fades so fast that the missed steps have no accurate closed form."
+                f"`catch_up` needs `beta_2` ≥ `beta_1`; got {beta_2} and "
+                f"{beta_1}{f' at step {step}' * scheduled}. Otherwise v fades so fast that the "
+                "missed steps have no accurate closed form."
             )
 
 
@@ -132,8 +140,8 @@ MOMENT_RANGES = {"beta_1": DECAY, "beta_2": DECAY, "epsilon": NON_NEGATIVE}
 class Adam(Optimizer):
     """The Adam optimizer.
 
-    Adam moves each weight along an average of its recent gradients, divided by their typical size. It
-    suits most models and needs little tuning. For weight decay, `AdamW` is the usual choice.
+    Adam moves each weight along an average of its recent gradients, divided by their typical size.
+    It suits most models and needs little tuning. For weight decay, `AdamW` is the usual choice.
 
     Update rule:
         ```python
@@ -152,8 +160,8 @@ class Adam(Optimizer):
         embedding table, add `catch_up=True`.
 
     Other libraries:
-        It has the arguments and the update of `keras.optimizers.Adam`. For the Adam of torch or optax,
-        pass `epsilon=1e-8` and `epsilon_after_correction=True`; the `weight_decay` of
+        It has the arguments and the update of `keras.optimizers.Adam`. For the Adam of torch or
+        optax, pass `epsilon=1e-8` and `epsilon_after_correction=True`; the `weight_decay` of
         `torch.optim.Adam` is `weight_decay_mode="l2"`. `nesterov` follows TensorFlow's kernel.
 
     Example:
@@ -202,8 +210,12 @@ class Adam(Optimizer):
         epsilon_after_correction: bool = False,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(amsgrad=amsgrad, nesterov=nesterov, epsilon_after_correction=epsilon_after_correction)
-        super().__init__(learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        kwargs.update(
+            amsgrad=amsgrad, nesterov=nesterov, epsilon_after_correction=epsilon_after_correction
+        )
+        super().__init__(
+            learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs
+        )
 
     def check_settings(self, h: Settings) -> None:
         super().check_settings(h)
@@ -227,9 +239,10 @@ class AdamW(Optimizer):
         ```
 
     Where to start:
-        Try a learning rate of 3e-3 for a small model, with a warm-up and a decay at the end. Large and
-        pretrained models need less. A weight decay of 0.01 to 0.1 is usual. `tf_optim.create_optimizer`
-        exempts biases and normalization layers from it; this class alone does not.
+        Try a learning rate of 3e-3 for a small model, with a warm-up and a decay at the end. Large
+        and pretrained models need less. A weight decay of 0.01 to 0.1 is usual.
+        `tf_optim.create_optimizer` exempts biases and normalization layers from it; this class
+        alone does not.
 
     Other libraries:
         It has the arguments and the update of `keras.optimizers.AdamW`. For the AdamW of torch or
@@ -239,7 +252,9 @@ class AdamW(Optimizer):
 
     Example:
         ```python
-        schedule = tf_optim.schedules.WarmupStableDecay(3e-3, 1000, warmup_steps=50, decay_steps=200)
+        schedule = tf_optim.schedules.WarmupStableDecay(
+            3e-3, 1000, warmup_steps=50, decay_steps=200
+        )
         optimizer = tf_optim.AdamW(schedule, weight_decay=0.05)
         optimizer.exclude_from_weight_decay(var_names=["bias"])
         model.compile(optimizer=optimizer, loss="mse")
@@ -289,8 +304,14 @@ class AdamW(Optimizer):
     ) -> None:
         if weight_decay is None:
             raise ValueError("`weight_decay` of AdamW must be a number in [0, inf); got None.")
-        kwargs.update(weight_decay=weight_decay, amsgrad=amsgrad, epsilon_after_correction=epsilon_after_correction)
-        super().__init__(learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        kwargs.update(
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            epsilon_after_correction=epsilon_after_correction,
+        )
+        super().__init__(
+            learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs
+        )
 
     def check_settings(self, h: Settings) -> None:
         super().check_settings(h)
@@ -301,8 +322,9 @@ class AdamW(Optimizer):
 class LazyAdam(Adam):
     """Adam that updates only the embedding rows in the batch.
 
-    This is `Adam` with `lazy=True`. The other rows of a table keep their weights and moments, so the
-    cost of a step does not grow with the table. Variables with dense gradients get ordinary Adam.
+    This is `Adam` with `lazy=True`. The other rows of a table keep their weights and moments, so
+    the cost of a step does not grow with the table. Variables with dense gradients get ordinary
+    Adam.
 
     Update rule:
         ```python
@@ -315,9 +337,9 @@ class LazyAdam(Adam):
         The bias correction counts all of the table's steps, and not only those that list the row.
 
     Where to start:
-        Use it for a recipe that was tuned with a lazy Adam, at that recipe's learning rate, or else try
-        1e-3. If your recipe was tuned with ordinary Adam, `Adam(catch_up=True)` also costs only the
-        rows in the batch, and keeps Adam's behaviour.
+        Use it for a recipe that was tuned with a lazy Adam, at that recipe's learning rate, or else
+        try 1e-3. If your recipe was tuned with ordinary Adam, `Adam(catch_up=True)` also costs only
+        the rows in the batch, and keeps Adam's behaviour.
 
     Other libraries:
         It takes the place of TensorFlow Addons' `LazyAdam`, MindSpore's `LazyAdam` and
@@ -371,11 +393,12 @@ class RowWiseAdam(Adam):
         ```
 
     Where to start:
-        Give it to the tables only, in a group, and start at the learning rate that you use for Adam.
+        Give it to the tables only, in a group, and start at the learning rate that you use for
+        Adam.
 
     Other libraries:
-        FBGEMM and TorchRec call this idea partial row-wise Adam. Keras, `torch.optim` and optax have
-        none.
+        FBGEMM and TorchRec call this idea partial row-wise Adam. Keras, `torch.optim` and optax
+        have none.
 
     Example:
         ```python

@@ -37,8 +37,8 @@ class Adamax(Optimizer):
         The paper suggests a learning rate of 2e-3, twice its value for Adam.
 
     Other libraries:
-        It has the arguments and the update of `keras.optimizers.Adamax`. torch and optax add `epsilon`
-        inside the maximum, which matters only for gradients as small as it.
+        It has the arguments and the update of `keras.optimizers.Adamax`. torch and optax add
+        `epsilon` inside the maximum, which matters only for gradients as small as it.
 
     Example:
         ```python
@@ -63,8 +63,11 @@ class Adamax(Optimizer):
           <https://arxiv.org/abs/1412.6980>
     """
 
-    # In int8, m's errors would go by its largest neighbour. Only a square's least code is large enough to bound them.
-    rule = Rule(adamax, lambda h, shape: [Slot("momentum", quantizable=False), Slot("norm")], rowwise=True)
+    # In int8, m's errors would go by its largest neighbour. Only a square's least code is large
+    # enough to bound them.
+    rule = Rule(
+        adamax, lambda h, shape: [Slot("momentum", quantizable=False), Slot("norm")], rowwise=True
+    )
     ranges = MOMENT_RANGES
 
     def __init__(
@@ -76,4 +79,6 @@ class Adamax(Optimizer):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        super().__init__(
+            learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs
+        )

@@ -20,7 +20,9 @@ def adan(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     m = h.beta_1.average(s["momentum"], g)
     v = h.beta_2.average(s["difference"], d)
     n = h.beta_3.average(s["velocity"], tf.square(g + h.beta_2.rate * d))
-    u = (h.beta_1.gain * m + (h.beta_2.rate * h.beta_2.gain) * v) / (tf.sqrt(n * h.beta_3.gain) + h.epsilon)
+    u = (h.beta_1.gain * m + (h.beta_2.rate * h.beta_2.gain) * v) / (
+        tf.sqrt(n * h.beta_3.gain) + h.epsilon
+    )
     w = (w - h.lr * u) / (1 + h.lr * h.weight_decay)
     return w, {"momentum": m, "difference": v, "velocity": n, "gradient": g}
 
@@ -77,7 +79,12 @@ class Adan(Optimizer):
           Optimizing Deep Models". <https://arxiv.org/abs/2208.06677>
     """
 
-    rule = Rule(adan, keeps("momentum", "difference", "velocity", "gradient"), decays_inside=True, rowwise=True)
+    rule = Rule(
+        adan,
+        keeps("momentum", "difference", "velocity", "gradient"),
+        decays_inside=True,
+        rowwise=True,
+    )
     ranges = {**MOMENT_RANGES, "beta_3": DECAY}
 
     def __init__(
@@ -89,4 +96,6 @@ class Adan(Optimizer):
         epsilon: Rate = 1e-8,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, beta_3=beta_3, epsilon=epsilon, **kwargs)
+        super().__init__(
+            learning_rate, beta_1=beta_1, beta_2=beta_2, beta_3=beta_3, epsilon=epsilon, **kwargs
+        )

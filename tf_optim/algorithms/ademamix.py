@@ -15,8 +15,13 @@ from tf_optim.rule import Result, Rule, Settings, State, Tensor, elementwise, ke
 
 
 def _warm_up(h: Settings) -> State:
-    """α rises linearly from 0, and the slow average's half-life linearly from that of β₁."""
-    alpha, share = (tf.minimum(h.t / tf.maximum(n, 1.0), 1.0) for n in (h.alpha_warmup_steps, h.beta_3_warmup_steps))
+    """Returns the settings in a warm-up: α rises linearly from 0, and the slow average's half-life
+    from that of β₁.
+    """
+    alpha, share = (
+        tf.minimum(h.t / tf.maximum(n, 1.0), 1.0)
+        for n in (h.alpha_warmup_steps, h.beta_3_warmup_steps)
+    )
     start, end = (-1 / tf.math.log(beta.rate) for beta in (h.beta_1, h.beta_3))
     rest = tf.where(share < 1, -tf.math.expm1(-1 / (start + share * (end - start))), h.beta_3.rest)
     return {"mix": alpha * h.alpha, "slow_rest": rest}
@@ -34,8 +39,8 @@ def ademamix(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class AdEMAMix(Optimizer):
     """Adam with a second, very slow momentum.
 
-    The slow average keeps using gradients from thousands of steps ago. It is meant for long runs, such
-    as pretraining a language model, and takes one more slot of state than Adam.
+    The slow average keeps using gradients from thousands of steps ago. It is meant for long runs,
+    such as pretraining a language model, and takes one more slot of state than Adam.
 
     Update rule:
         ```python
@@ -51,8 +56,8 @@ class AdEMAMix(Optimizer):
 
     Where to start:
         Keep the learning rate and weight decay of your AdamW recipe, and set both warm-ups to the
-        length of the run, as the paper does. The slow average spans about `1 / (1 - beta_3)` steps, so
-        lower `beta_3` to 0.999 for a short run.
+        length of the run, as the paper does. The slow average spans about `1 / (1 - beta_3)` steps,
+        so lower `beta_3` to 0.999 for a short run.
 
     Other libraries:
         It follows `optax.contrib.ademamix`. Keras and `torch.optim` have none.
@@ -110,5 +115,11 @@ class AdEMAMix(Optimizer):
         beta_3_warmup_steps: int = 0,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(alpha=alpha, alpha_warmup_steps=alpha_warmup_steps, beta_3_warmup_steps=beta_3_warmup_steps)
-        super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, beta_3=beta_3, epsilon=epsilon, **kwargs)
+        kwargs.update(
+            alpha=alpha,
+            alpha_warmup_steps=alpha_warmup_steps,
+            beta_3_warmup_steps=beta_3_warmup_steps,
+        )
+        super().__init__(
+            learning_rate, beta_1=beta_1, beta_2=beta_2, beta_3=beta_3, epsilon=epsilon, **kwargs
+        )

@@ -15,7 +15,8 @@ from tf_optim.rule import Result, Rule, Settings, Slot, State, Tensor, elementwi
 
 @elementwise
 def ftrl(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    a, z = s["accumulator"], s["linear"]
+    a = s["accumulator"]
+    z = s["linear"]
     grown = a + g * g
     before, after = (tf.sqrt(x) if h.square_root else x**-h.learning_rate_power for x in (a, grown))
     l1 = h.l1_regularization_strength
@@ -31,9 +32,10 @@ def ftrl(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Ftrl(Optimizer):
     """Follow the regularized leader (FTRL-Proximal).
 
-    It is meant for wide, shallow models with many sparse features, such as those that predict clicks.
-    Its L1 penalty sets weights to exactly zero. It computes each weight anew from its state, so it
-    overwrites initial weights, and refuses a `state_dtype` of `"bfloat16"` or `"int8"`.
+    It is meant for wide, shallow models with many sparse features, such as those that predict
+    clicks. Its L1 penalty sets weights to exactly zero. It computes each weight anew from its
+    state, so it overwrites initial weights, and refuses a `state_dtype` of `"bfloat16"` or
+    `"int8"`.
 
     Update rule:
         ```python
@@ -129,5 +131,6 @@ class Ftrl(Optimizer):
         super().check_settings(h)
         if h.state_dtype in ("bfloat16", "int8"):
             raise ValueError(
-                f"Ftrl cannot take `state_dtype={h.state_dtype!r}`: its weights are computed from its state."
+                f"Ftrl cannot take `state_dtype={h.state_dtype!r}`: its weights are computed from "
+                "its state."
             )

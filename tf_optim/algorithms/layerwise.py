@@ -21,25 +21,29 @@ def lamb(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     u = direction(m, v, h) + h.weight_decay * w
     if not h.trust_ratio:
         return w - h.lr * u, {"momentum": m, "velocity": v}
-    size, length = norm(w), norm(u)
+    size = norm(w)
+    length = norm(u)
     trust = tf.where((size > 0) & (length > 0), size / length, 1.0)
     return w - (h.lr * trust) * u, {"momentum": m, "velocity": v}
 
 
 @packable
 def lars(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    size, length = norm(w), norm(g)
+    size = norm(w)
+    length = norm(g)
     ratio = h.trust_coefficient * size / (length + h.weight_decay * size + h.epsilon)
     trust = tf.where((size > 0) & (length > 0), ratio, 1.0)
-    return momentum(w, trust * (g + h.weight_decay * w), s, h.replace(dampening=tf.zeros_like(h.lr)))
+    return momentum(
+        w, trust * (g + h.weight_decay * w), s, h.replace(dampening=tf.zeros_like(h.lr))
+    )
 
 
 @register("newer")
 class Lamb(Optimizer):
     """LAMB: Adam with a step size for each layer, for large batches.
 
-    Each variable's step is scaled to a fixed fraction of that variable's norm. It was designed to train
-    transformers with batches of many thousands of examples.
+    Each variable's step is scaled to a fixed fraction of that variable's norm. It was designed to
+    train transformers with batches of many thousands of examples.
 
     Update rule:
         ```python
@@ -56,10 +60,10 @@ class Lamb(Optimizer):
         with a warm-up. The paper scales it with the square root of the batch size.
 
     Other libraries:
-        It follows optax's `lamb`, with the weight decay inside the trust ratio. It is not a drop-in for
-        `keras.optimizers.Lamb`, which decays the weights separately. It is the `LAMB` of TensorFlow
-        Addons, where `exclude_from_weight_decay` also turns the trust ratio off; here a group does
-        both, with `"weight_decay": 0.0` and `"trust_ratio": False`.
+        It follows optax's `lamb`, with the weight decay inside the trust ratio. It is not a drop-in
+        for `keras.optimizers.Lamb`, which decays the weights separately. It is the `LAMB` of
+        TensorFlow Addons, where `exclude_from_weight_decay` also turns the trust ratio off; here a
+        group does both, with `"weight_decay": 0.0` and `"trust_ratio": False`.
 
     Example:
         ```python
@@ -83,7 +87,8 @@ class Lamb(Optimizer):
         {{common_arguments}}
 
     References:
-        - You et al., 2020, "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes".
+        - You et al., 2020, "Large Batch Optimization for Deep Learning: Training BERT in 76
+          minutes".
           <https://arxiv.org/abs/1904.00962>
     """
 
@@ -114,8 +119,8 @@ class Lamb(Optimizer):
 class Lars(Optimizer):
     """LARS: momentum with a step size for each layer, for large batches.
 
-    Each variable's gradient is scaled to a fixed fraction of that variable's norm. It was designed to
-    train convolutional networks with batches of many thousands of examples.
+    Each variable's gradient is scaled to a fixed fraction of that variable's norm. It was designed
+    to train convolutional networks with batches of many thousands of examples.
 
     Update rule:
         ```python
@@ -128,10 +133,10 @@ class Lars(Optimizer):
         ```
 
     Where to start:
-        The learning rate is multiplied by `trust_coefficient`, so it is far higher than SGD's. Start at
-        1 with a warm-up, and raise it with the batch size. Many recipes train biases and normalization
-        layers without the scaling: give those a group whose `"optimizer"` is `Momentum`, with an
-        `"lr_scale"` of 1.
+        The learning rate is multiplied by `trust_coefficient`, so it is far higher than SGD's.
+        Start at 1 with a warm-up, and raise it with the batch size. Many recipes train biases and
+        normalization layers without the scaling: give those a group whose `"optimizer"` is
+        `Momentum`, with an `"lr_scale"` of 1.
 
     Other libraries:
         It follows timm's `Lars` with `always_adapt=True`. Keras and `torch.optim` have none.
@@ -162,7 +167,12 @@ class Lars(Optimizer):
 
     rule = Rule(lars, keeps("momentum"), rowwise=False, decays_inside=True)
     rate_is_multiplier = True
-    ranges = {"momentum": FRACTION, "nesterov": FLAG, "trust_coefficient": POSITIVE, "epsilon": NON_NEGATIVE}
+    ranges = {
+        "momentum": FRACTION,
+        "nesterov": FLAG,
+        "trust_coefficient": POSITIVE,
+        "epsilon": NON_NEGATIVE,
+    }
 
     def __init__(
         self,

@@ -24,7 +24,8 @@ def lion(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Lion(Optimizer):
     """An optimizer that steps by the sign of its momentum.
 
-    Every weight moves by the same amount in a step. It keeps one slot of state, half as much as Adam.
+    Every weight moves by the same amount in a step. It keeps one slot of state, half as much as
+    Adam.
 
     Update rule:
         ```python
@@ -33,8 +34,8 @@ class Lion(Optimizer):
         ```
 
     Where to start:
-        The authors advise a learning rate 3 to 10 times lower than AdamW's, and a weight decay as many
-        times higher. The default learning rate is Keras's, and is high by that advice.
+        The authors advise a learning rate 3 to 10 times lower than AdamW's, and a weight decay as
+        many times higher. The default learning rate is Keras's, and is high by that advice.
 
     Other libraries:
         It has the arguments and the update of `keras.optimizers.Lion`. optax's `lion` has the same
@@ -65,6 +66,11 @@ class Lion(Optimizer):
     ranges = {"beta_1": Number(0.0, 1.0, "[]", decay=True), "beta_2": DECAY}
 
     def __init__(
-        self, learning_rate: Any = 0.001, beta_1: Rate = 0.9, beta_2: Rate = 0.99, *args: Any, **kwargs: Any
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: Rate = 0.9,
+        beta_2: Rate = 0.99,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, beta_1=beta_1, beta_2=beta_2, **kwargs)

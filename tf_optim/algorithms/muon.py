@@ -17,7 +17,9 @@ QUINTIC = (3.4445, -4.775, 2.0315)
 
 
 def orthogonalize(x: Tensor, steps: int) -> Tensor:
-    """Newton-Schulz iterations that bring all singular values near 1. `x` is a matrix or a stack of them."""
+    """Brings all singular values of a matrix, or of a stack of them, near 1, by Newton-Schulz
+    iterations.
+    """
     a, b, c = QUINTIC
     tall = x.shape[-2] > x.shape[-1]
     x = x / tf.maximum(norm(x, (-2, -1)), 1e-30)
@@ -34,7 +36,11 @@ def muon(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     b = h.momentum.average(s["momentum"], g)
     x = h.matrix.apply(h.momentum.average(b, g) if h.nesterov else b)
     inputs, outputs = h.matrix.sides
-    k = 0.2 * max(inputs, outputs) ** 0.5 if h.scaling == "match_adamw" else max(1, outputs / inputs) ** 0.5
+    k = (
+        0.2 * max(inputs, outputs) ** 0.5
+        if h.scaling == "match_adamw"
+        else max(1, outputs / inputs) ** 0.5
+    )
     return w - (h.lr * k) * h.matrix.undo(orthogonalize(x, h.ns_steps)), {"momentum": b}
 
 
@@ -50,12 +56,12 @@ class Muon(Optimizer):
     """Orthogonalized momentum for hidden matrices, and AdamW for the other variables.
 
     Muon brings all singular values of a matrix's momentum near 1, so that a few directions do not
-    dominate the step. On a transformer it can reach AdamW's loss in fewer steps, with one slot of state
-    for each matrix.
+    dominate the step. On a transformer it can reach AdamW's loss in fewer steps, with one slot of
+    state for each matrix.
 
-    One optimizer trains the whole model. Embeddings, biases and normalization layers get AdamW. So does
-    the output layer if you use `tf_optim.create_optimizer(model, "muon")`; otherwise every kernel
-    counts as hidden. `summary()` shows which variables get which algorithm.
+    One optimizer trains the whole model. Embeddings, biases and normalization layers get AdamW. So
+    does the output layer if you use `tf_optim.create_optimizer(model, "muon")`; otherwise every
+    kernel counts as hidden. `summary()` shows which variables get which algorithm.
 
     Update rule:
         ```python
@@ -76,9 +82,9 @@ class Muon(Optimizer):
         Each matrix of a stack is orthogonalized on its own.
 
     Where to start:
-        Try 4 to 8 times the learning rate of AdamW, and tune it and `momentum` first. A momentum of 0.7
-        suited runs of a few hundred steps, and 0.95 is usual for long ones. The matrix products cost
-        the same at any batch size, so small batches on a wide model can use up the gain.
+        Try 4 to 8 times the learning rate of AdamW, and tune it and `momentum` first. A momentum of
+        0.7 suited runs of a few hundred steps, and 0.95 is usual for long ones. The matrix products
+        cost the same at any batch size, so small batches on a wide model can use up the gain.
 
     Other libraries:
         It follows `torch.optim.Muon`, which takes only matrices and iterates in bfloat16; here the

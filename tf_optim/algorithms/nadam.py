@@ -15,8 +15,10 @@ from tf_optim.rule import Result, Rule, Settings, Slot, State, Tensor, elementwi
 
 
 def _schedule(h: Settings) -> State:
-    """The momentum's weight in this step and the next."""
-    now, following = (h.beta_1.rate * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (h.t, h.t + 1))
+    """Returns the momentum's weight in this step and the next."""
+    now, following = (
+        h.beta_1.rate * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (h.t, h.t + 1)
+    )
     return {"mu": now, "next_mu": following}
 
 
@@ -33,8 +35,8 @@ def nadam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class Nadam(Optimizer):
     """Adam with Nesterov momentum.
 
-    The step uses the momentum as it will be one step later. The momentum's weight rises from about half
-    of `beta_1` to `beta_1` as training goes on.
+    The step uses the momentum as it will be one step later. The momentum's weight rises from about
+    half of `beta_1` to `beta_1` as training goes on.
 
     Update rule:
         ```python
@@ -52,8 +54,8 @@ class Nadam(Optimizer):
         Start at the learning rate that you use for Adam, or at 1e-3.
 
     Other libraries:
-        It has the arguments and the update of `keras.optimizers.Nadam`. For `torch.optim.NAdam`, pass
-        `momentum_decay=0.004` and `epsilon=1e-8`.
+        It has the arguments and the update of `keras.optimizers.Nadam`. For `torch.optim.NAdam`,
+        pass `momentum_decay=0.004` and `epsilon=1e-8`.
 
     Example:
         ```python
@@ -99,4 +101,6 @@ class Nadam(Optimizer):
         **kwargs: Any,
     ) -> None:
         kwargs.update(momentum_decay=momentum_decay)
-        super().__init__(learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        super().__init__(
+            learning_rate, *args, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs
+        )

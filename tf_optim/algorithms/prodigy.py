@@ -31,12 +31,14 @@ def _derive(h: Settings) -> State:
     return {
         "corrected_lr": h.lr * h.beta_1.gain * h.beta_2.root,
         "beta_3": tf.sqrt(h.beta_2.rate),
-        "relative_lr": tf.math.divide_no_nan(h.lr, tf.reduce_max(h.lr)),  # without the schedule that groups share
+        "relative_lr": tf.math.divide_no_nan(
+            h.lr, tf.reduce_max(h.lr)
+        ),  # without the schedule that groups share
     }
 
 
 def _rate(h: Settings) -> Tensor:
-    """The factor that turns the estimate d into this step's size."""
+    """Returns the factor that turns the estimate d into this step's size."""
     if h.use_bias_correction:
         return h.corrected_lr
     return h.lr
@@ -51,13 +53,15 @@ def _missed_decay(s: State, h: Settings) -> Tensor:
 
 
 def _gradient_sum(g: Tensor, s: State, h: Settings) -> Tensor:
-    """s ← β₃s + k·d·g/d₀. With `safeguard_warmup`, k is d times this variable's share of the highest lr."""
+    """s ← β₃s + k·d·g/d₀. With `safeguard_warmup`, k is d times this variable's share of the
+    highest lr.
+    """
     k = h.d * (h.relative_lr if h.safeguard_warmup else _rate(h))
     return (h.beta_3 * _missed_decay(s, h)) * s["gradient_sum"] + (k * h.d / h.d0) * g
 
 
 def _origin(w: Tensor, s: State) -> Tensor:
-    """w₀."""
+    """Returns w₀, the weights before the first step."""
     return tf.where(s["started"] > 0, s["origin"], w)
 
 
@@ -73,12 +77,17 @@ def _measure(w: Tensor, g: Tensor, s: State, h: Settings) -> list[Tensor]:
 def _combine(totals: Any, h: Settings) -> State:
     """r ← β₃r + (d/d₀)·k·⟨g, w₀ - w⟩;  d ← max(d, d_coef·r/‖s‖₁), both sums over all variables.
 
-    A variable without a gradient still has its share in r, so it keeps its share in ‖s‖₁, and both decay.
+    A variable without a gradient still has its share in r, so it keeps its share in ‖s‖₁, and both
+    decay.
     """
     progress, old_norm, new_norm = totals
     r = h.beta_3 * h.r + h.d * h.d / h.d0 * progress
     s_norm = new_norm + h.beta_3 * tf.maximum(h.s_norm - old_norm, 0.0)
-    return {"d": tf.maximum(h.d, tf.math.divide_no_nan(h.d_coef * r, s_norm)), "r": r, "s_norm": s_norm}
+    return {
+        "d": tf.maximum(h.d, tf.math.divide_no_nan(h.d_coef * r, s_norm)),
+        "r": r,
+        "s_norm": s_norm,
+    }
 
 
 @packable
@@ -95,8 +104,8 @@ class Prodigy(Optimizer):
     """Adam that estimates its own learning rate.
 
     It estimates the distance from the initial weights to a solution, and sizes its steps by that
-    estimate, `d`. Use it when you cannot afford to tune a learning rate. It keeps four slots of state,
-    twice as many as Adam.
+    estimate, `d`. Use it when you cannot afford to tune a learning rate. It keeps four slots of
+    state, twice as many as Adam.
 
     Update rule:
         ```python
@@ -113,23 +122,24 @@ class Prodigy(Optimizer):
         ```
 
         The sums run over all variables, which share `r` and `d`. So all groups must have the same
-        `beta_2`, `d0` and `d_coef`. With `safeguard_warmup`, a variable's term in `s` is weighted by
-        its share of the highest learning rate.
+        `beta_2`, `d0` and `d_coef`. With `safeguard_warmup`, a variable's term in `s` is weighted
+        by its share of the highest learning rate.
 
     Where to start:
         Leave the learning rate at 1: it multiplies the estimate. A schedule that decays from 1 ends
         lower still. Set `safeguard_warmup=True` if it has a warm-up. To make the steps larger or
         smaller, change `d_coef`.
 
-        Expect a slow start. The weights hardly move in the first 20 steps or so, while `d` grows from
-        `d0`. The loss that `fit` shows is the epoch's mean, which includes those steps, so judge a
-        short run by `evaluate`. After 300 steps on a character transformer with two blocks, `fit`
-        showed 2.68 for Prodigy and 2.63 for Adam, but the validation losses were 2.26 and 2.32. With
-        `d0=1e-4` the slow start is about half as long: `fit` showed 2.56, and the run ended at 2.26.
+        Expect a slow start. The weights hardly move in the first 20 steps or so, while `d` grows
+        from `d0`. The loss that `fit` shows is the epoch's mean, which includes those steps, so
+        judge a short run by `evaluate`. After 300 steps on a character transformer with two blocks,
+        `fit` showed 2.68 for Prodigy and 2.63 for Adam, but the validation losses were 2.26 and
+        2.32. With `d0=1e-4` the slow start is about half as long: `fit` showed 2.56, and the run
+        ended at 2.26.
 
     Other libraries:
-        It follows `optax.contrib.prodigy`. The authors' `prodigyopt` has the same rule, but its default
-        is `use_bias_correction=False`. Keras and `torch.optim` have none.
+        It follows `optax.contrib.prodigy`. The authors' `prodigyopt` has the same rule, but its
+        default is `use_bias_correction=False`. Keras and `torch.optim` have none.
 
     Example:
         ```python
@@ -204,10 +214,18 @@ class Prodigy(Optimizer):
         use_bias_correction: bool = True,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(d0=d0, d_coef=d_coef, safeguard_warmup=safeguard_warmup, use_bias_correction=use_bias_correction)
+        kwargs.update(
+            d0=d0,
+            d_coef=d_coef,
+            safeguard_warmup=safeguard_warmup,
+            use_bias_correction=use_bias_correction,
+        )
         super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)
 
     @property
     def d(self) -> Any:
-        """The current estimate, as a variable. The size of a step is `d` times the learning rate."""
+        """The current estimate, as a variable.
+
+        The size of a step is `d` times the learning rate.
+        """
         return self._opt_state.scalars["d"]

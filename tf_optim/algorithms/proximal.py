@@ -39,8 +39,8 @@ PENALTIES = {"l1_regularization_strength": NON_NEGATIVE, "l2_regularization_stre
 class ProximalGradientDescent(Optimizer):
     """Gradient descent with L1 and L2 penalties in a proximal step.
 
-    The L1 penalty sets small weights to exactly zero, which a penalty in the loss does not. By default,
-    a sparse gradient updates and penalizes only the rows that it lists.
+    The L1 penalty sets small weights to exactly zero, which a penalty in the loss does not. By
+    default, a sparse gradient updates and penalizes only the rows that it lists.
 
     Update rule:
         ```python
@@ -101,9 +101,9 @@ class ProximalGradientDescent(Optimizer):
 class ProximalAdagrad(Optimizer):
     """Adagrad with L1 and L2 penalties in a proximal step.
 
-    It suits models with sparse features whose weights should be sparse too: the L1 penalty sets small
-    weights to exactly zero. By default, a sparse gradient updates and penalizes only the rows that it
-    lists.
+    It suits models with sparse features whose weights should be sparse too: the L1 penalty sets
+    small weights to exactly zero. By default, a sparse gradient updates and penalizes only the rows
+    that it lists.
 
     Update rule:
         ```python
@@ -120,8 +120,8 @@ class ProximalAdagrad(Optimizer):
         `l1_regularization_strength` until the model is as sparse as you want.
 
     Other libraries:
-        It has the update of the `ApplyProximalAdagrad` kernels of TensorFlow and MindSpore, and takes
-        the place of TensorFlow Addons' class. Keras and `torch.optim` have none.
+        It has the update of the `ApplyProximalAdagrad` kernels of TensorFlow and MindSpore, and
+        takes the place of TensorFlow Addons' class. Keras and `torch.optim` have none.
 
     Example:
         ```python

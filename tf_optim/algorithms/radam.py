@@ -42,8 +42,8 @@ def radam(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class RAdam(Optimizer):
     """Rectified Adam: Adam with a built-in warm-up.
 
-    Early in a run, Adam's second moment rests on few gradients and is noisy. RAdam takes plain momentum
-    steps at first, and then fades the adaptive steps in.
+    Early in a run, Adam's second moment rests on few gradients and is noisy. RAdam takes plain
+    momentum steps at first, and then fades the adaptive steps in.
 
     Update rule:
         ```python
@@ -62,8 +62,8 @@ class RAdam(Optimizer):
         ```
 
     Where to start:
-        Start at the learning rate that you use for Adam, without a warm-up. The built-in one lasts a
-        few times `1 / (1 - beta_2)` steps, so lower `beta_2` for a short run.
+        Start at the learning rate that you use for Adam, without a warm-up. The built-in one lasts
+        a few times `1 / (1 - beta_2)` steps, so lower `beta_2` for a short run.
 
     Other libraries:
         It follows `torch.optim.RAdam`, whose weight decay is `weight_decay_mode="l2"` by default.

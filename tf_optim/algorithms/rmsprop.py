@@ -39,9 +39,9 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 class RMSprop(Optimizer):
     """The RMSprop optimizer.
 
-    It divides each gradient by the root of a moving average of its square. Without momentum it keeps
-    one slot of state. It is common in reinforcement learning, and in the recipes of MobileNet and
-    EfficientNet.
+    It divides each gradient by the root of a moving average of its square. Without momentum it
+    keeps one slot of state. It is common in reinforcement learning, and in the recipes of MobileNet
+    and EfficientNet.
 
     Update rule:
         ```python
@@ -54,8 +54,8 @@ class RMSprop(Optimizer):
 
     Where to start:
         Try a learning rate of 1e-3. There is no bias correction, so the first steps are large; a
-        warm-up or `initial_mean_square=1.0` softens them. A momentum of 0.9 makes the steps up to ten
-        times larger.
+        warm-up or `initial_mean_square=1.0` softens them. A momentum of 0.9 makes the steps up to
+        ten times larger.
 
     Other libraries:
         It has the arguments and the update of `keras.optimizers.RMSprop`. `initial_mean_square=1.0`
@@ -86,9 +86,10 @@ class RMSprop(Optimizer):
         {{common_arguments}}
 
     References:
-        - Tieleman and Hinton, 2012, "Lecture 6.5: RMSprop", in the course Neural Networks for Machine
-          Learning.
-        - Graves, 2013, "Generating Sequences With Recurrent Neural Networks", for the centered form.
+        - Tieleman and Hinton, 2012, "Lecture 6.5: RMSprop", in the course Neural Networks for
+          Machine Learning.
+        - Graves, 2013, "Generating Sequences With Recurrent Neural Networks", for the centered
+          form.
           <https://arxiv.org/abs/1308.0850>
     """
 
@@ -113,12 +114,14 @@ class RMSprop(Optimizer):
         **kwargs: Any,
     ) -> None:
         kwargs.update(centered=centered, initial_mean_square=initial_mean_square)
-        super().__init__(learning_rate, *args, rho=rho, momentum=momentum, epsilon=epsilon, **kwargs)
+        super().__init__(
+            learning_rate, *args, rho=rho, momentum=momentum, epsilon=epsilon, **kwargs
+        )
 
     def check_settings(self, h: Settings) -> None:
         super().check_settings(h)
         if h.centered and h.state_dtype == "int8":
             raise ValueError(
-                "Centered RMSprop cannot take `state_dtype='int8'`: it divides by the difference of two slots, which "
-                "rounding would take to zero."
+                "Centered RMSprop cannot take `state_dtype='int8'`: it divides by the difference "
+                "of two slots, which rounding would take to zero."
             )

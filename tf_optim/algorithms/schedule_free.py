@@ -1,8 +1,8 @@
 """Schedule-free AdamW (Defazio et al., 2024).
 
-The algorithm has three sequences: z takes the steps, x is its weighted average and is the model to serve, and
-gradients are taken at y = β₁x + (1-β₁)z. The variable holds y, or x when it is `serving`. The state is the
-lead z - y.
+The algorithm has three sequences: z takes the steps, x is its weighted average and is the model to
+serve, and gradients are taken at y = β₁x + (1-β₁)z. The variable holds y, or x when it is
+`serving`. The state is the lead z - y.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tf_optim.rule import Result, Rule, Settings, Shape, Slot, State, Tensor, pa
 
 
 def _gap(s: State, h: Settings) -> Tensor:
-    """y - x."""
+    """Returns y - x."""
     return h.beta_1.rest / h.beta_1.rate * s["lead"]
 
 
@@ -40,18 +40,26 @@ def schedule_free_adamw(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     y, state = train(w, s, h)
     rate = h.lr * tf.minimum(h.t / tf.maximum(h.warmup_steps, 1.0), 1.0)
     peak = tf.maximum(s["peak_rate"], rate)
-    # Σγ²/γ², the number of steps that the average is worth, keeps its precision where Σγ² would not.
+    # Σγ²/γ², the number of steps that the average is worth, keeps its precision where Σγ² would
+    # not.
     worth = 1 + s["worth"] * tf.square(tf.math.divide_no_nan(s["peak_rate"], peak))
     v = h.beta_2.average(s["velocity"], g * g)
     step = -rate * (g / (tf.sqrt(v * h.beta_2.gain) + h.epsilon) + h.weight_decay * y)
     c = tf.math.reciprocal(worth)
     move = c * s["lead"] + (h.beta_1.rest + c * h.beta_1.rate) * step
     w = add_unbiased(y, move, h.t)
-    return w, {**state, "velocity": v, "lead": s["lead"] + step - move, "peak_rate": peak, "worth": worth}
+    return w, {
+        **state,
+        "velocity": v,
+        "lead": s["lead"] + step - move,
+        "peak_rate": peak,
+        "worth": worth,
+    }
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:
-    # Each row knows whether it is serving, since a lazy step brings back only the rows that it lists.
+    # Each row knows whether it is serving, since a lazy step brings back only the rows that it
+    # lists.
     serving = Slot("serving", shape=(*shape[:1], *[1] * (len(shape) - 1)), exact=True)
     return [Slot("velocity"), Slot("lead"), serving, scalar_slot("peak_rate"), scalar_slot("worth")]
 
@@ -60,8 +68,8 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 class ScheduleFreeAdamW(Optimizer):
     """AdamW that needs no decay of the learning rate.
 
-    It averages the weights instead, so you need not know the length of the run in advance. The model
-    holds one point for training and another, the average, for evaluation.
+    It averages the weights instead, so you need not know the length of the run in advance. The
+    model holds one point for training and another, the average, for evaluation.
 
     `fit` validates, saves and ends with the average. In a custom loop, evaluate inside
     `with optimizer.averaged_weights():`.
@@ -125,7 +133,11 @@ class ScheduleFreeAdamW(Optimizer):
         offsets=("lead",),
         restarts=("lead", "serving", "worth"),
     )
-    ranges = {**MOMENT_RANGES, "beta_1": Number(0.0, 1.0, "()", decay=True, constant=True), "warmup_steps": STEPS}
+    ranges = {
+        **MOMENT_RANGES,
+        "beta_1": Number(0.0, 1.0, "()", decay=True, constant=True),
+        "warmup_steps": STEPS,
+    }
 
     def __init__(
         self,

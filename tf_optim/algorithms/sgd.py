@@ -15,7 +15,7 @@ from tf_optim.rule import Drift, Result, Rule, Settings, Shape, Slot, State, Ten
 
 
 def velocity_step(g: Tensor, velocity: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
-    """The step of `SGD`, and its new buffer."""
+    """Returns the step of `SGD`, and its new buffer."""
     velocity = h.momentum * velocity - h.lr * g
     return h.momentum * velocity - h.lr * g if h.nesterov else velocity, velocity
 
@@ -33,12 +33,17 @@ def momentum(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     if "momentum" not in s:
         return sgd(w, g, s, h)
     undamped = h.first | tf.equal(h.momentum, 0)
-    a = h.momentum * s["momentum"] + tf.where(undamped, tf.ones_like(h.dampening), 1 - h.dampening) * g
+    a = (
+        h.momentum * s["momentum"]
+        + tf.where(undamped, tf.ones_like(h.dampening), 1 - h.dampening) * g
+    )
     return w - h.lr * (g + h.momentum * a if h.nesterov else a), {"momentum": a}
 
 
 def buffer_drift(gain: Callable[[Settings], Tensor], **decays: str) -> Drift:
-    """Without a gradient the buffer shrinks by μ, and then `gain` times the buffer is added to w."""
+    """Returns the drift of a buffer that shrinks by μ in each step, after which `gain` times it is
+    added to w.
+    """
     return Drift(
         decays={"momentum": "momentum", **decays},
         series=[lambda h: (gain(h), h.momentum)],
@@ -68,15 +73,15 @@ class SGD(Optimizer):
         ```
 
     Where to start:
-        Try a learning rate of 0.01 to 0.1 with a momentum of 0.9, and decay it during the run. The best
-        value depends on the model much more than Adam's does. `tf_optim.find_learning_rate` suggests a
-        value for your model.
+        Try a learning rate of 0.01 to 0.1 with a momentum of 0.9, and decay it during the run. The
+        best value depends on the model much more than Adam's does. `tf_optim.find_learning_rate`
+        suggests a value for your model.
 
     Other libraries:
-        It has the arguments and the update of `keras.optimizers.SGD`. That is also Caffe2's. For the
-        SGD of torch, optax and MindSpore, use `Momentum`, which differs when the learning rate changes.
-        `create_optimizer(model, "sgd")` returns a `Momentum`. For the `SGDW` of TensorFlow Addons,
-        pass `weight_decay_mode="independent"` and `lazy=True`.
+        It has the arguments and the update of `keras.optimizers.SGD`. That is also Caffe2's. For
+        the SGD of torch, optax and MindSpore, use `Momentum`, which differs when the learning rate
+        changes. `create_optimizer(model, "sgd")` returns a `Momentum`. For the `SGDW` of TensorFlow
+        Addons, pass `weight_decay_mode="independent"` and `lazy=True`.
 
     Example:
         ```python
@@ -94,17 +99,26 @@ class SGD(Optimizer):
         {{common_arguments}}
 
     References:
-        - Sutskever, Martens, Dahl and Hinton, 2013, "On the Importance of Initialization and Momentum
-          in Deep Learning", ICML.
+        - Sutskever, Martens, Dahl and Hinton, 2013, "On the Importance of Initialization and
+          Momentum in Deep Learning", ICML.
     """
 
     rule = Rule(
-        sgd, _buffer, zero_gradient_is_noop=lambda slots: not slots, rowwise=True, drift=buffer_drift(_look_ahead)
+        sgd,
+        _buffer,
+        zero_gradient_is_noop=lambda slots: not slots,
+        rowwise=True,
+        drift=buffer_drift(_look_ahead),
     )
     ranges = {"momentum": FRACTION, "nesterov": FLAG}
 
     def __init__(
-        self, learning_rate: Any = 0.01, momentum: Rate = 0.0, nesterov: bool = False, *args: Any, **kwargs: Any
+        self,
+        learning_rate: Any = 0.01,
+        momentum: Rate = 0.0,
+        nesterov: bool = False,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, momentum=momentum, nesterov=nesterov, **kwargs)
 
@@ -113,8 +127,8 @@ class SGD(Optimizer):
 class Momentum(Optimizer):
     """Stochastic gradient descent with momentum, as in torch and MindSpore.
 
-    The momentum buffer holds past gradients, without the learning rate, so a new learning rate takes
-    full effect at once. Use it to reproduce a recipe from those libraries.
+    The momentum buffer holds past gradients, without the learning rate, so a new learning rate
+    takes full effect at once. Use it to reproduce a recipe from those libraries.
 
     Update rule:
         ```python
@@ -123,8 +137,8 @@ class Momentum(Optimizer):
         ```
 
     Where to start:
-        Try a learning rate of 0.01 to 0.1, and decay it during the run. `tf_optim.find_learning_rate`
-        suggests a value for your model.
+        Try a learning rate of 0.01 to 0.1, and decay it during the run.
+        `tf_optim.find_learning_rate` suggests a value for your model.
 
     Other libraries:
         It has the update of `torch.optim.SGD`, whose weight decay is `weight_decay_mode="l2"`. At a
@@ -132,7 +146,9 @@ class Momentum(Optimizer):
 
     Example:
         ```python
-        optimizer = tf_optim.Momentum(0.05, nesterov=True, weight_decay=1e-4, weight_decay_mode="l2")
+        optimizer = tf_optim.Momentum(
+            0.05, nesterov=True, weight_decay=1e-4, weight_decay_mode="l2"
+        )
         model.compile(optimizer=optimizer, loss="mse")
         model.fit(x, y)
         ```
@@ -150,8 +166,8 @@ class Momentum(Optimizer):
 
     References:
         - Polyak, 1964, "Some Methods of Speeding Up the Convergence of Iteration Methods".
-        - Sutskever, Martens, Dahl and Hinton, 2013, "On the Importance of Initialization and Momentum
-          in Deep Learning", ICML.
+        - Sutskever, Martens, Dahl and Hinton, 2013, "On the Importance of Initialization and
+          Momentum in Deep Learning", ICML.
     """
 
     rule = Rule(
@@ -171,7 +187,9 @@ class Momentum(Optimizer):
         dampening: Rate = 0.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, momentum=momentum, nesterov=nesterov, dampening=dampening, **kwargs)
+        super().__init__(
+            learning_rate, momentum=momentum, nesterov=nesterov, dampening=dampening, **kwargs
+        )
 
     def check_settings(self, h: Settings) -> None:
         super().check_settings(h)

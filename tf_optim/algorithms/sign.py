@@ -1,4 +1,6 @@
-"""AddSign and PowerSign (Bello et al., 2017): larger steps where the gradient agrees with its average."""
+"""AddSign and PowerSign (Bello et al., 2017): larger steps where the gradient agrees with its
+average.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +36,8 @@ def power_sign(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
 class AddSign(Optimizer):
     """Gradient descent that steps further where the gradient agrees with its average.
 
-    With the defaults, a gradient counts twice where it has the sign of its moving average, and not at
-    all where it has the other. The rule was found by an automatic search for optimizers.
+    With the defaults, a gradient counts twice where it has the sign of its moving average, and not
+    at all where it has the other. The rule was found by an automatic search for optimizers.
 
     Update rule:
         ```python
@@ -45,8 +47,8 @@ class AddSign(Optimizer):
 
     Where to start:
         The steps are proportional to the gradient, so tune the learning rate as for `SGD` without
-        momentum, from 0.01 to 0.1. The paper also lets `sign_decay` fall to 0 during the run, which a
-        schedule does.
+        momentum, from 0.01 to 0.1. The paper also lets `sign_decay` fall to 0 during the run, which
+        a schedule does.
 
     Other libraries:
         It has the update of the `ApplyAddSign` kernels of TensorFlow and MindSpore. Keras and
@@ -71,7 +73,8 @@ class AddSign(Optimizer):
         {{common_arguments}}
 
     References:
-        - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement Learning".
+        - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement
+          Learning".
           <https://arxiv.org/abs/1709.07417>
     """
 
@@ -79,7 +82,12 @@ class AddSign(Optimizer):
     ranges = {"alpha": NON_NEGATIVE, "sign_decay": NON_NEGATIVE, "beta": DECAY}
 
     def __init__(
-        self, learning_rate: Any = 0.1, alpha: Rate = 1.0, sign_decay: Rate = 1.0, beta: Rate = 0.9, **kwargs: Any
+        self,
+        learning_rate: Any = 0.1,
+        alpha: Rate = 1.0,
+        sign_decay: Rate = 1.0,
+        beta: Rate = 0.9,
+        **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, alpha=alpha, sign_decay=sign_decay, beta=beta, **kwargs)
 
@@ -88,8 +96,9 @@ class AddSign(Optimizer):
 class PowerSign(Optimizer):
     """Gradient descent that scales each gradient by whether it agrees with its average.
 
-    With the defaults, a gradient is multiplied by e where it has the sign of its moving average, and
-    divided by e where it has the other. The rule was found by an automatic search for optimizers.
+    With the defaults, a gradient is multiplied by e where it has the sign of its moving average,
+    and divided by e where it has the other. The rule was found by an automatic search for
+    optimizers.
 
     Update rule:
         ```python
@@ -99,8 +108,8 @@ class PowerSign(Optimizer):
 
     Where to start:
         The steps are proportional to the gradient, so tune the learning rate as for `SGD` without
-        momentum, from 0.01 to 0.1. The paper also lets `sign_decay` fall to 0 during the run, which a
-        schedule does.
+        momentum, from 0.01 to 0.1. The paper also lets `sign_decay` fall to 0 during the run, which
+        a schedule does.
 
     Other libraries:
         It has the update of the `ApplyPowerSign` kernels of TensorFlow and MindSpore. Keras and
@@ -125,7 +134,8 @@ class PowerSign(Optimizer):
         {{common_arguments}}
 
     References:
-        - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement Learning".
+        - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement
+          Learning".
           <https://arxiv.org/abs/1709.07417>
     """
 
@@ -133,6 +143,11 @@ class PowerSign(Optimizer):
     ranges = {"logbase": NON_NEGATIVE, "sign_decay": NON_NEGATIVE, "beta": DECAY}
 
     def __init__(
-        self, learning_rate: Any = 0.1, logbase: Rate = 1.0, sign_decay: Rate = 1.0, beta: Rate = 0.9, **kwargs: Any
+        self,
+        learning_rate: Any = 0.1,
+        logbase: Rate = 1.0,
+        sign_decay: Rate = 1.0,
+        beta: Rate = 0.9,
+        **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, logbase=logbase, sign_decay=sign_decay, beta=beta, **kwargs)

@@ -13,12 +13,26 @@ from tf_optim.algorithms.adam import MOMENT_RANGES, direction, moments
 from tf_optim.arguments import COUNT, FRACTION, optional, static
 from tf_optim.optimizer import Optimizer
 from tf_optim.registry import register
-from tf_optim.rule import REFRESH_IN, ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, scalar_slot
+from tf_optim.rule import (
+    REFRESH_IN,
+    ParameterInfo,
+    Result,
+    Rule,
+    Settings,
+    Shape,
+    Slot,
+    State,
+    Tensor,
+    scalar_slot,
+)
 
-SIDES, MATRIX_AXES = ("left", "right"), (-2, -1)  # an axis in front of these is a stack
-# Where a factor is singular its eigenvectors are arbitrary, and rounding would pick them. These small terms,
-# relative to the factor's trace, make the choice continuous, so that runs agree across devices.
-NEGLIGIBLE, DAMPING = 1e-9, 0.1  # the second times `noise_floor`
+SIDES = ("left", "right")
+MATRIX_AXES = (-2, -1)  # an axis in front of these is a stack
+# Where a factor is singular its eigenvectors are arbitrary, and rounding would pick them. These
+# small terms, relative to the factor's trace, make the choice continuous, so that runs agree across
+# devices.
+NEGLIGIBLE = 1e-9
+DAMPING = 0.1  # times `noise_floor`
 
 
 def _gram(g: Tensor, side: str) -> Tensor:
@@ -26,7 +40,7 @@ def _gram(g: Tensor, side: str) -> Tensor:
 
 
 def _rotate(x: Tensor, s: State, back: bool = False) -> Tensor:
-    """Q_Lᵀ·x·Q_R, or its inverse. A side without a basis is left alone."""
+    """Returns Q_Lᵀ·x·Q_R, or its inverse. A side without a basis is left alone."""
     product = tf.matmul if back else linalg.product  # nothing magnifies the error of the way back
     if "left_basis" in s:
         x = product(s["left_basis"], x, transpose_a=not back)
@@ -38,7 +52,8 @@ def soap(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
         m, v = moments(g, s, h)
         return w - h.lr * direction(m, v, h), {"momentum": m, "velocity": v}
     m = h.beta_1.average(s["momentum"], g)
-    view, g = h.matrix, h.matrix.apply(g)
+    view = h.matrix
+    g = h.matrix.apply(g)
     v = h.beta_2.average(view.apply(s["velocity"]), tf.square(_rotate(g, s)))
     floor = tf.square(h.noise_floor) * tf.reduce_mean(v, MATRIX_AXES, keepdims=True)
     step = _rotate(direction(_rotate(view.apply(m), s), tf.maximum(v, floor), h), s, back=True)
@@ -52,15 +67,20 @@ def _unit_trace(x: Tensor) -> Tensor:
 
 
 def _reordered(x: Tensor, order: Tensor, axis: int) -> Tensor:
-    """Each matrix's rows (-2) or columns (-1), in its own order."""
+    """Returns each matrix's rows (-2) or columns (-1), in its own order."""
     return tf.gather(x, order, axis=x.shape.rank + axis, batch_dims=x.shape.rank - 2)
 
 
 def _eigenvectors(factor: Tensor) -> Tensor:
-    """By falling eigenvalue. The null space gets distinct negative eigenvalues, which fix its basis."""
+    """Returns the eigenvectors by falling eigenvalue.
+
+    The null space gets distinct negative ones, which fix its basis.
+    """
     size = factor.shape[-1]
     # The solvers raise on NaN. It reaches the weights through the moments, as with any other rule.
-    factor = tf.where(tf.reduce_all(tf.math.is_finite(factor), MATRIX_AXES, keepdims=True), factor, 0)
+    factor = tf.where(
+        tf.reduce_all(tf.math.is_finite(factor), MATRIX_AXES, keepdims=True), factor, 0
+    )
     tiny = NEGLIGIBLE * tf.eye(size, batch_shape=factor.shape[:-2], dtype=factor.dtype)
     null = tf.linalg.cholesky_solve(tf.linalg.cholesky(factor + tiny), tiny)
     ramp = tf.range(1, size + 1, dtype=factor.dtype) / size
@@ -68,16 +88,24 @@ def _eigenvectors(factor: Tensor) -> Tensor:
 
 
 def _iterate(factor: Tensor, basis: Tensor, h: Settings) -> tuple[Tensor, Tensor]:
-    """One power iteration and a QR decomposition, of the columns sorted by falling eigenvalue; and their order."""
+    """Returns one power iteration and a QR decomposition, of the columns sorted by falling
+    eigenvalue; and their order.
+    """
     product = linalg.product(_unit_trace(factor), basis)
-    eigenvalues = tf.maximum(tf.reduce_sum(basis * product, -2), tf.square(h.noise_floor))  # rounding orders nothing
-    order = tf.argsort(tf.where(eigenvalues > 0, eigenvalues, 0.0), direction="DESCENDING", stable=True)
+    # Differences as small as rounding must not decide the order.
+    eigenvalues = tf.maximum(tf.reduce_sum(basis * product, -2), tf.square(h.noise_floor))
+    order = tf.argsort(
+        tf.where(eigenvalues > 0, eigenvalues, 0.0), direction="DESCENDING", stable=True
+    )
     return tf.linalg.qr(_reordered(product + DAMPING * h.noise_floor * basis, order, -1))[0], order
 
 
 def _refresh(g: Tensor, s: State, h: Settings) -> State:
-    """The eigenvectors of the first gradient's factors; later, one iteration, in which v follows its columns."""
-    state, v = {REFRESH_IN: h.precondition_frequency}, h.matrix.apply(s["velocity"])
+    """Returns the eigenvectors of the first gradient's factors; later, one iteration, in which v
+    follows its columns.
+    """
+    state = {REFRESH_IN: h.precondition_frequency}
+    v = h.matrix.apply(s["velocity"])
     for side in (side for side in SIDES if side in s):
         basis = s[f"{side}_basis"]
 
@@ -87,7 +115,9 @@ def _refresh(g: Tensor, s: State, h: Settings) -> State:
             return tf.cast(_eigenvectors(factor), g.dtype), unchanged
 
         iterate = functools.partial(_iterate, s[side], basis, h)
-        state[f"{side}_basis"], order = tf.cond(tf.reduce_any(tf.not_equal(basis, 0)), iterate, decompose)
+        state[f"{side}_basis"], order = tf.cond(
+            tf.reduce_any(tf.not_equal(basis, 0)), iterate, decompose
+        )
         v = _reordered(v, order, MATRIX_AXES[SIDES.index(side)])
     return {**state, "velocity": h.matrix.undo(v)}
 
@@ -101,12 +131,16 @@ def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:
-    # Rotated, the momentum's rounding errors would land in the weak directions, where the step magnifies them.
+    # Rotated, the momentum's rounding errors would land in the weak directions, where the step
+    # magnifies them.
     slots = [Slot("momentum", exact=h.refreshes), Slot("velocity")]
     for side, size in zip(SIDES, h.matrix.sides if h.matrix else (), strict=False):
         if size <= h.max_precondition_dim:
             square = (*h.matrix.stack_shape, size, size)
-            slots += [Slot(name, shape=square, per_row=False, exact=True) for name in (side, f"{side}_basis")]
+            slots += [
+                Slot(name, shape=square, per_row=False, exact=True)
+                for name in (side, f"{side}_basis")
+            ]
     return slots + [scalar_slot(REFRESH_IN)] * h.refreshes
 
 
@@ -114,9 +148,9 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
 class Soap(Optimizer):
     """SOAP: Adam in the eigenbasis of Shampoo's preconditioner.
 
-    It rotates each matrix's gradient into a basis in which its elements are less correlated, and runs
-    Adam there. It can need fewer steps than AdamW, but each takes longer, and it keeps more state. Use
-    it where the model's own step is expensive anyway.
+    It rotates each matrix's gradient into a basis in which its elements are less correlated, and
+    runs Adam there. It can need fewer steps than AdamW, but each takes longer, and it keeps more
+    state. Use it where the model's own step is expensive anyway.
 
     Biases, normalization layers and position tables get AdamW, and so does a matrix whose sides are
     both longer than `max_precondition_dim`.
@@ -135,8 +169,8 @@ class Soap(Optimizer):
         R = beta_2 * R + (1 - beta_2) * g.T @ g
         ```
 
-        Every `precondition_frequency` steps, one power iteration and a QR decomposition move `QL` and
-        `QR` towards the eigenvectors of `L` and `R`. Each matrix of a stack has its own bases.
+        Every `precondition_frequency` steps, one power iteration and a QR decomposition move `QL`
+        and `QR` towards the eigenvectors of `L` and `R`. Each matrix of a stack has its own bases.
 
     Where to start:
         Try twice the learning rate of AdamW. On a CPU, lower `max_precondition_dim`, for example to
@@ -200,6 +234,8 @@ class Soap(Optimizer):
         input_axes: int | None = None,
         **kwargs: Any,
     ) -> None:
-        kwargs.update(precondition_frequency=precondition_frequency, max_precondition_dim=max_precondition_dim)
+        kwargs.update(
+            precondition_frequency=precondition_frequency, max_precondition_dim=max_precondition_dim
+        )
         kwargs.update(noise_floor=noise_floor, input_axes=input_axes)
         super().__init__(learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, **kwargs)

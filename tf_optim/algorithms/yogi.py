@@ -12,7 +12,17 @@ from tf_optim.algorithms.proximal import PENALTIES, penalized
 from tf_optim.arguments import FLAG, NON_NEGATIVE, Choice, static
 from tf_optim.optimizer import Optimizer
 from tf_optim.registry import register
-from tf_optim.rule import ParameterInfo, Result, Rule, Settings, Shape, Slot, State, Tensor, elementwise
+from tf_optim.rule import (
+    ParameterInfo,
+    Result,
+    Rule,
+    Settings,
+    Shape,
+    Slot,
+    State,
+    Tensor,
+    elementwise,
+)
 
 
 @elementwise
@@ -49,8 +59,8 @@ def _specialize(h: Settings, info: ParameterInfo) -> dict[str, bool]:
 class Yogi(Optimizer):
     """Adam whose second moment changes additively.
 
-    When gradients become small, Adam's second moment falls quickly and its steps can jump. Yogi's moves
-    by an amount that depends only on the new gradient, so the step size rises slowly.
+    When gradients become small, Adam's second moment falls quickly and its steps can jump. Yogi's
+    moves by an amount that depends only on the new gradient, so the step size rises slowly.
 
     Update rule:
         ```python
@@ -68,8 +78,8 @@ class Yogi(Optimizer):
         ```
 
     Where to start:
-        Start with the defaults. Both the learning rate and `epsilon` are much higher than Adam's, as in
-        the paper, so do not copy Adam's values.
+        Start with the defaults. Both the learning rate and `epsilon` are much higher than Adam's,
+        as in the paper, so do not copy Adam's values.
 
     Other libraries:
         It follows optax's `yogi`. For the class of TensorFlow Addons, pass
@@ -108,8 +118,8 @@ class Yogi(Optimizer):
         {{common_arguments}}
 
     References:
-        - Zaheer, Reddi, Sachan, Kale and Kumar, 2018, "Adaptive Methods for Nonconvex Optimization",
-          NeurIPS.
+        - Zaheer, Reddi, Sachan, Kale and Kumar, 2018, "Adaptive Methods for Nonconvex
+          Optimization", NeurIPS.
     """
 
     rule = Rule(yogi, _slots, specialize=_specialize, rowwise=True)

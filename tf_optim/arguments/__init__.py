@@ -1,4 +1,6 @@
-"""The ranges with which an optimizer class declares its settings, and the arguments of every class."""
+"""The ranges with which an optimizer class declares its settings, and the arguments of
+every class.
+"""
 
 from tf_optim.arguments.common import COMMON
 from tf_optim.arguments.ranges import (

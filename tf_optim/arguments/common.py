@@ -1,7 +1,7 @@
 """The arguments that every optimizer has. Each is declared here, and nowhere else.
 
-Constructors, signatures, docstrings, groups, configs and the table of hyperparameters all follow from
-`COMMON`. docs/architecture.md says what else a new argument needs.
+Constructors, signatures, docstrings, groups, configs and the table of hyperparameters all follow
+from `COMMON`. docs/architecture.md says what else a new argument needs.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ from tf_optim.arguments.ranges import (
 class Fixed(enum.Enum):
     """What keeps an argument from changing during a run.
 
-    Whatever this says, a change is refused if it needs other slots, or another `StaticConfig` in a step that is already traced.
+    Whatever this says, a change is refused if it needs other slots, or another `StaticConfig` in a
+    step that is already traced.
     """
 
     NEVER = enum.auto()
@@ -272,9 +273,13 @@ def switched_on(settings: Mapping[str, Any]) -> frozenset[str]:
 
 def check_combination(settings: Mapping[str, Any]) -> None:
     """Refuses common arguments that contradict each other, or that would have no effect."""
-    clips = [name for name in ("clipnorm", "clipvalue", "global_clipnorm") if settings[name] is not None]
+    clips = [
+        name for name in ("clipnorm", "clipvalue", "global_clipnorm") if settings[name] is not None
+    ]
     if len(clips) > 1:
-        raise ValueError(f"Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set; got {clips}.")
+        raise ValueError(
+            f"Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set; got {clips}."
+        )
     has_ema = settings["use_ema"]
     has_swa = settings["swa_start"] is not None
     if has_ema and has_swa:

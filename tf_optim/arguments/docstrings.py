@@ -30,10 +30,10 @@ _OTHER_DOCS = {
 
 def full_signature(cls: type[Any]) -> inspect.Signature:
     """Returns a class's signature with the common arguments in place of `*args` and `**kwargs`."""
-    _, *own = inspect.signature(cls.__init__).parameters.values()
+    _, *declared = inspect.signature(cls.__init__).parameters.values()
     common = _common_parameters(cls)
-    positional = [p for p in (*own, *common) if p.kind is Parameter.POSITIONAL_OR_KEYWORD]
-    keyword_only = [p for p in (*own, *common) if p.kind is Parameter.KEYWORD_ONLY]
+    positional = [p for p in (*declared, *common) if p.kind is Parameter.POSITIONAL_OR_KEYWORD]
+    keyword_only = [p for p in (*declared, *common) if p.kind is Parameter.KEYWORD_ONLY]
     return inspect.Signature([*positional, *keyword_only])
 
 
@@ -83,11 +83,11 @@ def literal(value: Any) -> str:
 
 def _common_parameters(cls: type[Any]) -> list[Parameter]:
     """Returns the common arguments that the class's constructor does not name itself."""
-    own = inspect.signature(cls.__init__).parameters
+    declared = inspect.signature(cls.__init__).parameters
     defaults = {**DEFAULTS, **dict.fromkeys(_OTHER_DOCS), **cls.defaults}
     parameters = []
     for name in dict.fromkeys([*POSITIONAL, *COMMON, *_OTHER_DOCS]):
-        if name in own:
+        if name in declared:
             continue
         kind = Parameter.POSITIONAL_OR_KEYWORD if name in POSITIONAL else Parameter.KEYWORD_ONLY
         annotation = _OTHER_ANNOTATIONS.get(name) or _annotation(COMMON[name].range)

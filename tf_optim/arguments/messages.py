@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-# YAML 1.1, which PyYAML follows, reads these as strings unless they have both a dot and a sign in the exponent.
+# YAML 1.1, which PyYAML follows, reads these as strings unless they have both a dot and a sign in
+# the exponent.
 EXPONENT_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
@@ -16,7 +17,10 @@ def why_not_a_number(value: Any) -> str:
     if not isinstance(value, str):
         return ""
     if EXPONENT_NOTATION.fullmatch(value):
-        return " That is a string: YAML reads 1e-3 as one. Write 1.0e-3, or use `create_optimizer`, which converts it."
+        return (
+            " That is a string: YAML reads 1e-3 as one. Write 1.0e-3, or use `create_optimizer`, "
+            "which converts it."
+        )
     return " That is a string, not a number."
 
 

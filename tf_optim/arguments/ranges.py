@@ -32,8 +32,10 @@ class Number:
         optional: Whether `None` is allowed too.
         integer: Whether it must be a whole number.
         decay: Whether it reaches the rule as a `tf_optim.rule.Decay`.
-        static: Whether it reaches the rule as a Python value, because it shapes the code or the state.
-        constant: Whether it refuses a schedule, because the algorithm assumes that it does not change.
+        static: Whether it reaches the rule as a Python value, because it shapes the code or the
+            state.
+        constant: Whether it refuses a schedule, because the algorithm assumes that it does not
+            change.
     """
 
     low: float = 0.0
@@ -122,7 +124,9 @@ class Flag:
         Raises:
             TypeError: If it is not allowed.
         """
-        if (value is None and self.optional) or (self.auto and isinstance(value, str) and value == "auto"):
+        if (value is None and self.optional) or (
+            self.auto and isinstance(value, str) and value == "auto"
+        ):
             return value
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"`{name}` must be {self}; got {value!r}.")

@@ -15,7 +15,8 @@ from tf_optim._keras.steps import CorrectsAnyOptimizer, corrected
 
 @functools.cache
 def _stop_tuning_device_iterators() -> None:
-    """Turns autotuning off for the iterator that TensorFlow adds for each replica, which has nothing to tune.
+    """Turns autotuning off for the iterator that TensorFlow adds for each replica, which has
+    nothing to tune.
 
     On a busy machine, the tuning thread can miss its signal to stop, and freeing the iterator then
     waits for up to a minute. No option of a dataset or a strategy reaches these iterators.
@@ -59,17 +60,24 @@ class _ForKeras(CorrectsAnyOptimizer, tf.distribute.Strategy):
         """
         model = getattr(fn, "__self__", None)
         name = getattr(fn, "__name__", "")
-        if isinstance(model, keras.Model) and name in ("train_step", "test_step") and len(args) == 1 and not kwargs:
+        if (
+            isinstance(model, keras.Model)
+            and name in ("train_step", "test_step")
+            and len(args) == 1
+            and not kwargs
+        ):
             fn = corrected(model, name)
         return super().run(fn, args, kwargs, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
-        """Combines the replicas' values, as TensorFlow's method does, but also in nested structures.
+        """Combines the replicas' values, as TensorFlow's method does, but also in nested
+        structures.
 
         Args:
             reduce_op: `"SUM"`, `"MEAN"` or a `tf.distribute.ReduceOp`.
             value: A result of `run`, or a nested structure of them.
-            axis: An axis of each replica's tensor to reduce as well, or `None`. It is ignored for scalars.
+            axis: An axis of each replica's tensor to reduce as well, or `None`. It is ignored for
+                scalars.
 
         Returns:
             A structure like `value`, of plain tensors.
@@ -102,11 +110,12 @@ class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
         ```
 
     Args:
-        devices: List of device names, such as `["GPU:0", "GPU:1"]`. `None` is all GPUs, or the CPU if
-            there is none.
-        cross_device_ops: A `tf.distribute.CrossDeviceOps`, which sums values over the devices. `None` is
-            `NcclAllReduce` among whole GPUs, and otherwise `ReductionToOneDevice`. TensorFlow's default,
-            collective operations, fails in a function that is called from a loop.
+        devices: List of device names, such as `["GPU:0", "GPU:1"]`. `None` is all GPUs, or the CPU
+            if there is none.
+        cross_device_ops: A `tf.distribute.CrossDeviceOps`, which sums values over the devices.
+            `None` is `NcclAllReduce` among whole GPUs, and otherwise `ReductionToOneDevice`.
+            TensorFlow's default, collective operations, fails in a function that is called from a
+            loop.
     """
 
     def __init__(self, devices: Sequence[Any] | None = None, cross_device_ops: Any = None) -> None:
@@ -114,16 +123,19 @@ class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
             gpus = tf.config.list_logical_devices("GPU")
             whole = 1 < len(gpus) <= len(tf.config.get_visible_devices("GPU"))
             nccl = whole and all("GPU" in str(device).upper() for device in devices or gpus)
-            cross_device_ops = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
+            cross_device_ops = (
+                tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
+            )
         super().__init__(devices, cross_device_ops)
 
 
 class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
     """Synchronous training on several machines.
 
-    It is `tf.distribute.MultiWorkerMirroredStrategy`, corrected so that Keras's `fit`, `evaluate` and
-    `predict` work, with any optimizer. Create it before any other TensorFlow operation, and run the
-    same program on all workers. Create metrics inside its scope, and leave `steps_per_execution` at 1.
+    It is `tf.distribute.MultiWorkerMirroredStrategy`, corrected so that Keras's `fit`, `evaluate`
+    and `predict` work, with any optimizer. Create it before any other TensorFlow operation, and run
+    the same program on all workers. Create metrics inside its scope, and leave
+    `steps_per_execution` at 1.
 
     Example:
         ```python
@@ -135,10 +147,11 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
         ```
 
     Args:
-        cluster_resolver: A `tf.distribute.cluster_resolver.ClusterResolver`, which says where the workers
-            are. `None` reads the environment variable `TF_CONFIG`; without that, there is one worker.
-        communication_options: A `tf.distribute.experimental.CommunicationOptions`, which chooses how the
-            workers exchange values. `None` lets TensorFlow choose.
+        cluster_resolver: A `tf.distribute.cluster_resolver.ClusterResolver`, which says where the
+            workers are. `None` reads the environment variable `TF_CONFIG`; without that, there is
+            one worker.
+        communication_options: A `tf.distribute.experimental.CommunicationOptions`, which chooses
+            how the workers exchange values. `None` lets TensorFlow choose.
     """
 
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:

@@ -20,8 +20,19 @@ from tf_optim.registry import BUILT_IN, REGISTRY, Registration, default_rate, is
 # mindcv's "sgd" is torch's: the rate stays outside the buffer, unlike in the class SGD.
 _ALIASES = {"sgd": "momentum", "nesterov": "momentum"}
 _OWN_SPELLING = {"learning_rate": "lr", "loss_scale_factor": "loss_scale"}
-# With these classes, an argument that is left out has mindcv's default, so that its recipes carry over.
-_MINDCV_CLASSES = ("Momentum", "Adam", "AdamW", "Lion", "RMSprop", "Adagrad", "Lamb", "Nadam", "Adan")
+# With these classes, an argument that is left out has mindcv's default, so that its recipes carry
+# over.
+_MINDCV_CLASSES = (
+    "Momentum",
+    "Adam",
+    "AdamW",
+    "Lion",
+    "RMSprop",
+    "Adagrad",
+    "Lamb",
+    "Nadam",
+    "Adan",
+)
 _MINDCV_DEFAULTS = {"lr": 1e-3, "weight_decay": 0.0, "momentum": 0.9, "nesterov": False}
 
 
@@ -38,7 +49,7 @@ DEFAULT: Any = _Omitted.DEFAULT
 
 
 def _split_params(given: Any, groups: Any) -> tuple[Any, list[Any] | None, Any]:
-    """The model, the list of variables that may be trained, and the groups."""
+    """Returns the model, the list of variables that may be trained, and the groups."""
     if is_layer(given):
         return given, None, groups
     message = "`model_or_params` must be a model, a layer, a list of variables or a list of groups"
@@ -46,10 +57,14 @@ def _split_params(given: Any, groups: Any) -> tuple[Any, list[Any] | None, Any]:
         raise TypeError(f"{message}; got {type(given).__name__}.")
     items = list(given)
     if not items:
-        raise ValueError(f"{message}; got an empty list. For a model that is not built yet, pass the model.")
+        raise ValueError(
+            f"{message}; got an empty list. For a model that is not built yet, pass the model."
+        )
     if all(isinstance(item, Mapping) for item in items):
         if groups is not None:
-            raise ValueError("`model_or_params` is a list of groups already; `groups` cannot be given too.")
+            raise ValueError(
+                "`model_or_params` is a list of groups already; `groups` cannot be given too."
+            )
         return None, [], items
     for item in items:
         if not is_variable(item):
@@ -62,13 +77,16 @@ def _split_params(given: Any, groups: Any) -> tuple[Any, list[Any] | None, Any]:
 
 
 def _as_given(name: str, allowed: Number, value: Any) -> Any:
-    """A checked number or schedule. A subclass's constructor must get the schedule itself."""
+    """Returns a checked number or schedule.
+
+    A subclass's constructor must get the schedule itself.
+    """
     checked = checked_setting(name, allowed, value)
     return getattr(checked, "schedule", checked)
 
 
 def _check_keywords(kwargs: Mapping[str, Any], cls: Any) -> None:
-    """The class would suggest only its own arguments for a misspelt one."""
+    """Refuses an unknown argument. The class would suggest only its own for a misspelt one."""
     names = [*inspect.signature(create_optimizer).parameters, *inspect.signature(cls).parameters]
     known = [name for name in names if name not in ("model_or_params", "kwargs", *_OWN_SPELLING)]
     for name in kwargs:
@@ -82,13 +100,20 @@ def _algorithm_of(group: Mapping[str, Any]) -> Registration | None:
 
 
 def _from_recipe(groups: Any, cls: Any) -> Any:
-    """What is malformed is left to the class, which names the cause."""
+    """Returns the groups with a recipe's numbers and `betas` converted.
+
+    The class refuses what is malformed.
+    """
 
     def plain(group: Mapping[str, Any]) -> dict[str, Any]:
-        own = _algorithm_of(group)
-        return without_betas(with_numbers(group), own.cls if own else cls)
+        registration = _algorithm_of(group)
+        return without_betas(with_numbers(group), registration.cls if registration else cls)
 
-    return [plain(x) if isinstance(x, Mapping) else x for x in groups] if isinstance(groups, list | tuple) else groups
+    return (
+        [plain(x) if isinstance(x, Mapping) else x for x in groups]
+        if isinstance(groups, list | tuple)
+        else groups
+    )
 
 
 def _with_defaults(cls: Any, **arguments: Any) -> dict[str, Any]:
@@ -132,52 +157,62 @@ def create_optimizer(
 ) -> Optimizer:
     """Creates an optimizer by name, and reads from the model which variables should not decay.
 
-    Apart from the model, every argument can be plain data, so a whole recipe can come from a JSON or YAML file:
-    `create_optimizer(model, **recipe)`. Numbers that YAML reads as strings, such as `1e-3`, are converted.
+    Apart from the model, every argument can be plain data, so a whole recipe can come from a JSON
+    or YAML file: `create_optimizer(model, **recipe)`. Numbers that YAML reads as strings, such as
+    `1e-3`, are converted.
 
-    The names sgd, momentum, nesterov, adam, adamw, lion, rmsprop, adagrad and lamb give the results of mindcv's
-    `create_optimizer`, which are not always those of the Keras class of the same name. For example, "adam" has L2
-    weight decay. The manual's page on parameter groups lists the differences. With these names, nadam and adan, an
-    argument that is left out has mindcv's default. With any other name it has the class's.
+    The names sgd, momentum, nesterov, adam, adamw, lion, rmsprop, adagrad and lamb give the results
+    of mindcv's `create_optimizer`, which are not always those of the Keras class of the same name.
+    For example, "adam" has L2 weight decay. The manual's page on parameter groups lists the
+    differences. With these names, nadam and adan, an argument that is left out has mindcv's
+    default. With any other name it has the class's.
 
     Args:
-        model_or_params: A model or layer, which may be built or unfrozen later. Or a list of variables or of groups;
-            then no other variable may be trained.
-        opt: A name from `list_optimizers()` in any letter case, or `"nesterov"`. Defaults to `"adam"`.
-        lr: The learning rate: a number, a schedule, a callable, or a list with one rate for each step. A dict describes
-            a schedule, by the keywords of `schedules.create_schedule` or in Keras's serialized form. mindcv's default
-            is `0.001`.
-        weight_decay: A number, or a schedule in any of these forms but the list. The decay is L2 or decoupled, as is
-            usual for `opt`, unless you pass `weight_decay_mode`. mindcv's default is `0.0`.
-        momentum: A number or a schedule. Algorithms without a `momentum` ignore it. mindcv's default is `0.9`.
-        nesterov: Whether to use Nesterov momentum. Algorithms without it ignore this. mindcv's default is `False`.
-        filter_bias_and_bn: Whether biases, normalization layers, position tables, class tokens and other variables of
-            rank 0 or 1 are exempt from weight decay. Defaults to `True`.
-        loss_scale: A fixed factor by which `fit` multiplies the loss and the optimizer divides the gradients. Defaults
-            to `1.0`.
-        groups: A list of dicts that give some variables their own settings. The key `"params"` selects them, by
-            variables, layers, glob patterns on `variable.path` or predicates. Other keys are `"lr"`, `"lr_scale"`,
-            `"weight_decay"`, `"optimizer"` for another algorithm by name, and the algorithm's own arguments.
-        layer_decay: Layer-wise learning rate decay, for fine-tuning. The output layer has the full rate, and each
-            block of the model has this factor times the rate of the block after it.
-        blocks: The blocks for `layer_decay`, from the input to the output, each given like a group's `"params"`. By
-            default they are read from the model.
+        model_or_params: A model or layer, which may be built or unfrozen later. Or a list of
+            variables or of groups; then no other variable may be trained.
+        opt: A name from `list_optimizers()` in any letter case, or `"nesterov"`. Defaults to
+            `"adam"`.
+        lr: The learning rate: a number, a schedule, a callable, or a list with one rate for each
+            step. A dict describes a schedule, by the keywords of `schedules.create_schedule` or in
+            Keras's serialized form. mindcv's default is `0.001`.
+        weight_decay: A number, or a schedule in any of these forms but the list. The decay is L2 or
+            decoupled, as is usual for `opt`, unless you pass `weight_decay_mode`. mindcv's default
+            is `0.0`.
+        momentum: A number or a schedule. Algorithms without a `momentum` ignore it. mindcv's
+            default is `0.9`.
+        nesterov: Whether to use Nesterov momentum. Algorithms without it ignore this. mindcv's
+            default is `False`.
+        filter_bias_and_bn: Whether biases, normalization layers, position tables, class tokens and
+            other variables of rank 0 or 1 are exempt from weight decay. Defaults to `True`.
+        loss_scale: A fixed factor by which `fit` multiplies the loss and the optimizer divides the
+            gradients. Defaults to `1.0`.
+        groups: A list of dicts that give some variables their own settings. The key `"params"`
+            selects them, by variables, layers, glob patterns on `variable.path` or predicates.
+            Other keys are `"lr"`, `"lr_scale"`, `"weight_decay"`, `"optimizer"` for another
+            algorithm by name, and the algorithm's own arguments.
+        layer_decay: Layer-wise learning rate decay, for fine-tuning. The output layer has the full
+            rate, and each block of the model has this factor times the rate of the block after it.
+        blocks: The blocks for `layer_decay`, from the input to the output, each given like a
+            group's `"params"`. By default they are read from the model.
         eps: The algorithm's `epsilon`. `None` keeps its default.
-        layer_decay_min_scale: A floor for layer decay's factor. Without one, a factor below 1e-4 gives a warning.
+        layer_decay_min_scale: A floor for layer decay's factor. Without one, a factor below 1e-4
+            gives a warning.
         no_weight_decay: Further variables without weight decay, given like a group's `"params"`.
-        betas: `beta_1` and `beta_2` as a pair, as torch takes them, and `beta_3` too where there is one. A group can
-            have this key as well.
-        **kwargs: Further arguments of the algorithm's class, such as `global_clipnorm` or `catch_up`.
+        betas: `beta_1` and `beta_2` as a pair, as torch takes them, and `beta_3` too where there is
+            one. A group can have this key as well.
+        **kwargs: Further arguments of the algorithm's class, such as `global_clipnorm` or
+            `catch_up`.
 
     Returns:
         An optimizer for `model.compile` or a custom loop. It does not keep the model alive.
 
     Example:
         ```python
+        length = {"steps_per_epoch": 100, "num_epochs": 10, "decay_epochs": 10}
         optimizer = tf_optim.create_optimizer(
             model,
             "adamw",
-            lr={"name": "cosine_decay", "lr": 1e-3, "steps_per_epoch": 100, "num_epochs": 10, "decay_epochs": 10},
+            lr={"name": "cosine_decay", "lr": 1e-3, **length},
             weight_decay=0.05,
             betas=(0.9, 0.95),
             groups=[{"params": "head/*", "lr_scale": 10}],
@@ -196,10 +231,13 @@ def create_optimizer(
     for theirs, ours in _OWN_SPELLING.items():
         if theirs in kwargs:
             raise TypeError(f"`create_optimizer` takes `{theirs}` as `{ours}`.")
-    recipe = _with_defaults(cls, lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
+    recipe = _with_defaults(
+        cls, lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov
+    )
     loss_scale = with_numbers(loss_scale)
     eps = with_numbers(eps)
-    layer_decay, layer_decay_min_scale = with_numbers(layer_decay), with_numbers(layer_decay_min_scale)
+    layer_decay = with_numbers(layer_decay)
+    layer_decay_min_scale = with_numbers(layer_decay_min_scale)
     kwargs = with_numbers(kwargs if betas is None else {**kwargs, "betas": betas})
     if "betas" not in inspect.signature(cls).parameters:
         kwargs = without_betas(kwargs, cls)

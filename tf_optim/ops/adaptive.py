@@ -42,7 +42,9 @@ def apply_adam(
         var, grad = tf.Variable([1.0, 2.0]), tf.constant([0.5, -0.5])
         m, v = (tf.Variable(tf.zeros(2)) for _ in range(2))
         for t in (1, 2, 3):
-            tf_optim.ops.apply_adam(var, m, v, grad, lr=0.1, beta1_power=0.9**t, beta2_power=0.999**t)
+            tf_optim.ops.apply_adam(
+                var, m, v, grad, lr=0.1, beta1_power=0.9**t, beta2_power=0.999**t
+            )
         ```
 
     Args:
@@ -66,7 +68,9 @@ def apply_adam(
     slots = {"m": ("momentum", m), "v": ("velocity", v)}
     flags = {"nesterov": nesterov, "lazy": lazy, "epsilon_after_correction": False}
     betas = {"beta1": beta1, "beta2": beta2, "beta1_power": beta1_power, "beta2_power": beta2_power}
-    run_rule(adam.adam, var, slots, grad, jit_compile, flags, lazy=lazy, lr=lr, epsilon=epsilon, **betas)
+    run_rule(
+        adam.adam, var, slots, grad, jit_compile, flags, lazy=lazy, lr=lr, epsilon=epsilon, **betas
+    )
 
 
 @documented
@@ -116,7 +120,14 @@ def apply_adamax(
     """
     betas = {"beta1": beta1, "beta2": beta2, "beta1_power": beta1_power}
     run_rule(
-        adamax.adamax, var, {"m": ("momentum", m), "v": ("norm", v)}, grad, jit_compile, lr=lr, epsilon=epsilon, **betas
+        adamax.adamax,
+        var,
+        {"m": ("momentum", m), "v": ("norm", v)},
+        grad,
+        jit_compile,
+        lr=lr,
+        epsilon=epsilon,
+        **betas,
     )
 
 
@@ -161,7 +172,10 @@ def apply_adadelta(
         epsilon: Scalar. A small constant under both square roots. Defaults to `1e-06`.
         {{common_arguments}}
     """
-    slots = {"accum": ("accumulated_grad", accum), "accum_update": ("accumulated_delta", accum_update)}
+    slots = {
+        "accum": ("accumulated_grad", accum),
+        "accum_update": ("accumulated_delta", accum_update),
+    }
     run_rule(adadelta.adadelta, var, slots, grad, jit_compile, lr=lr, rho=rho, epsilon=epsilon)
 
 
@@ -182,8 +196,8 @@ def apply_adagrad(
 ) -> None:
     """Takes one step of Adagrad, in place.
 
-    It replaces MindSpore's `ApplyAdagrad` and `SparseApplyAdagrad` and, with `epsilon`, their V2 forms.
-    0 / 0 counts as 0.
+    It replaces MindSpore's `ApplyAdagrad` and `SparseApplyAdagrad` and, with `epsilon`, their V2
+    forms. 0 / 0 counts as 0.
 
     Update rule:
         ```python
@@ -210,7 +224,16 @@ def apply_adagrad(
     """
     rule = adagrad.adagrad if update_slots else _frozen_adagrad
     flags = {"update_slots": update_slots, "epsilon_outside_root": True}
-    run_rule(rule, var, {"accum": ("accumulator", accum)}, grad, jit_compile, flags, lr=lr, epsilon=epsilon)
+    run_rule(
+        rule,
+        var,
+        {"accum": ("accumulator", accum)},
+        grad,
+        jit_compile,
+        flags,
+        lr=lr,
+        epsilon=epsilon,
+    )
 
 
 @documented
@@ -254,7 +277,16 @@ def apply_proximal_adagrad(
         l2: Scalar. The strength of the L2 penalty. Defaults to `0.0`.
         {{common_arguments}}
     """
-    run_rule(proximal.proximal_adagrad, var, {"accum": ("accumulator", accum)}, grad, jit_compile, lr=lr, l1=l1, l2=l2)
+    run_rule(
+        proximal.proximal_adagrad,
+        var,
+        {"accum": ("accumulator", accum)},
+        grad,
+        jit_compile,
+        lr=lr,
+        l1=l1,
+        l2=l2,
+    )
 
 
 @documented
@@ -301,7 +333,17 @@ def apply_rmsprop(
         {{common_arguments}}
     """
     slots = {"mean_square": ("velocity", mean_square), "moment": ("momentum", moment)}
-    run_rule(rmsprop.rmsprop, var, slots, grad, jit_compile, lr=lr, decay=decay, momentum=momentum, epsilon=epsilon)
+    run_rule(
+        rmsprop.rmsprop,
+        var,
+        slots,
+        grad,
+        jit_compile,
+        lr=lr,
+        decay=decay,
+        momentum=momentum,
+        epsilon=epsilon,
+    )
 
 
 @documented
@@ -320,13 +362,15 @@ def apply_centered_rmsprop(
 ) -> None:
     """Takes one step of centered RMSprop, in place.
 
-    It divides by the gradient's standard deviation, and replaces MindSpore's `ApplyCenteredRMSProp`.
+    It divides by the gradient's standard deviation, and replaces MindSpore's
+    `ApplyCenteredRMSProp`.
 
     Update rule:
         ```python
         mean_grad = decay * mean_grad + (1 - decay) * grad
         mean_square = decay * mean_square + (1 - decay) * grad**2
-        moment = momentum * moment + lr * grad / sqrt(maximum(mean_square - mean_grad**2, 0) + epsilon)
+        variance = maximum(mean_square - mean_grad**2, 0)
+        moment = momentum * moment + lr * grad / sqrt(variance + epsilon)
         var = var - moment
         ```
 
@@ -355,7 +399,17 @@ def apply_centered_rmsprop(
         "mean_square": ("velocity", mean_square),
         "moment": ("momentum", moment),
     }
-    run_rule(rmsprop.rmsprop, var, slots, grad, jit_compile, lr=lr, decay=decay, momentum=momentum, epsilon=epsilon)
+    run_rule(
+        rmsprop.rmsprop,
+        var,
+        slots,
+        grad,
+        jit_compile,
+        lr=lr,
+        decay=decay,
+        momentum=momentum,
+        epsilon=epsilon,
+    )
 
 
 @documented
@@ -375,8 +429,8 @@ def apply_ftrl(
     """Takes one step of FTRL-Proximal, in place.
 
     It replaces MindSpore's `ApplyFtrl`, `FusedSparseFtrl` and `SparseApplyFtrl` and, with
-    `l2_shrinkage`, `SparseApplyFtrlV2`. `var` and `linear` stay as they are where the learning rate or
-    the last denominator is 0.
+    `l2_shrinkage`, `SparseApplyFtrlV2`. `var` and `linear` stay as they are where the learning rate
+    or the last denominator is 0.
 
     Update rule:
         ```python

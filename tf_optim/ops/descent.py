@@ -13,7 +13,9 @@ from tf_optim.rule import Result, Settings, State, Tensor
 
 
 @documented
-def apply_gradient_descent(var: Variable, grad: Grad, *, lr: Scalar, jit_compile: Jit = "auto") -> None:
+def apply_gradient_descent(
+    var: Variable, grad: Grad, *, lr: Scalar, jit_compile: Jit = "auto"
+) -> None:
     """Takes one step of plain gradient descent, in place.
 
     It replaces MindSpore's `ApplyGradientDescent`.
@@ -41,7 +43,13 @@ def apply_gradient_descent(var: Variable, grad: Grad, *, lr: Scalar, jit_compile
 
 @documented
 def apply_proximal_gradient_descent(
-    var: Variable, grad: Grad, *, lr: Scalar, l1: Scalar = 0.0, l2: Scalar = 0.0, jit_compile: Jit = "auto"
+    var: Variable,
+    grad: Grad,
+    *,
+    lr: Scalar,
+    l1: Scalar = 0.0,
+    l2: Scalar = 0.0,
+    jit_compile: Jit = "auto",
 ) -> None:
     """Takes one step of gradient descent with L1 and L2 penalties, in place.
 
@@ -118,11 +126,14 @@ def apply_momentum(
     """
     settings = {"lr": lr, "momentum": momentum, "dampening": 0.0, "gradient_scale": gradient_scale}
     flags = {"nesterov": nesterov, "first": False}
-    run_rule(_scaled_momentum, var, {"accum": ("momentum", accum)}, grad, jit_compile, flags, **settings)
+    run_rule(
+        _scaled_momentum, var, {"accum": ("momentum", accum)}, grad, jit_compile, flags, **settings
+    )
 
 
 def _flagged_momentum(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
-    fresh, active = s["stat"] > 0, h.momentum > 0
+    fresh = s["stat"] > 0
+    active = h.momentum > 0
     start = {"momentum": tf.where(fresh | ~active, 0.0 * h.lr, s["momentum"])}
     w, state = sgd.momentum(w, g + h.weight_decay * w, start, h.replace(first=fresh))
     stat = tf.where(fresh & active, tf.zeros_like(w), s["stat"])
@@ -182,15 +193,26 @@ def apply_sgd(
     known = tf.get_static_value(dampening)
     if nesterov and known is not None and known != 0:
         raise ValueError(f"`nesterov=True` needs `dampening=0`; got {dampening}.")
-    settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+    settings = {
+        "lr": lr,
+        "momentum": momentum,
+        "dampening": dampening,
+        "weight_decay": weight_decay,
+    }
     slots = {"accum": ("momentum", accum), "stat": ("stat", stat)}
     run_rule(_flagged_momentum, var, slots, grad, jit_compile, {"nesterov": nesterov}, **settings)
 
 
 def _caffe2_momentum(values: State, g: Tensor, h: Settings) -> State:
-    """Caffe2's buffer and adjusted gradient are Keras's velocity and step with the sign reversed."""
+    """Runs Keras's SGD, whose velocity and step are Caffe2's buffer and adjusted gradient with the
+    sign reversed.
+    """
     step, velocity = sgd.velocity_step(g, -values["moment"], for_rule(h))
-    return {"moment": -velocity, RESULT: -step, **({"var": values["var"] + step} if "var" in values else {})}
+    return {
+        "moment": -velocity,
+        RESULT: -step,
+        **({"var": values["var"] + step} if "var" in values else {}),
+    }
 
 
 @documented
@@ -234,11 +256,18 @@ def apply_momentum_sgd(
         {{common_arguments}}
 
     Returns:
-        The adjusted gradient, which is what `var` loses. For a sparse `grad` it is `tf.IndexedSlices`
-        with each listed row once, in rising order.
+        The adjusted gradient, which is what `var` loses. For a sparse `grad` it is
+        `tf.IndexedSlices` with each listed row once, in rising order.
     """
     variables = {"moment": moment} if var is None else {"var": var, "moment": moment}
-    return run(_caffe2_momentum, variables, grad, {"lr": lr, "momentum": momentum}, {"nesterov": nesterov}, jit_compile)
+    return run(
+        _caffe2_momentum,
+        variables,
+        grad,
+        {"lr": lr, "momentum": momentum},
+        {"nesterov": nesterov},
+        jit_compile,
+    )
 
 
 @documented

@@ -1,4 +1,6 @@
-"""What the functions share: their types, the text of their common arguments, and the call of a rule."""
+"""What the functions share: their types, the text of their common arguments, and the call of a
+rule.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +84,10 @@ def run_rule(
     lazy: bool = True,
     **settings: Scalar,
 ) -> None:
-    """`slots` maps each argument's name to the rule's name for it and its variable."""
+    """Runs a rule on the caller's variables.
+
+    `slots` maps each argument's name to the rule's name for it and its variable.
+    """
     update = _adapt(rule, tuple((name, slot) for name, (slot, _) in slots.items()))
     variables = {"var": var, **{name: variable for name, (_, variable) in slots.items()}}
     run(update, variables, grad, settings, flags or {}, jit_compile, lazy)

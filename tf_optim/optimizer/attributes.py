@@ -69,7 +69,14 @@ def _is_any_optimizer_s(name: str) -> bool:
 
 
 def _is_used_by(cls: type[Any], name: str) -> bool:
-    """Whether the code of a user's subclass names such an attribute."""
-    own_classes = [base for base in cls.__mro__ if not base.__module__.startswith(("tf_optim.", "keras."))]
-    methods = [inspect.unwrap(x) for base in own_classes for x in vars(base).values() if inspect.isfunction(x)]
+    """Returns whether the code of a user's subclass names such an attribute."""
+    own_classes = [
+        base for base in cls.__mro__ if not base.__module__.startswith(("tf_optim.", "keras."))
+    ]
+    methods = [
+        inspect.unwrap(x)
+        for base in own_classes
+        for x in vars(base).values()
+        if inspect.isfunction(x)
+    ]
     return any(name in method.__code__.co_names for method in methods)

@@ -14,14 +14,19 @@ from tf_optim.optimizer import building
 
 
 class AveragesWeights:
-    """Comes before Keras's optimizer among the bases of `Optimizer`."""
+    """The part of `Optimizer` for averaged weights.
+
+    It comes before Keras's optimizer among the bases.
+    """
 
     _opt_state: OptimizerState
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Leaves the averaged weights, if any, in the variables, and brings all rows up to date under `catch_up`.
+        """Leaves the averaged weights, if any, in the variables, and brings all rows up to date
+        under `catch_up`.
 
-        `fit` calls this when it ends. A custom loop calls it before it evaluates or exports the model.
+        `fit` calls this when it ends. A custom loop calls it before it evaluates or exports the
+        model.
 
         Args:
             var_list: The variables to finalize, usually `model.trainable_variables`.
@@ -31,11 +36,15 @@ class AveragesWeights:
         bad_rows.warn(state)
         if var_list:
             building.claim_deferred(state, var_list)
-        evaluation.finalize(state, [state.parameters[key(v)] for v in var_list if key(v) in state.parameters])
+        evaluation.finalize(
+            state, [state.parameters[key(v)] for v in var_list if key(v) in state.parameters]
+        )
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
-        """A context in which the model holds the averaged weights. It has its training weights again afterwards.
+        """A context in which the model holds the averaged weights.
+
+        It has its training weights again afterwards.
 
         Example:
             ```python
@@ -65,11 +74,13 @@ class AveragesWeights:
         return evaluation.keeps_average(self._opt_state)
 
     def swap_in_averaged_weights(self, variables: Sequence[Any] | None = None) -> bool:
-        """Puts the averaged weights into the model, as the start of an `averaged_weights` block does.
+        """Puts the averaged weights into the model, as the start of an `averaged_weights` block
+        does.
 
         Args:
-            variables: The model's trainable variables. They are needed only if the optimizer's state was loaded before
-                `build`, and the optimizer does not come from `create_optimizer`.
+            variables: The model's trainable variables. They are needed only if the optimizer's
+                state was loaded before `build`, and the optimizer does not come from
+                `create_optimizer`.
 
         Returns:
             `False` if the model held the averaged weights already.
@@ -87,14 +98,17 @@ class AveragesWeights:
         evaluation.swap_out(self._opt_state)
 
     def use_training_weights(self, variables: Sequence[Any] | None = None) -> None:
-        """Takes averaged weights out of the model again, where the training weights were kept or can be rebuilt.
+        """Takes averaged weights out of the model again, where the training weights were kept or
+        can be rebuilt.
 
-        A custom loop calls this before it goes on from a `fit`, or from a file that was saved with averaged weights in
-        place. Weights that have been replaced since then stay, and their average starts again.
+        A custom loop calls this before it goes on from a `fit`, or from a file that was saved with
+        averaged weights in place. Weights that have been replaced since then stay, and their
+        average starts again.
 
         Args:
-            variables: The model's trainable variables. They are needed only if the optimizer's state was loaded before
-                `build`, and the optimizer does not come from `create_optimizer`.
+            variables: The model's trainable variables. They are needed only if the optimizer's
+                state was loaded before `build`, and the optimizer does not come from
+                `create_optimizer`.
         """
         building.claim_deferred(self._opt_state, variables)
         evaluation.resume(self._opt_state, self._opt_state.parameters.values(), with_average=True)

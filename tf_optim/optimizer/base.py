@@ -48,9 +48,10 @@ KERAS_S_NAMES = ("_iterations", "_learning_rate")
 class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.optimizers.Optimizer):
     """The base class of all tf_optim optimizers: a Keras optimizer that runs its class's `rule`.
 
-    Use one of its subclasses, such as `tf_optim.AdamW`, or `tf_optim.create_optimizer`. They all have the methods and
-    take the arguments below. As in Keras, each setting is also an attribute that can be read and set. To write an
-    algorithm of your own, subclass this and define `rule`; the manual's page on extending shows how.
+    Use one of its subclasses, such as `tf_optim.AdamW`, or `tf_optim.create_optimizer`. They all
+    have the methods and take the arguments below. As in Keras, each setting is also an attribute
+    that can be read and set. To write an algorithm of your own, subclass this and define `rule`;
+    the manual's page on extending shows how.
 
     In each class's update rule, `w` is a variable, `g` its gradient after any clipping, `t` the
     number of its update from 1, and `lr` the learning rate. State starts at zero unless a comment
@@ -66,14 +67,19 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
 
     rule: ClassVar[Rule]
     ranges: ClassVar[Mapping[str, Range]] = {}  # of the algorithm's own settings
-    defaults: ClassVar[Mapping[str, Any]] = {}  # for common arguments, where they differ from the usual
-    rate_is_multiplier: ClassVar[bool] = False  # the rule sizes its own steps, and a usual rate is near 1
-    needs_head: ClassVar[bool] = False  # the rule reads `ParameterInfo.head`, so the factory must find the output layer
+    # For common arguments, where they differ from the usual.
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    # The rule sizes its own steps, and a usual rate is near 1.
+    rate_is_multiplier: ClassVar[bool] = False
+    # The rule reads `ParameterInfo.head`, so the factory must find the output layer.
+    needs_head: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "update_step" in vars(cls):
-            raise TypeError(f"{cls.__name__}.update_step would never run: a tf_optim class defines a `rule`.")
+            raise TypeError(
+                f"{cls.__name__}.update_step would never run: a tf_optim class defines a `rule`."
+            )
         if cls.build is not Optimizer.build:
             cls.build = atomic_build(cls.build)  # type: ignore[method-assign]
 
@@ -107,16 +113,21 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         positional = dict(zip(names, args, strict=False))
         if len(args) > len(names) or positional.keys() & kwargs.keys():
             raise TypeError(
-                f"{type(self).__name__} got too many positional arguments, or one of them again by keyword."
+                f"{type(self).__name__} got too many positional arguments, or one of them again by "
+                "keyword."
             )
         return {**kwargs, **positional}
 
     def _checked_settings(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Returns all settings, each checked by itself, with defaults for those that are not given."""
+        """Returns all settings, each checked by itself, with defaults for those that are
+        not given.
+        """
         class_name = type(self).__name__
         ranges = self._all_ranges()
         if "decay" not in ranges and given.pop("decay", None) is not None:
-            warnings.warn("`decay` is ignored, as in Keras. Use a learning rate schedule.", stacklevel=4)
+            warnings.warn(
+                "`decay` is ignored, as in Keras. Use a learning rate schedule.", stacklevel=4
+            )
         for name in given:
             if name not in ranges:
                 known = ["learning_rate", *ranges, "groups", "name"]
@@ -126,7 +137,10 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         for name, value in {**DEFAULTS, **self.defaults, **given}.items():
             settings[name] = scheduled.checked_setting(name, ranges[name], value)
         if missing := [name for name in ranges if name not in settings]:
-            raise TypeError(f"{class_name} has {missing} in its `ranges`, but its constructor passes on no value.")
+            raise TypeError(
+                f"{class_name} has {missing} in its `ranges`, but its constructor passes on no "
+                "value."
+            )
         return settings
 
     @classmethod
@@ -134,36 +148,49 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         return {**RANGES, **cls.ranges}
 
     def check_settings(self, h: Settings) -> None:
-        """Raises a `ValueError` for a combination that the algorithm cannot honour. A subclass may add its own checks.
+        """Raises a `ValueError` for a combination that the algorithm cannot honour.
+
+        A subclass may add its own checks.
 
         Args:
             h: The settings of the optimizer or of one of its groups, as attributes.
         """
-        kind, rule = type(self).__name__, self.rule
+        kind = type(self).__name__
+        rule = self.rule
         check_stages(kind, rule, h)
         if h.lazy and rule.rowwise is False:
-            raise ValueError(f"{kind} cannot be `lazy`: each row's update depends on the other rows.")
+            raise ValueError(
+                f"{kind} cannot be `lazy`: each row's update depends on the other rows."
+            )
         if h.catch_up and rule.drift is None:
             raise ValueError(
-                f"{kind} cannot `catch_up`: it has no closed form for the steps that a row has missed. Give the tables "
-                f"a group whose `optimizer` is one of {', '.join(registry.list_optimizers(catch_up=True))}."
+                f"{kind} cannot `catch_up`: it has no closed form for the steps that a row has "
+                "missed. Give the tables a group whose `optimizer` is one of "
+                f"{', '.join(registry.list_optimizers(catch_up=True))}."
             )
         if h.catch_up and h.weight_decay and h.weight_decay_mode == "l2":
             raise ValueError(
-                "`catch_up` cannot make up for L2 decay: it gives every row a gradient in every step, so the missed "
-                'steps have no closed form. Pass `weight_decay_mode="decoupled"`, or no `weight_decay`.'
+                "`catch_up` cannot make up for L2 decay: it gives every row a gradient in every "
+                "step, so the missed steps have no closed form. Pass "
+                '`weight_decay_mode="decoupled"`, or no `weight_decay`.'
             )
         if h.cautious and (rule.decays_inside or not rule.steps):
-            raise ValueError(f"{kind} cannot be `cautious`: its update is not a step that could be masked.")
+            raise ValueError(
+                f"{kind} cannot be `cautious`: its update is not a step that could be masked."
+            )
         if rule.evaluate and (h.use_ema or h.swa_start is not None or h.lookahead_steps):
-            raise ValueError(f"{kind} averages by itself; it takes no `use_ema`, `swa_start` or `lookahead_steps`.")
+            raise ValueError(
+                f"{kind} averages by itself; it takes no `use_ema`, `swa_start` or "
+                "`lookahead_steps`."
+            )
 
     def _check_all(self, settings: Mapping[str, Any], groups: ParameterGroups) -> None:
         check_combination(settings)
         self.check_settings(Settings(**settings))
         groups.check_settings(settings, self.check_settings)
 
-    # Settings are attributes, as in Keras. Setting one takes effect, also in a traced step, or raises.
+    # Settings are attributes, as in Keras. Setting one takes effect, also in a traced step, or
+    # raises.
 
     def __getattr__(self, name: str) -> Any:
         """Reads a setting. As in Keras, each is an attribute."""
@@ -173,7 +200,9 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         if name == "lazy":
             return state.settings["lazy"] or state.settings["catch_up"]
         if name in state.settings:
-            return in_keras_s_type(scheduled.value_at(state.settings[name], state.scalars["iteration"]))
+            return in_keras_s_type(
+                scheduled.value_at(state.settings[name], state.scalars["iteration"])
+            )
         if name == "_iterations":
             return state.scalars["iteration"]
         if name == "_learning_rate":
@@ -181,11 +210,17 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         if name == "lr":
             raise AttributeError(attributes.no_such_setting(self, name))
         if name == "_model_variables_moving_average":
-            raise ValueError("With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for SwapEMAWeights.")
+            raise ValueError(
+                "With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for "
+                "SwapEMAWeights."
+            )
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Changes a setting. That takes effect, also in a step that is already traced, or it raises."""
+        """Changes a setting.
+
+        That takes effect, also in a step that is already traced, or it raises.
+        """
         state = self.__dict__.get("_opt_state")
         if state is None:
             super().__setattr__(name, value)
@@ -194,7 +229,10 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         elif name == "_iterations":
             state.scalars["iteration"].assign(value)
         elif name in state.settings:
-            settings = {**state.settings, name: scheduled.checked_setting(name, self._all_ranges()[name], value)}
+            settings = {
+                **state.settings,
+                name: scheduled.checked_setting(name, self._all_ranges()[name], value),
+            }
             if name == "lazy" and settings["catch_up"] and not value:
                 raise ValueError("`lazy` cannot be turned off while `catch_up` is on.")
             if settings != state.settings:
@@ -205,7 +243,9 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             super().__setattr__(name, value)
 
     def __str__(self) -> str:
-        """Adds advice under Keras 2, which shows this in "Could not interpret optimizer identifier"."""
+        """Adds advice under Keras 2, which shows this in "Could not interpret optimizer
+        identifier".
+        """
         return f"{self!r}. {LEGACY_KERAS}" if uses_legacy_keras() else repr(self)
 
     def __dir__(self) -> Iterable[str]:
@@ -213,9 +253,14 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
 
     @property
     def learning_rate(self) -> Any:
-        """A variable, or the current value of the schedule or callable. As in Keras, it is float32."""
+        """A variable, or the current value of the schedule or callable.
+
+        As in Keras, it is float32.
+        """
         state = self._opt_state
-        return state.rate_variable if state.rate_is_number else in_keras_s_type(state.learning_rate())
+        return (
+            state.rate_variable if state.rate_is_number else in_keras_s_type(state.learning_rate())
+        )
 
     def _get_current_learning_rate(self) -> Any:
         return self.learning_rate
@@ -223,7 +268,8 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
     @property
     def iterations(self) -> Any:
         """The update steps taken: skipped steps and unfinished accumulations do not count."""
-        calls, accumulation = self._opt_state.scalars["iteration"], self._opt_state.accumulation_steps
+        calls = self._opt_state.scalars["iteration"]
+        accumulation = self._opt_state.accumulation_steps
         return calls if accumulation == 1 else tf.convert_to_tensor(calls) // accumulation
 
     @property
@@ -231,11 +277,14 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         """The calls of `apply` that were skipped because a gradient was not finite."""
         return self._opt_state.scalars["skipped_steps"]
 
-    # Training. AutoGraph would rewrite the whole package on a first call from the user's `tf.function`.
+    # Training. AutoGraph would rewrite the whole package on a first call from the user's
+    # `tf.function`.
 
     @tf.autograph.experimental.do_not_convert
     def build(self, variables: Iterable[Any]) -> None:
-        """Creates the optimizer's state. The first step calls this, and it can be called again with more variables.
+        """Creates the optimizer's state.
+
+        The first step calls this, and it can be called again with more variables.
 
         Args:
             variables: The variables to train. Those that have state already keep it.
@@ -245,20 +294,28 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
 
     @tf.autograph.experimental.do_not_convert
     def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None, *, weight: Any = None
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any] | None = None,
+        *,
+        weight: Any = None,
     ) -> None:
         """Takes one step.
 
         Args:
-            grads: A gradient for each variable: a tensor, an array, `tf.IndexedSlices`, or `None` to leave it alone.
-            trainable_variables: The variables to update. Without them, those that the optimizer was built with.
-            weight: The number of examples or tokens whose mean loss the gradients belong to. The update then has the
-                weighted mean of the gradients over micro-batches and replicas. Without it, micro-batches count alike
-                and replicas are added. `fit` needs none.
+            grads: A gradient for each variable: a tensor, an array, `tf.IndexedSlices`, or `None`
+                to leave it alone.
+            trainable_variables: The variables to update. Without them, those that the optimizer was
+                built with.
+            weight: The number of examples or tokens whose mean loss the gradients belong to. The
+                update then has the weighted mean of the gradients over micro-batches and replicas.
+                Without it, micro-batches count alike and replicas are added. `fit` needs none.
         """
         self._take_step(list(grads), trainable_variables, weight)
 
-    def _take_step(self, grads: list[Any], variables: Any, weight: Any, terms: LossTerms | None = None) -> None:
+    def _take_step(
+        self, grads: list[Any], variables: Any, weight: Any, terms: LossTerms | None = None
+    ) -> None:
         """Does the work of `apply`.
 
         `fit` wraps this method to give it the `terms`, which a subclass's `apply` and Keras's
@@ -270,7 +327,10 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         if variables is None and grads:
             variables = state.default_variables()
             if not variables:
-                raise ValueError("`apply(grads)` needs variables: pass them too, or call `build(variables)` first.")
+                raise ValueError(
+                    "`apply(grads)` needs variables: pass them too, or call `build(variables)` "
+                    "first."
+                )
         variables = [] if variables is None else list(variables)
         given, checks = checked_gradients(grads, variables)
         if not given:
@@ -289,7 +349,9 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
 
         if len(given) < len(variables):
             missing = [path_of(variable) for variable in variables if key(variable) not in given]
-            state.warn_once(f"Gradients do not exist for variables {missing}; they are not updated.")
+            state.warn_once(
+                f"Gradients do not exist for variables {missing}; they are not updated."
+            )
         if not state.applied:
             watch_first_step(state, len(given))
         state.applied = True
@@ -302,8 +364,13 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
                 gradients[parameter] = gradient
 
         # Take the step, once for all replicas.
-        lacks_float64 = not all(devices.has_float64(parameter.value.device) for parameter in gradients)
-        with devices.float64_on_host(lacks_float64), tf.control_dependencies(checks + checked_schedules(state)):
+        lacks_float64 = not all(
+            devices.has_float64(parameter.value.device) for parameter in gradients
+        )
+        with (
+            devices.float64_on_host(lacks_float64),
+            tf.control_dependencies(checks + checked_schedules(state)),
+        ):
             loss_scale = loss_scale_of(state)
             if loss_scale:
                 gradients = loss_scale.with_overflow(gradients)
@@ -312,7 +379,9 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             run_on_replicas(state.strategy, sets, step)
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None) -> keras.Variable:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None
+    ) -> keras.Variable:
         """Takes one step, as `apply` does.
 
         Args:
@@ -323,12 +392,17 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             The variable that counts the steps.
         """
         pairs = list(grads_and_vars)
-        options = {} if weight is None else {"weight": weight}  # a subclass's `apply` may not take it
-        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs], **options)
+        # A subclass's `apply` may not take it.
+        options = {} if weight is None else {"weight": weight}
+        self.apply(
+            [gradient for gradient, _ in pairs], [variable for _, variable in pairs], **options
+        )
         return self._opt_state.scalars["iteration"]
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        """Not supported: a tf_optim optimizer updates all variables of a step together. Use `apply`.
+        """Not supported: a tf_optim optimizer updates all variables of a step together.
+
+        Use `apply`.
 
         Args:
             gradient: Unused.
@@ -336,11 +410,14 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             learning_rate: Unused.
         """
         raise NotImplementedError(
-            f"{type(self).__name__} has no `update_step` for a single variable. Use `apply([gradient], [variable])`; "
-            "to write an algorithm, define a `rule` in a subclass of tf_optim.Optimizer."
+            f"{type(self).__name__} has no `update_step` for a single variable. Use "
+            "`apply([gradient], [variable])`; to write an algorithm, define a `rule` in a subclass "
+            "of tf_optim.Optimizer."
         )
 
-    def stateless_apply(self, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
         """Not supported, as by Keras's own optimizers on TensorFlow. Use `apply`.
 
         Args:
@@ -348,15 +425,19 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             grads: Unused.
             trainable_variables: Unused.
         """
-        raise ValueError("`stateless_apply` is not supported with the TensorFlow backend. Use `apply`.")
+        raise ValueError(
+            "`stateless_apply` is not supported with the TensorFlow backend. Use `apply`."
+        )
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        """Exempts variables from weight decay. Calls add up, and they take effect after `build` too.
+        """Exempts variables from weight decay.
+
+        Calls add up, and they take effect after `build` too.
 
         Args:
             var_list: Variables or layers.
-            var_names: Regular expressions. Each is searched for in a variable's own name and in its layer's, and may
-                also match the whole name of a layer further out.
+            var_names: Regular expressions. Each is searched for in a variable's own name and in its
+                layer's, and may also match the whole name of a layer further out.
         """
         add_exclusions(self._opt_state, var_list, var_names)
 
@@ -372,18 +453,21 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         no_weight_decay: Any = None,
         has_default_rate: bool = False,
     ) -> None:
-        """Tells a new optimizer about its model. `create_optimizer` calls this, and describes the arguments in full.
+        """Tells a new optimizer about its model.
+
+        `create_optimizer` calls this, and describes the arguments in full.
 
         Args:
             model: A model or layer, or `None`.
             variables: The only variables that the optimizer may train, or `None`.
-            filter_bias_and_bn: Whether biases, normalization layers and the like are exempt from weight decay.
+            filter_bias_and_bn: Whether biases, normalization layers and the like are exempt from
+                weight decay.
             layer_decay: The factor between the learning rates of neighbouring depths, or `None`.
             blocks: The depths for `layer_decay`, or `None` to read them from the model.
             layer_decay_min_scale: A floor for layer decay's factor.
             no_weight_decay: Further variables without weight decay.
-            has_default_rate: Whether no learning rate was given, so that a group with its own algorithm gets that
-                algorithm's.
+            has_default_rate: Whether no learning rate was given, so that a group with its own
+                algorithm gets that algorithm's.
         """
         if self._opt_state.parameters:
             raise ValueError("A model can only be attached before the optimizer is built.")
@@ -394,14 +478,17 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
         self._opt_state.groups.attach(model, variables, filter_bias_and_bn, decay, no_weight_decay)
 
     def reset_state(self) -> None:
-        """Forgets all steps and loaded state, and goes back to the rate that was last given outside `fit`."""
+        """Forgets all steps and loaded state, and goes back to the rate that was last given outside
+        `fit`.
+        """
         detached(self._opt_state.reset)
 
     def fresh_copy(self, learning_rate: float | None = None) -> Optimizer:
         """Returns a new optimizer with the same settings and groups, and no state.
 
         Args:
-            learning_rate: If given, the copy has this rate, and every group's rate but 0 follows it when it changes.
+            learning_rate: If given, the copy has this rate, and every group's rate but 0 follows it
+                when it changes.
         """
         config = self._config(plain=False)
         if learning_rate is not None:
@@ -414,7 +501,10 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
     # Saving
 
     def _config(self, plain: bool) -> dict[str, Any]:
-        """Returns the config. Unless it is to be `plain` data, it holds schedules and functions as they are."""
+        """Returns the config.
+
+        Unless it is to be `plain` data, it holds schedules and functions as they are.
+        """
 
         def serialize(rate: Any, name: str = "The learning rate") -> Any:
             return rates.serialize(rate, name) if plain else rate
@@ -425,21 +515,28 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             rate = state.scalars.values()["learning_rate"]
         else:
             rate = serialize(state.rate)
-        groups = group_configs.to_config(state.groups, serialize, restored=bool(state.deferred), plain=plain)
+        groups = group_configs.to_config(
+            state.groups, serialize, restored=bool(state.deferred), plain=plain
+        )
         settings = scheduled.to_config(state.settings, serialize)
         return {"name": state.name, "learning_rate": rate, **settings, "groups": groups}
 
     def get_config(self) -> dict[str, Any]:
-        """Returns the settings, schedules and groups as plain data, from which `from_config` makes a new optimizer."""
+        """Returns the settings, schedules and groups as plain data, from which `from_config` makes
+        a new optimizer.
+        """
         return self._config(plain=True)
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None) -> Optimizer:
+    def from_config(
+        cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> Optimizer:
         """Creates an optimizer, without state, from a config.
 
         Args:
             config: A dict from `get_config`, of this or an earlier release.
-            custom_objects: Your own classes and functions that the config names, such as schedules, by name.
+            custom_objects: Your own classes and functions that the config names, such as schedules,
+                by name.
         """
         try:
             config = dict(config)
@@ -455,7 +552,8 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
     def __reduce__(self) -> tuple[Any, ...]:
         state: dict[str, Any] = {}
         self.save_own_variables(state)
-        # Pickle takes schedules and functions as they are, whether or not Keras could serialize them.
+        # Pickle takes schedules and functions as they are, whether or not Keras could serialize
+        # them.
         return type(self).from_config, (self._config(plain=False),), state
 
 

@@ -1,7 +1,7 @@
 """Gives variables their state.
 
-A build is atomic. It prepares the new parameters beside the optimizer, which adopts them in the last two lines, so
-an error or an interrupt leaves nothing half-built.
+A build is atomic. It prepares the new parameters beside the optimizer, which adopts them in the
+last two lines, so an error or an interrupt leaves nothing half-built.
 """
 
 from __future__ import annotations
@@ -27,7 +27,9 @@ from tf_optim.saving.validation import check_record, claim_state
 
 
 def build(state: OptimizerState, variables: Sequence[Any]) -> None:
-    """Creates state for those of `variables` that have none, from restored state where there is some."""
+    """Creates state for those of `variables` that have none, from restored state where there is
+    some.
+    """
     check_distinct(variables)
     new = [variable for variable in variables if key(variable) not in state.parameters]
     if not new:
@@ -59,7 +61,9 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
         detached(_allocate, state, parameters, records, steps)
         state.write_tables(parameters)
 
-    by_key = {id(parameter.value): parameter for parameter in (*state.parameters.values(), *parameters)}
+    by_key = {
+        id(parameter.value): parameter for parameter in (*state.parameters.values(), *parameters)
+    }
     everything = list(by_key.values())
     if len(variables) == len(everything):  # take their order, as a reloaded model would
         everything = [by_key[key(variable)] for variable in variables]
@@ -74,15 +78,17 @@ def build(state: OptimizerState, variables: Sequence[Any]) -> None:
 
 
 def forget_resized(state: OptimizerState, variables: Sequence[Any]) -> None:
-    """Drops the parameters of variables without a fixed shape that have changed it, if they have no slots."""
+    """Drops the parameters of variables without a fixed shape that have changed it, if they have no
+    slots.
+    """
     resized = set()
     for parameter in state.parameters.values():
         if parameter.has_fixed_shape or shape_of(parameter.value) == parameter.info.shape:
             continue
         if parameter.specs:
             raise ValueError(
-                f"{parameter.info.path} now has shape {shape_of(parameter.value)}, but its optimizer state has "
-                f"shape {parameter.info.shape}. Create a new optimizer for it."
+                f"{parameter.info.path} now has shape {shape_of(parameter.value)}, but its "
+                f"optimizer state has shape {parameter.info.shape}. Create a new optimizer for it."
             )
         resized.add(parameter)
     if resized:
@@ -97,7 +103,9 @@ def preview(state: OptimizerState, variables: Sequence[Any]) -> list[Parameter]:
     return _describe(state, variables, assignments)
 
 
-def _describe(state: OptimizerState, variables: Sequence[Any], assignments: Assignments) -> list[Parameter]:
+def _describe(
+    state: OptimizerState, variables: Sequence[Any], assignments: Assignments
+) -> list[Parameter]:
     """Returns checked parameters for new variables, with their shards but without state."""
     parameters = []
     for variable in variables:
@@ -116,7 +124,8 @@ def _describe(state: OptimizerState, variables: Sequence[Any], assignments: Assi
 
 
 def claim_deferred(state: OptimizerState, variables: Sequence[Any] | None) -> None:
-    """Builds for the `variables` whose restored state is deferred, because their averages are in it.
+    """Builds for the `variables` whose restored state is deferred, because their averages are in
+    it.
 
     Without any, it takes the trainable variables that the optimizer knows of.
     """
@@ -126,7 +135,9 @@ def claim_deferred(state: OptimizerState, variables: Sequence[Any] | None) -> No
         trainable = [variable for variable in state.groups.known() if variable.trainable]
         variables = distinct([*state.default_variables(), *trainable])
     if not state.parameters and not variables:
-        raise ValueError("The loaded state needs its variables: call `build(model.trainable_variables)` first.")
+        raise ValueError(
+            "The loaded state needs its variables: call `build(model.trainable_variables)` first."
+        )
 
     new = [variable for variable in variables if key(variable) not in state.parameters]
     matched = _claim_restored(state, new).matched
@@ -142,18 +153,29 @@ def _claim_restored(state: OptimizerState, variables: Sequence[Any]) -> Claim[De
 
 
 def _records(restored: Claim[DeferredParameter], steps: int) -> dict[int, Record]:
-    return {index: saver.deferred_record(deferred, steps) for index, deferred in restored.matched.items()}
+    return {
+        index: saver.deferred_record(deferred, steps)
+        for index, deferred in restored.matched.items()
+    }
 
 
 def _with_saved_views(
-    state: OptimizerState, assignments: Assignments, variables: Sequence[Any], records: Mapping[int, Record]
+    state: OptimizerState,
+    assignments: Assignments,
+    variables: Sequence[Any],
+    records: Mapping[int, Record],
 ) -> Assignments:
-    """Returns `assignments` with the views that the records were saved in. These go by a variable's index."""
+    """Returns `assignments` with the views that the records were saved in.
+
+    These go by a variable's index.
+    """
     changed = []
     for index, record in records.items():
         variable = variables[index]
         assignment = assignments.of(variable)
-        if view := views.saved_view(state, state.new_parameter(variable, assignment), assignment, record):
+        if view := views.saved_view(
+            state, state.new_parameter(variable, assignment), assignment, record
+        ):
             changed.append((variable, view.assignment))
     return assignments.replacing(changed)
 
@@ -166,19 +188,27 @@ def _warn_of_older_traces(state: OptimizerState, restored: Iterable[Parameter]) 
     frozen = [
         parameter
         for parameter in restored
-        if not parameter.variable.trainable and (parameter.config.average or parameter.accumulator_specs)
+        if not parameter.variable.trainable
+        and (parameter.config.average or parameter.accumulator_specs)
     ]
     if frozen and state.is_traced():
         state.warn_once(
-            f"The training step was traced before the optimizer knew the frozen {frozen[0].info.path}, so it will not "
-            "update that variable's loaded state. To train on, trace the step again (`model.compile` does)."
+            "The training step was traced before the optimizer knew the frozen "
+            f"{frozen[0].info.path}, so it will not update that variable's loaded state. To train "
+            "on, trace the step again (`model.compile` does)."
         )
 
 
 def _allocate(
-    state: OptimizerState, parameters: Sequence[Parameter], records: Mapping[Parameter, Record], steps: int
+    state: OptimizerState,
+    parameters: Sequence[Parameter],
+    records: Mapping[Parameter, Record],
+    steps: int,
 ) -> None:
-    """Creates the parameters' state. Each is filled at once, and so takes over the memory of its restored state."""
+    """Creates the parameters' state.
+
+    Each is filled at once, and so takes over the memory of its restored state.
+    """
     places = create_packs(parameters)
     first_step = steps if state.all_parameters else 0
     with keras.name_scope(state.name):

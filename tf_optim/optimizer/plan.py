@@ -24,55 +24,78 @@ def _short(device: str) -> str:
 
 def _bytes_by_device(parameter: Parameter) -> dict[str, int]:
     strategy = parameter.strategy
-    devices = [_short(d) for d in (strategy.extended.worker_devices if strategy else [parameter.value.device])]
-    accumulators = sum(
-        slot.bytes + ID_BYTES * slot.shape[0] if slot.name == LISTED else slot.bytes
-        for slot in parameter.accumulator_specs
-    )
-    sizes = Counter(dict.fromkeys(devices, accumulators))
+    devices = strategy.extended.worker_devices if strategy else [parameter.value.device]
+
+    # Every replica has its own accumulators.
+    accumulators = 0
+    for slot in parameter.accumulator_specs:
+        accumulators += slot.bytes
+        if slot.name == LISTED:
+            accumulators += ID_BYTES * slot.shape[0]
+
+    sizes = Counter(dict.fromkeys(map(_short, devices), accumulators))
     for replica, device in zip(local_replicas(strategy), devices, strict=True):
-        own = (shard for shard in parameter.shards if shard.owner in (None, replica))
-        sizes[device] += sum(shard_bytes(parameter.config, shard) for shard in own)
+        for shard in parameter.shards:
+            if shard.owner in (None, replica):
+                sizes[_short(device)] += shard_bytes(parameter.config, shard)
     return {device: size for device, size in sizes.items() if size or not parameter.sharded}
 
 
 def describe(state: OptimizerState) -> list[dict[str, Any]]:
-    """Before `build`, this describes the variables that the optimizer knows of, and creates nothing."""
-    parameters = list(state.parameters.values())
+    """Returns a line for each variable.
+
+    Before `build`, it takes those that the optimizer knows of, and creates nothing.
+    """
+    parameters = state.parameters.values()
     if not parameters:
         variables = state.default_variables()
         if not variables:
-            raise ValueError("The optimizer knows no variables yet: call `build(model.trainable_variables)` first.")
+            raise ValueError(
+                "The optimizer knows no variables yet: call `build(model.trainable_variables)` "
+                "first."
+            )
         parameters = building.preview(state, variables)
-    rates, names = state.learning_rates().numpy().tolist(), state.groups.names
-    lines = []
-    for parameter in parameters:
-        options, shape, sizes = parameter.options, parameter.info.shape, _bytes_by_device(parameter)
-        static = dict(parameter.config.static_settings)
-        absolute = options.group < len(state.groups.groups) and state.groups.groups[options.group].lr is not None
-        lines.append(
-            {
-                "path": parameter.info.path,
-                "shape": shape,
-                "dtype": parameter.value.dtype.name,
-                "weights": parameter.config.size,
-                "group": names[options.group],
-                "rule": static.get("rule", options.algorithm.label),
-                "kind": parameter.info.kind,
-                "matrix": view.sizes if isinstance(view := static.get("matrix"), MatrixView) else None,
-                "depth": options.depth,
-                "lr_scale": 1.0 if absolute else options.lr_scale,
-                "learning_rate": rates[options.rate_index] * options.lr_scale,
-                "weight_decay": float(value_at(options.settings["weight_decay"], state.scalars["iteration"]) or 0.0),
-                "weight_decay_mode": options.settings["weight_decay_mode"],
-                "lazy": parameter.is_set_lazy,
-                "catch_up": parameter.config.catch_up,
-                "unlisted_rows": parameter.config.unlisted_rows,
-                "state": [slot.name for slot in parameter.specs],
-                "split": (len(parameter.shards), *[1] * (len(shape) - 1))[: len(shape)],
-                "devices": list(sizes),
-                "bytes": sum(sizes.values()),
-                "bytes_by_device": sizes,
-            }
-        )
-    return lines
+    rates = state.learning_rates().numpy().tolist()
+    names = state.groups.names
+    return [_line(state, parameter, rates, names) for parameter in parameters]
+
+
+def _line(
+    state: OptimizerState, parameter: Parameter, rates: list[float], group_names: list[str]
+) -> dict[str, Any]:
+    options = parameter.options
+    groups = state.groups.groups
+    has_own_rate = options.group < len(groups) and groups[options.group].lr is not None
+    weight_decay = value_at(options.settings["weight_decay"], state.scalars["iteration"])
+    static = dict(parameter.config.static_settings)
+    view = static.get("matrix")
+    sizes = _bytes_by_device(parameter)
+
+    # Only the first axis is ever split.
+    split = [1] * len(parameter.info.shape)
+    if split:
+        split[0] = len(parameter.shards)
+
+    return {
+        "path": parameter.info.path,
+        "shape": parameter.info.shape,
+        "dtype": parameter.value.dtype.name,
+        "weights": parameter.config.size,
+        "group": group_names[options.group],
+        "rule": static.get("rule", options.algorithm.label),
+        "kind": parameter.info.kind,
+        "matrix": view.sizes if isinstance(view, MatrixView) else None,
+        "depth": options.depth,
+        "lr_scale": 1.0 if has_own_rate else options.lr_scale,
+        "learning_rate": rates[options.rate_index] * options.lr_scale,
+        "weight_decay": float(weight_decay or 0.0),
+        "weight_decay_mode": options.settings["weight_decay_mode"],
+        "lazy": parameter.is_set_lazy,
+        "catch_up": parameter.config.catch_up,
+        "unlisted_rows": parameter.config.unlisted_rows,
+        "state": [slot.name for slot in parameter.specs],
+        "split": tuple(split),
+        "devices": list(sizes),
+        "bytes": sum(sizes.values()),
+        "bytes_by_device": sizes,
+    }

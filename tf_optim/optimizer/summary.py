@@ -11,7 +11,18 @@ from rich.console import Console
 from rich.table import Table
 
 SHOWN_PATHS = 4
-COLUMNS = ("Group", "Variables", "Matrix", "Weights", "Rule", "Depth", "Scale", "Rate", "Decay", "State")
+COLUMNS = (
+    "Group",
+    "Variables",
+    "Matrix",
+    "Weights",
+    "Rule",
+    "Depth",
+    "Scale",
+    "Rate",
+    "Decay",
+    "State",
+)
 _TEXT = ("Group", "Variables", "Rule", "Decay")
 
 
@@ -36,7 +47,7 @@ def _rule(line: Mapping[str, Any]) -> str:
 
 
 def _cells(line: Mapping[str, Any]) -> dict[str, str]:
-    """What the variables of one row share."""
+    """Returns what the variables of one row share."""
     decay = line["weight_decay"]
     return {
         "Group": line["group"],
@@ -49,15 +60,28 @@ def _cells(line: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _matrix(sizes: tuple[int, int, int] | None) -> str:
-    return "" if sizes is None else f"{sizes[0]} of " * (sizes[0] > 1) + f"{sizes[1]}×{sizes[2]}"
+    if sizes is None:
+        return ""
+    count, inputs, outputs = sizes
+    if count > 1:
+        return f"{count} of {inputs}×{outputs}"
+    return f"{inputs}×{outputs}"
 
 
 def _row(lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """A long list of paths is cut short, but shows a variable of each matrix view."""
+    """Returns the cells for some variables.
+
+    A long list of paths is cut short, but shows a variable of each matrix view.
+    """
     first_of_view = {line["matrix"]: i for i, line in reversed(list(enumerate(lines)))}
     kept = {*range(SHOWN_PATHS - 1), len(lines) - 1, *first_of_view.values()}
-    shown = lines if len(lines) <= len(kept) + 1 else [line for i, line in enumerate(lines) if i in kept]
-    paths, matrices = [line["path"] for line in shown], [_matrix(line["matrix"]) for line in shown]
+    shown = (
+        lines
+        if len(lines) <= len(kept) + 1
+        else [line for i, line in enumerate(lines) if i in kept]
+    )
+    paths = [line["path"] for line in shown]
+    matrices = [_matrix(line["matrix"]) for line in shown]
     if len(shown) < len(lines):
         paths.append(f"... {len(lines) - len(shown)} more")
     return {
@@ -84,14 +108,24 @@ def _table(plan: Sequence[Mapping[str, Any]]) -> Table:
     return table
 
 
-def show(title: str, plan: Sequence[Mapping[str, Any]], notes: Sequence[str], print_fn: Callable[[str], Any]) -> None:
-    """`print_fn` gets one string. The table has the width that it needs, since a path that is cut tells nothing."""
+def show(
+    title: str,
+    plan: Sequence[Mapping[str, Any]],
+    notes: Sequence[str],
+    print_fn: Callable[[str], Any],
+) -> None:
+    """Calls `print_fn` with the summary.
+
+    The table has the width that it needs, since a path that is cut tells nothing.
+    """
     devices: Counter[str] = Counter()
     for line in plan:
         devices.update(line["bytes_by_device"])
     totals = f"{len(plan)} variables, {sum(line['weights'] for line in plan):,} weights"
     by_device = [f"State on {device}: {_memory(size)}" for device, size in sorted(devices.items())]
     text = io.StringIO()
-    console = Console(file=text, width=10_000, color_system=None, force_jupyter=False, markup=False, emoji=False)
+    console = Console(
+        file=text, width=10_000, color_system=None, force_jupyter=False, markup=False, emoji=False
+    )
     console.print(f"Optimizer: {title}", _table(plan), *notes, totals, *by_device, sep="\n")
     print_fn(text.getvalue().rstrip())

@@ -138,7 +138,9 @@ def find_learning_rate(
 
 
 def _known_rates(optimizer: Any, low: float, high: float) -> list[float]:
-    """The rates that the suggestion must not lose to: the class's default, and the present one."""
+    """Returns the rates that the suggestion must not lose to: the class's default, and the present
+    one.
+    """
     present = float(tf.convert_to_tensor(optimizer.learning_rate))
     present = float(f"{present:.6g}")  # without float32's rounding error
     rates = []

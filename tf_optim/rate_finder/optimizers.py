@@ -79,7 +79,7 @@ def resetter(optimizer: Any) -> Callable[[], None]:
 
 @contextlib.contextmanager
 def final_weights(model: keras.Model) -> Iterator[None]:
-    """Inside, the model has the weights that `fit` would leave if it ended now."""
+    """Gives the model, for a while, the weights that `fit` would leave if it ended now."""
     optimizer = unwrapped(model.optimizer)
     variables = model.trainable_weights
     is_ours = isinstance(optimizer, Optimizer)

@@ -97,7 +97,9 @@ class RangeTest:
 
 
 def _limits(low: float, start: float) -> tuple[float, float]:
-    """A range for the loss axis that shows the descent, however high a diverged loss has gone."""
+    """Returns a range for the loss axis that shows the descent, however high a diverged loss has
+    gone.
+    """
     room = (start - low) or 1.0
     return low - 0.2 * room, start + room
 

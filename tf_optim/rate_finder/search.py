@@ -113,19 +113,23 @@ class Search:
         return True
 
     def _best(self) -> Trial:
-        """The first trial with the lowest loss, or, if all have diverged, with the lowest rate."""
+        """Returns the first trial with the lowest loss, or, if all have diverged, with the lowest
+        rate.
+        """
         best = min(self.trials, key=lambda trial: trial.loss)
         if best.checks:
             return best
         return min(self.trials, key=lambda trial: trial.rate)
 
     def _below(self, best: Trial) -> list[Trial]:
-        """The trials with lower rates, nearest first."""
+        """Returns the trials with lower rates, nearest first."""
         lower = [trial for trial in self.trials if trial.rate < best.rate]
         return sorted(lower, key=lambda trial: trial.rate, reverse=True)
 
     def _loss_to_beat(self) -> float:
-        """What the user gets without advice: from a known rate, or from not training at all."""
+        """Returns what the user gets without advice: from a known rate, or from not training at
+        all.
+        """
         known_losses = [trial.loss for trial in self.trials if trial.rate in self._known_rates]
         return min([*known_losses, self._start_loss])
 
@@ -157,7 +161,9 @@ class Search:
         return best.rate * math.sqrt(gap_above)
 
     def _safer_rate(self) -> float | None:
-        """The rate below the best one at which, by interpolation, `SHARE_TO_GIVE_UP` is lost."""
+        """Returns the rate below the best one at which, by interpolation, `SHARE_TO_GIVE_UP` is
+        lost.
+        """
         best = self._best()
         if best.loss >= self._loss_to_beat():
             return self._next_rate()
@@ -174,7 +180,8 @@ class Search:
         return best.rate / STRIDE
 
     def _is_on_the_brink(self, best: Trial) -> bool:
-        """Whether a slightly higher rate has lost more than half of what the best one achieved.
+        """Returns whether a slightly higher rate has lost more than half of what the best one
+        achieved.
 
         The real run has other batches, on which a rate that only just got through may fail.
         """
@@ -185,7 +192,7 @@ class Search:
 
 
 def _between(best: float, worse: float, share: float) -> float:
-    """The loss that lies a share of the way from `best` to `worse`."""
+    """Returns the loss that lies a share of the way from `best` to `worse`."""
     worse = max(worse, best)
     if best > 0:  # in ratios, or 0.1 would pass for as good as 0.001 if it started at 1
         return best * math.pow(worse / best, share)
@@ -193,7 +200,7 @@ def _between(best: float, worse: float, share: float) -> float:
 
 
 def _is_near_tie(trial: Trial, best: Trial) -> bool:
-    """Whether the gap between two trials is within its standard error.
+    """Returns whether the gap between two trials is within its standard error.
 
     Their checks are on the same batches, so the batches' own difficulty cancels in each pair.
     """

@@ -16,7 +16,8 @@ from tf_optim.rate_finder.runner import Runner
 CHECKS = 6
 CHECKED_SHARE = 0.2
 # On data that repeats, a trial overfits sooner than the real run, whose length is unknown: it lacks
-# the held-out part and sees the very same batches. Its end alone would favour rates that are merely slow.
+# the held-out part and sees the very same batches. Its end alone would favour rates that are merely
+# slow.
 CHECKS_ON_SHORT_DATA = 18
 CHECKED_SHARE_ON_SHORT_DATA = 0.7
 BATCHES_PER_CHECK = 10
@@ -97,12 +98,17 @@ class Trials:
         return sum(losses) / len(losses)
 
     def _recent_loss(self, losses: list[float]) -> float:
-        """The mean training loss since the check before, for a model that cannot be evaluated."""
+        """Returns the mean training loss since the check before, for a model that cannot be
+        evaluated.
+        """
         finite = [loss for loss in losses[-self._spacing :] if math.isfinite(loss)]
         return statistics.fmean(finite) if finite else math.inf
 
     def _has_diverged(self, losses: list[float]) -> bool:
-        """One bad batch is not enough: the optimizer may skip it, or the run may recover."""
+        """Returns whether the run has diverged.
+
+        One bad batch is not enough: the optimizer may skip it, or the run may recover.
+        """
         if len(losses) < WINDOW:
             return False
         finite = [loss for loss in losses[-WINDOW:] if math.isfinite(loss)]

@@ -1,4 +1,5 @@
-"""The interface for writing an algorithm: a pure function of tensors, and a description of its state.
+"""The interface for writing an algorithm: a pure function of tensors, and a description of its
+state.
 
 docs/extending.md has a whole example.
 """

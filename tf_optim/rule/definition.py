@@ -27,9 +27,9 @@ REFRESH_IN = "refresh_in"
 class Settings(SimpleNamespace):
     """One variable's settings, as attributes with the names of the constructor's arguments.
 
-    A rule sees numbers as scalar tensors, decay factors as `Decay`, and flags as Python values. It also
-    gets `lr`, `weight_decay`, `t` (this variable's step, from 1) and `first` (whether `t` is 1). The
-    functions that describe state see Python values only.
+    A rule sees numbers as scalar tensors, decay factors as `Decay`, and flags as Python values. It
+    also gets `lr`, `weight_decay`, `t` (this variable's step, from 1) and `first` (whether `t` is
+    1). The functions that describe state see Python values only.
 
     Args:
         **kwargs: The settings, by name.
@@ -89,8 +89,8 @@ class Slot:
         shape: Its shape. `None` is the variable's.
         per_row: Whether its first axis is the variable's first, so that rows can be updated alone.
         exact: Whether it keeps full precision, whatever `state_dtype` says.
-        quantizable: Whether it bears an error in proportion to the size of neighbouring elements. If
-            not, `state_dtype="int8"` stores it as bfloat16.
+        quantizable: Whether it bears an error in proportion to the size of neighbouring elements.
+            If not, `state_dtype="int8"` stores it as bfloat16.
     """
 
     name: str
@@ -113,7 +113,8 @@ def scalar_slot(name: str, initial: float = 0.0) -> Slot:
 
 @dataclass(frozen=True)
 class GlobalReduction:
-    """Scalars that all of an algorithm's variables share, and that move with sums over those variables.
+    """Scalars that all of an algorithm's variables share, and that move with sums over those
+    variables.
 
     The rule reads the old value of a scalar `x` as `h.x`, and the new one as `h.next_x`. Prodigy's
     estimate of the step size is an example.
@@ -140,13 +141,14 @@ class Drift:
     `catch_up=True` needs it. `Drift()` says that such steps change nothing.
 
     Args:
-        decays: For each slot that shrinks in such a step, the name of the setting that multiplies it.
+        decays: For each slot that shrinks in such a step, the name of the setting that multiplies
+            it.
         series: Functions `h -> (gain, ratio)` of a step's settings. For each, the optimizer sums
-            `gain * ratio**j` over the missed steps `j` = 1, 2, ..., in float64. It allows for changing
-            settings and for weight decay.
+            `gain * ratio**j` over the missed steps `j` = 1, 2, ..., in float64. It allows for
+            changing settings and for weight decay.
         prepare: `sums -> numbers`. Turns a row's sums into as many numbers for `distance`.
-        distance: `(state, numbers) -> change of w`, from the state before those steps. Numbers that are
-            all zero must give zero.
+        distance: `(state, numbers) -> change of w`, from the state before those steps. Numbers that
+            are all zero must give zero.
     """
 
     decays: Mapping[str, str] = field(default_factory=dict)
@@ -162,10 +164,13 @@ _packable: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def elementwise(update: _Update) -> _Update:
-    """Declares that an `update` treats each weight alone, and never looks at a shape. It then runs faster.
+    """Declares that an `update` treats each weight alone, and never looks at a shape.
 
-    It is traced once, with tensors of unknown rank, and may be run on one part of them at a time. The
-    mark is on the function, so a rule that is derived from another with a new `update` does not inherit it.
+    It then runs faster.
+
+    It is traced once, with tensors of unknown rank, and may be run on one part of them at a time.
+    The mark is on the function, so a rule that is derived from another with a new `update` does not
+    inherit it.
 
     Args:
         update: The function to mark. It must not take a norm, a mean or a matrix product.
@@ -178,14 +183,16 @@ def elementwise(update: _Update) -> _Update:
 
 
 def packable(function: _Function) -> _Function:
-    """Declares that a rule's function treats each weight alone, apart from `norm`, `norm64` and `rms`.
+    """Declares that a rule's function treats each weight alone, apart from `norm`, `norm64` and
+    `rms`.
 
     Small variables are then updated together, as they are with `elementwise`. The function gets one
     matrix with all their weights. Each setting, scalar slot and norm is a column that broadcasts
     against it.
 
     Args:
-        function: An `update`. If the rule has an `evaluate`, a `resume` or a `measure`, mark it too.
+        function: An `update`. If the rule has an `evaluate`, a `resume` or a `measure`, mark it
+            too.
 
     Returns:
         The same function.
@@ -198,7 +205,8 @@ def packable(function: _Function) -> _Function:
 class Rule:
     """An algorithm: a pure function of tensors, and a description of its state.
 
-    Set it as the `rule` of a subclass of `tf_optim.Optimizer`. Only `update` and `slots` are required.
+    Set it as the `rule` of a subclass of `tf_optim.Optimizer`. Only `update` and `slots` are
+    required.
 
     Example:
         ```python
@@ -222,27 +230,28 @@ class Rule:
         ```
 
     Args:
-        update: `(w, g, state, h) -> (w, state)`. One step for one variable, from its weights, gradient,
-            slots and `Settings`. State that it does not return stays as it is.
+        update: `(w, g, state, h) -> (w, state)`. One step for one variable, from its weights,
+            gradient, slots and `Settings`. State that it does not return stays as it is.
         slots: `(h, shape) -> list of Slot`. The state to keep for a variable of that shape.
         derive: `h -> dict`. Further scalars for `h`, computed in float64 for all variables at once.
-        specialize: `(h, ParameterInfo) -> dict`. Further Python values for `h`; each distinct result is
-            compiled on its own. `plan()` and `summary()` show one named `rule` as the variable's
-            algorithm, and a `MatrixView` named `matrix`. `elementwise=True` says that `update` is
-            `elementwise` for this variable.
-        rowwise: Whether rows are independent, so that a sparse gradient can stay sparse and state can be
-            split by rows. `None` assumes so only where the user sets `lazy`; `False` refuses `lazy`.
+        specialize: `(h, ParameterInfo) -> dict`. Further Python values for `h`; each distinct
+            result is compiled on its own. `plan()` and `summary()` show one named `rule` as the
+            variable's algorithm, and a `MatrixView` named `matrix`. `elementwise=True` says that
+            `update` is `elementwise` for this variable.
+        rowwise: Whether rows are independent, so that a sparse gradient can stay sparse and state
+            can be split by rows. `None` assumes so only where the user sets `lazy`; `False` refuses
+            `lazy`.
         zero_gradient_is_noop: `names of slots -> bool`. Whether a zero gradient changes nothing.
         decays_inside: Whether `update` applies `h.weight_decay` itself.
         steps: Whether `update` adds a step to `w`, which `cautious` can mask.
         reduction: A `GlobalReduction`, for scalars that depend on all variables.
-        refresh: `(g, state, h) -> state`. Runs before `update`, and outside XLA, when the scalar slot
-            `REFRESH_IN` has counted down to 0.
+        refresh: `(g, state, h) -> state`. Runs before `update`, and outside XLA, when the scalar
+            slot `REFRESH_IN` has counted down to 0.
         evaluate: `(w, state, h) -> (w, state)`. Turns the training weights into the ones to serve.
         evaluate_writes: The names of the slots that `evaluate` changes.
         resume: The inverse of `evaluate`.
-        offsets: The names of slots that lead from `w` to other weights, which must obey the variable's
-            constraint too.
+        offsets: The names of slots that lead from `w` to other weights, which must obey the
+            variable's constraint too.
         drift: A `Drift`, which `catch_up` needs. The rule must be `rowwise`.
         fade: `(state, h) -> state`. With `unlisted_rows="skip_weights"`, the slots of a row that
             has no gradient. Those that it does not return change as for a zero gradient.
@@ -282,7 +291,9 @@ class Rule:
     def others_are_packable(self) -> bool:
         """Whether `evaluate`, `resume` and `measure` are each missing or marked with `packable`."""
         others = [self.evaluate, self.resume, self.reduction and self.reduction.measure]
-        return all(any(function is marked for marked in _packable) for function in others if function)
+        return all(
+            any(function is marked for marked in _packable) for function in others if function
+        )
 
 
 def keeps(*names: str) -> Callable[[Settings, Shape], Sequence[Slot]]:

@@ -9,8 +9,8 @@ import tensorflow as tf
 from tf_optim._utils import mode, segments
 from tf_optim.rule.definition import Tensor
 
-# A CPU sums float32 squares faster than float64 ones, which repays a branch from this many weights on.
-# On a GPU the branch would make the host wait.
+# A CPU sums float32 squares faster than float64 ones, which repays a branch from this many weights
+# on. On a GPU the branch would make the host wait.
 FLOAT32_NORM_FROM = 1 << 16
 
 
@@ -26,14 +26,18 @@ def norm64(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     if x.dtype != tf.float64:  # only the two factors of the norm go to the host
         x = tf.cast(x, tf.float32)
         unit = tf.clip_by_value(segments.reduce_max(tf.abs(x), axes), 1e-30, 1e30)
-        return tf.cast(unit, tf.float64) * tf.cast(tf.sqrt(segments.reduce_sum(tf.square(x / unit), axes)), tf.float64)
+        return tf.cast(unit, tf.float64) * tf.cast(
+            tf.sqrt(segments.reduce_sum(tf.square(x / unit), axes)), tf.float64
+        )
     largest = tf.maximum(segments.reduce_max(tf.abs(x), axes), 1.0)
     unit = tf.minimum(largest, 1e300)  # its reciprocal stays a normal number
     return unit * tf.sqrt(segments.reduce_sum(tf.square(x / unit), axes))
 
 
 def fits_float32(norms: Tensor) -> Tensor:
-    """Whether the float32 squares behind these norms have neither overflowed nor lost a part that counts."""
+    """Returns whether the float32 squares behind these norms have neither overflowed nor lost a
+    part that counts.
+    """
     return tf.reduce_all((norms > 1e-10) & (norms < 1e18))
 
 
@@ -48,7 +52,8 @@ def norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     def exact() -> Tensor:
         return tf.cast(norm64(x, axes), x.dtype)
 
-    now, large = mode.current(), (x.shape.num_elements() or 0) >= FLOAT32_NORM_FROM
+    now = mode.current()
+    large = (x.shape.num_elements() or 0) >= FLOAT32_NORM_FROM
     if not (now.cpu and now.runs_as == "xla" and large and axes is None and x.dtype == tf.float32):
         return exact()
     rough = tf.sqrt(tf.reduce_sum(tf.square(x)))

@@ -31,7 +31,7 @@ AXES = (STACKED, INPUT, OUTPUT)
 
 
 def outputs_last(rank: int) -> str:
-    """The axes of a dense or convolution kernel."""
+    """Returns the axes of a dense or convolution kernel."""
     return (INPUT * (rank - 1) + OUTPUT)[:rank]
 
 
@@ -111,10 +111,10 @@ class ParameterInfo(NamedTuple):
         path: The variable's path.
         shape: Its shape.
         head: Whether it belongs to the output layer.
-        kind: `"kernel"`, `"head"` (the output layer's kernel), `"embedding"`, `"position"` (a position
-            table or a class token), `"bias"` or `"norm"`.
-        axes: A letter for each axis: `"s"` for a stack of matrices, `"i"` for inputs, `"o"` for outputs. If
-            it is empty, the last axis has the outputs and the others the inputs.
+        kind: `"kernel"`, `"head"` (the output layer's kernel), `"embedding"`, `"position"` (a
+            position table or a class token), `"bias"` or `"norm"`.
+        axes: A letter for each axis: `"s"` for a stack of matrices, `"i"` for inputs, `"o"` for
+            outputs. If it is empty, the last axis has the outputs and the others the inputs.
         units: The `unit_axes`, if a resumed run has others than those that `kind` and `axes` give.
     """
 
@@ -137,7 +137,10 @@ class ParameterInfo(NamedTuple):
 
     @property
     def may_be_table(self) -> bool:
-        """Whether rows may be looked up in it. Only the names that Keras gives its dense weights rule that out."""
+        """Whether rows may be looked up in it.
+
+        Only the names that Keras gives its dense weights rule that out.
+        """
         name = self.path.rsplit("/", 1)[-1]
         is_dense = name.endswith("kernel") or name in ("bias", "gamma", "beta")
         return bool(self.shape) and (self.is_embedding or not is_dense)
@@ -161,8 +164,8 @@ class ParameterInfo(NamedTuple):
         """Returns the variable's `MatrixView`, which is the one that Muon and Soap use.
 
         Args:
-            input_axes: How many leading axes are the inputs; the others are the outputs. `None` goes by
-                `axes`.
+            input_axes: How many leading axes are the inputs; the others are the outputs. `None`
+                goes by `axes`.
 
         Raises:
             ValueError: If `input_axes` leaves no axis for the inputs or for the outputs.
@@ -172,7 +175,8 @@ class ParameterInfo(NamedTuple):
         if input_axes is not None:
             if not 0 < input_axes < rank:
                 raise ValueError(
-                    f"`input_axes={input_axes}` leaves no matrix of {self.path}, which has shape {self.shape}."
+                    f"`input_axes={input_axes}` leaves no matrix of {self.path}, which has shape "
+                    f"{self.shape}."
                 )
             axes = INPUT * input_axes + OUTPUT * (rank - input_axes)
 

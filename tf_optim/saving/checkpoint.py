@@ -1,8 +1,9 @@
 """State in a `tf.train.Checkpoint`.
 
-A checkpoint matches variables by their place in the object graph, which would give state to the wrong
-variable whenever the order differs. So an optimizer's state is one object, with the manifest and one flat tensor for
-each type, and is restored through the same matching as in every other container.
+A checkpoint matches variables by their place in the object graph, which would give state to the
+wrong variable whenever the order differs. So an optimizer's state is one object, with the manifest
+and one flat tensor for each type, and is restored through the same matching as in every other
+container.
 """
 
 from __future__ import annotations
@@ -20,8 +21,10 @@ class CheckpointState(tf.Module):
 
     def __init__(self, save: Callable[[], Tensors], restore: Callable[[Tensors], None]) -> None:
         super().__init__(name="state")
-        self._save, self._restore = save, restore
-        # A restore serializes too, only to learn the keys and types. While this is set, it stands in for `save`.
+        self._save = save
+        self._restore = restore
+        # A restore serializes too, only to learn the keys and types. While this is set, it stands
+        # in for `save`.
         self.placeholders: Callable[[], Tensors] | None = None
         self.was_found = False  # in the checkpoint that is being restored
 
@@ -36,10 +39,10 @@ class CheckpointState(tf.Module):
 
     @tf.autograph.experimental.do_not_convert
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
-        """For asynchronous checkpoints: a stand-in that holds the present values.
+        """Gives an asynchronous checkpoint a stand-in that holds the present values.
 
-        From the second save on, TensorFlow runs one trace of this. Python must run each time, since the state may have
-        gained variables.
+        From the second save on, TensorFlow runs one trace of this. Python must run each time, since
+        the state may have gained variables.
         """
         if self not in object_map:
             object_map[self] = CheckpointState(dict, self._restore)

@@ -26,29 +26,39 @@ class SavesState:
     _variable_list: VariableList
 
     def _adopt_state(self, state: OptimizerState) -> None:
-        """Past `__setattr__`, through which Keras and TensorFlow would track these."""
+        """Attaches the state without `__setattr__`, through which Keras and TensorFlow would track
+        it.
+        """
         checkpoint = CheckpointState(
-            lambda: packing.to_tensors(saver.save(state)), lambda x: loader.restore(state, packing.from_tensors(x))
+            save=lambda: packing.to_tensors(saver.save(state)),
+            restore=lambda tensors: loader.restore(state, packing.from_tensors(tensors)),
         )
-        vars(self).update(_opt_state=state, _checkpoint_state=checkpoint, _variable_list=VariableList(state))
+        vars(self).update(
+            _opt_state=state, _checkpoint_state=checkpoint, _variable_list=VariableList(state)
+        )
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """All that a resumed run needs: the step count, a numeric learning rate, the slots, and then the rest."""
+        """All that a resumed run needs: the step count, a numeric learning rate, the slots, and
+        then the rest.
+        """
         return self._variable_list()
 
     def get_weights(self) -> list[Any]:
-        """Returns the state as arrays, in the order of `variables`, and the same for any number of replicas."""
+        """Returns the state as arrays, in the order of `variables`, and the same for any number of
+        replicas.
+        """
         return weight_lists.get_weights(self._opt_state)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Replaces the optimizer's state.
 
         Args:
-            weights: The list from `get_weights`, which is matched to the variables in any order. Any other list of
-                arrays is taken by position, and needs a built optimizer.
+            weights: The list from `get_weights`, which is matched to the variables in any order.
+                Any other list of arrays is taken by position, and needs a built optimizer.
         """
-        weight_lists.set_weights(self._opt_state, wrappers.split_list(self.variables, weights)[0])
+        without_scale, _ = wrappers.split_list(self.variables, weights)
+        weight_lists.set_weights(self._opt_state, without_scale)
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the state. Keras calls this when it saves a model.
@@ -66,7 +76,8 @@ class SavesState:
         """
         keys = list(store.keys())
         vars(self).pop(wrappers.INNER, None)
-        undo, self._opt_state.undo_wrapper_load = self._opt_state.undo_wrapper_load, None
+        undo = self._opt_state.undo_wrapper_load
+        self._opt_state.undo_wrapper_load = None
         if MANIFEST in keys:
             try:
                 loader.restore(self._opt_state, SavedState.read(store))
@@ -75,7 +86,8 @@ class SavesState:
                     undo()
                 raise
         elif wrappers.read_scale(store):
-            # Keras goes on to this object's attributes, and gives each the part of the file that has its name.
+            # Keras goes on to this object's attributes, and gives each the part of the file that
+            # has its name.
             vars(self)[wrappers.INNER] = wrappers.StandIn(self)
         elif keys:
             warn_of_other_state(f"one with {len(keys)} variables", type(self).__name__)
@@ -84,13 +96,18 @@ class SavesState:
         self.load_own_variables(state)
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """A restore asks for each object in a checkpoint by name."""
+        """Returns the object that restores a checkpoint's child.
+
+        TensorFlow asks for each by name.
+        """
         if "_opt_state" not in self.__dict__:  # Keras's constructor is tracking its own attributes
             return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
         return self._checkpoint_child(name, lambda scale: None)
 
     def _checkpoint_child(self, name: str, assign_scale: Callable[[wrappers.Scale], None]) -> Any:
-        """Returns the object that restores the child `name` of an optimizer with any wrapper, or with none."""
+        """Returns the object that restores the child `name` of an optimizer with any wrapper, or
+        with none.
+        """
         if name == "state":
             self._checkpoint_state.placeholders = packing.placeholders
             self._checkpoint_state.was_found = True
@@ -99,9 +116,12 @@ class SavesState:
         if name == wrappers.INNER:
             child = wrappers.StandIn(self)
         elif name == "_iterations":
-            # All of Keras's optimizers have this, and so does its wrapper. Values come after all names.
+            # All of Keras's optimizers have this, and so does its wrapper. Values come after all
+            # names.
             self._checkpoint_state.was_found = False
-            child = wrappers.checkpoint_scalar(name, lambda: tf.zeros([], tf.int64), self._warn_unless_found)
+            child = wrappers.checkpoint_scalar(
+                name, lambda: tf.zeros([], tf.int64), self._warn_unless_found
+            )
         if child is not None:
             self._opt_state.checkpoint_children.append(child)
         return child
@@ -112,14 +132,24 @@ class SavesState:
             warn_of_other_state("one of Keras's", type(self).__name__)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        """What TensorFlow saves: the matched state for a checkpoint, live variables for a SavedModel."""
+        """Returns what TensorFlow saves: the matched state for a checkpoint, live variables for a
+        SavedModel.
+        """
         if save_type == "checkpoint":
             self._checkpoint_state.placeholders = None  # every save comes through here first
             return {"state": self._checkpoint_state}
+
+        # A SavedModel must track every variable that a traced step has captured.
         state = self._opt_state
-        slots = {id(v): v for parameter in state.parameters.values() for v in parameter.state.storage}.values()
-        trained = [parameter.variable for parameter in state.parameters.values()]
-        added = [each.variable for each in (*state.added.live, *state.window.live)]
-        live = [*state.scalars.variables.values(), *slots, *trained, *state.tables.values(), *added]
-        live += [state.table_with_bad_rows()] if state.table_numbers else []
+        parameters = state.parameters.values()
+        slots = {id(slot): slot for parameter in parameters for slot in parameter.state.storage}
+        live = [
+            *state.scalars.variables.values(),
+            *slots.values(),
+            *(parameter.variable for parameter in parameters),
+            *state.tables.values(),
+            *(added.variable for added in (*state.added.live, *state.window.live)),
+        ]
+        if state.table_numbers:
+            live.append(state.table_with_bad_rows())
         return {f"variable_{i}": variable for i, variable in enumerate(live)}

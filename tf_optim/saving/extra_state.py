@@ -1,8 +1,10 @@
-"""The last of `optimizer.variables`: the state that the receiving optimizer may have no variables for.
+"""The last of `optimizer.variables`: the state that the receiving optimizer may have no variables
+for.
 
-Usually it is a scalar, the number of variables that have state. It becomes a vector, of that number and then packed
-bytes, to hold the state of frozen variables, a learning rate that is a variable of the user's, the training
-weights while the model holds averaged ones, their checksums, and the weights of an unfinished accumulation.
+Usually it is a scalar, the number of variables that have state. It becomes a vector, of that number
+and then packed bytes, to hold the state of frozen variables, a learning rate that is a variable of
+the user's, the training weights while the model holds averaged ones, their checksums, and the
+weights of an unfinished accumulation.
 """
 
 from __future__ import annotations
@@ -36,7 +38,10 @@ def read(state: OptimizerState) -> Any:
 
 
 def shape(state: OptimizerState) -> Shape:
-    """Returns the shape of `read` without reading. `model.summary()` asks for it, perhaps on one worker only."""
+    """Returns the shape of `read` without reading.
+
+    `model.summary()` asks for it, perhaps on one worker only.
+    """
 
     def unread(parameter_state: ParameterState, name: str) -> tf.TensorSpec:
         return tf.TensorSpec(parameter_state.specs[name].shape, parameter_state.specs[name].dtype)
@@ -48,9 +53,12 @@ def shape(state: OptimizerState) -> Shape:
 
 def _extra(state: OptimizerState, snapshot: Snapshot) -> Snapshot | None:
     """Returns the part of `snapshot` that no other variable holds, if there is any."""
-    # Shards depend on the variables that were built together, so the receiver's may differ if some came or went.
+    # Shards depend on the variables that were built together, so the receiver's may differ if some
+    # came or went.
     is_sharded = any(parameter.sharded for parameter in state.parameters.values())
-    may_be_resharded = is_sharded and any(record.is_frozen or record.first_step for record in snapshot.records)
+    may_be_resharded = is_sharded and any(
+        record.is_frozen or record.first_step for record in snapshot.records
+    )
 
     # All variables stay in the manifest, since matching needs them. Most go without their slots.
     records = []
@@ -63,7 +71,12 @@ def _extra(state: OptimizerState, snapshot: Snapshot) -> Snapshot | None:
     if state.added.deferred or not all(record.identity.trainable for record in snapshot.added):
         added = snapshot.added
 
-    if not (any(map(_carries_state, records)) or added or snapshot.window or isinstance(state.rate, VariableRate)):
+    if not (
+        any(map(_carries_state, records))
+        or added
+        or snapshot.window
+        or isinstance(state.rate, VariableRate)
+    ):
         return None
     # An algorithm's scalars have variables of their own, and can be checked only beside the slots.
     scalars = {**snapshot.scalars, **state.initial_shared_scalars}
@@ -93,12 +106,19 @@ def decode(state: OptimizerState, value: Any) -> tuple[int, Snapshot | None]:
     """Returns the number of variables, and the checked snapshot that follows it, if one does."""
     words = np.ravel(value)
     if not words.size or words.dtype.kind not in "iuf" or not np.isfinite(words[0]):
-        raise ValueError(f"The optimizer's extra state must be integers; got {value.dtype} of shape {value.shape}.")
+        raise ValueError(
+            f"The optimizer's extra state must be integers; got {value.dtype} of shape "
+            f"{value.shape}."
+        )
     if not words[1:].any():
         return int(words[0]), None
     if words.dtype.name != "int64":
-        raise ValueError(f"The optimizer's extra state was converted to {words.dtype}; it must stay int64.")
-    return int(words[0]), loader.read_snapshot(state, packing.from_bytes(words[1:].astype(_WORD).tobytes()))
+        raise ValueError(
+            f"The optimizer's extra state was converted to {words.dtype}; it must stay int64."
+        )
+    return int(words[0]), loader.read_snapshot(
+        state, packing.from_bytes(words[1:].astype(_WORD).tobytes())
+    )
 
 
 def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState] | None) -> None:
@@ -124,13 +144,16 @@ def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState
     state.partly_restored = False
 
     # Keras skips a path that it does not know in silence, so only the count shows a loss.
-    others = [parameter.state for parameter in state.all_parameters if parameter.state not in loaded]
+    others = [
+        parameter.state for parameter in state.all_parameters if parameter.state not in loaded
+    ]
     loaded_count = len(state.all_parameters) - len(others)
     if saved_count > loaded_count:
         warnings.warn(
-            f"The saved optimizer had state for {saved_count} variables, and only {loaded_count} have been loaded. To resume "
-            "training, give the layers their saved names, call `optimizer.build(model.trainable_variables)`, and load "
-            "again. Sharded state also needs the same number of replicas, and int8 state the same `state_dtype`.",
+            f"The saved optimizer had state for {saved_count} variables, and only {loaded_count} "
+            "have been loaded. To resume training, give the layers their saved names, call "
+            "`optimizer.build(model.trainable_variables)`, and load again. Sharded state also "
+            "needs the same number of replicas, and int8 state the same `state_dtype`.",
             stacklevel=3,
         )
     elif saved_count and others:
@@ -141,8 +164,13 @@ def write(state: OptimizerState, value: Any, assigned: Collection[ParameterState
 
 def _check_assigned(state: OptimizerState, assigned: Collection[ParameterState]) -> None:
     validated(Counters, state.scalars.values(), "The optimizer's state")
-    slots = (variable for parameter in state.all_parameters for variable in parameter.state.variables)
+    slots = (
+        variable for parameter in state.all_parameters for variable in parameter.state.variables
+    )
     check_shared_scalars(state, state.scalars.values(), slots)
     latest = max((parameter_state.first_step for parameter_state in assigned), default=0)
     if latest > state.steps:
-        raise ValueError(f"The optimizer's state is damaged: a `first_step` is {latest}, after {state.steps} steps.")
+        raise ValueError(
+            f"The optimizer's state is damaged: a `first_step` is {latest}, after {state.steps} "
+            "steps."
+        )

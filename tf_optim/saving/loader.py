@@ -27,11 +27,19 @@ from tf_optim.saving.manifest import WHAT, Manifest, version_of
 from tf_optim.saving.reading import SavedState, to_snapshot
 from tf_optim.saving.saver import deferred_record
 from tf_optim.saving.snapshot import Record, Snapshot
-from tf_optim.saving.validation import AFRESH, check_backup, check_record, check_snapshot, claim_added, claim_state
+from tf_optim.saving.validation import (
+    AFRESH,
+    check_backup,
+    check_record,
+    check_snapshot,
+    claim_added,
+    claim_state,
+)
 
 
 def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
-    """Returns saved state in the current format, checked as far as is possible without the variables.
+    """Returns saved state in the current format, checked as far as is possible without the
+    variables.
 
     For another algorithm's state it warns, and returns None.
     """
@@ -45,7 +53,9 @@ def read_snapshot(state: OptimizerState, saved: SavedState) -> Snapshot | None:
     return snapshot
 
 
-def _match(state: OptimizerState, snapshot: Snapshot, strict: bool) -> tuple[dict[Parameter, Record], list[Record]]:
+def _match(
+    state: OptimizerState, snapshot: Snapshot, strict: bool
+) -> tuple[dict[Parameter, Record], list[Record]]:
     """Returns the record of each parameter that has one, and the records that are left."""
     parameters = state.parameters.values()
     found = claim_state(snapshot.records, [parameter.variable for parameter in parameters], strict)
@@ -53,7 +63,9 @@ def _match(state: OptimizerState, snapshot: Snapshot, strict: bool) -> tuple[dic
 
 
 def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = None) -> None:
-    """Replaces the optimizer's state. It checks everything first, so state that does not fit changes nothing.
+    """Replaces the optimizer's state.
+
+    It checks everything first, so state that does not fit changes nothing.
 
     Args:
         state: The optimizer's.
@@ -79,14 +91,17 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
     scalars = {**state.scalars.initial, **snapshot.scalars}
     if not state.rate_is_number or "learning_rate" not in snapshot.scalars:
         del scalars["learning_rate"]
-    deferred = detached(lambda: [_deferred(state, record, steps, unverified=not matched) for record in unmatched])
+    deferred = detached(
+        lambda: [_deferred(state, record, steps, unverified=not matched) for record in unmatched]
+    )
     excluded = [parameter.variable for parameter, record in matched.items() if record.excluded]
     assignments = state.groups.with_saved_exclusions(state.groups.assignments, excluded)
     _warn_of_differences(state, snapshot)
 
     # 3. Write it, in a thread that Ctrl-C does not stop.
     def write() -> None:
-        change_settings(state, "weight_decay", state.settings, assignments)  # the last thing that can refuse
+        # The last thing that can refuse.
+        change_settings(state, "weight_decay", state.settings, assignments)
         state.partly_restored = True
         views.adopt(state, saved_views)
         for parameter in state.parameters.values():
@@ -147,7 +162,11 @@ def _checked_extra(state: OptimizerState, extra: Snapshot) -> Callable[[], list[
                 _write_backup_and_mark(parameter.state, matched.get(parameter), steps)
 
         # The saved frozen variables replace those that have been waiting.
-        frozen = [_deferred(state, record, steps, unverified=False) for record in unmatched if record.is_frozen]
+        frozen = [
+            _deferred(state, record, steps, unverified=False)
+            for record in unmatched
+            if record.is_frozen
+        ]
         kept = list(state.deferred)
         if extra.records:
             kept = [deferred for deferred in kept if not deferred_record(deferred, steps).is_frozen]
@@ -174,9 +193,15 @@ def _replay_under_a_trace(state: OptimizerState, records: Mapping[Parameter, Rec
 
     Otherwise the next `apply` does that, but a trace may run again without one.
     """
-    behind = [parameter for parameter in state.parameters.values() if parameter.state.last_step is not None]
+    behind = [
+        parameter
+        for parameter in state.parameters.values()
+        if parameter.state.last_step is not None
+    ]
     if behind and state.is_traced():
-        _warn_of_other_weights({parameter: records[parameter] for parameter in behind if parameter in records})
+        _warn_of_other_weights(
+            {parameter: records[parameter] for parameter in behind if parameter in records}
+        )
         replay_missed_steps(state)
 
 
@@ -185,8 +210,9 @@ def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
         saved = record.identity.fingerprint
         if parameter.config.average and saved is not None and saved != fingerprint(parameter.value):
             warnings.warn(
-                f"{parameter.info.path} was frozen for some steps, which its average must make up for, but it does not "
-                "hold the saved weights yet. Restore once more, or restore before the first step is traced.",
+                f"{parameter.info.path} was frozen for some steps, which its average must make up "
+                "for, but it does not hold the saved weights yet. Restore once more, or restore "
+                "before the first step is traced.",
                 stacklevel=3,
             )
             return
@@ -195,7 +221,8 @@ def _warn_of_other_weights(records: Mapping[Parameter, Record]) -> None:
 def write_record(target: ParameterState, record: Record, steps: int) -> None:
     """Writes a record into a variable's state, one array at a time. Call it detached."""
     for name, slot in without_scales(target.specs).items():
-        if name == LISTED and name not in record.slots:  # rows that were accumulated without a mask all count
+        if name == LISTED and name not in record.slots:
+            # Rows that were accumulated without a mask all count.
             target.write(name, 1.0)
         elif name not in record.slots:  # it was saved without `catch_up`, so no row is behind
             target.write(name, slot.initial)
@@ -203,7 +230,8 @@ def write_record(target: ParameterState, record: Record, steps: int) -> None:
             values = converted(record.slots, name, target.specs)
             for stored in list(values):
                 target.write(stored, values.pop(stored))  # freed before the next is read
-    target.first_step, target.last_step = record.first_step, None if record.last_step == steps else record.last_step
+    target.first_step = record.first_step
+    target.last_step = None if record.last_step == steps else record.last_step
     _write_backup_and_mark(target, record, steps)
 
 
@@ -212,7 +240,9 @@ def _write_backup_and_mark(target: ParameterState, record: Record | None, steps:
     target.mark = None
     if record and record.backup:
         values = {name: np.array(value) for name, value in record.backup.items()}
-        target.backup = WeightBackup(values, steps, record.identity.fingerprint, record.stash_checksum)
+        target.backup = WeightBackup(
+            values, steps, record.identity.fingerprint, record.stash_checksum
+        )
     if record and record.checksum is not None:
         target.mark = Mark(record.checksum, steps)
 
@@ -221,12 +251,20 @@ def _stored_type(name: str) -> tf.DType:
     return tf.as_dtype(name if "float" in name or name == "int8" else "float64")
 
 
-def _deferred(state: OptimizerState, record: Record, steps: int, unverified: bool) -> DeferredParameter:
+def _deferred(
+    state: OptimizerState, record: Record, steps: int, unverified: bool
+) -> DeferredParameter:
     """Copies a record that has no variable yet to the host, where it waits for one."""
     specs = []
     for name, value in record.slots.items():
         specs.append(
-            SlotSpec(name, initial=0, shape=tuple(value.shape), per_row=False, dtype=_stored_type(value.dtype))
+            SlotSpec(
+                name,
+                initial=0,
+                shape=tuple(value.shape),
+                per_row=False,
+                dtype=_stored_type(value.dtype),
+            )
         )
     with keras.name_scope(state.name):
         on_host = ParameterState(record.identity.path, specs)
@@ -250,20 +288,22 @@ def _warn_of_differences(state: OptimizerState, snapshot: Snapshot) -> None:
     saved_rate = snapshot.scalars.get("learning_rate", rate)
     if present is not None and not np.isclose(saved_rate, rate, rtol=1e-6, atol=0):
         warnings.warn(
-            f"Loading the optimizer's state replaced its learning rate {rate:g} with the saved {saved_rate:g}. "
-            + AFRESH,
+            f"Loading the optimizer's state replaced its learning rate {rate:g} with the saved "
+            f"{saved_rate:g}. " + AFRESH,
             stacklevel=3,
         )
     if snapshot.groups and not state.groups.groups:
         warnings.warn(
-            f"The optimizer state was saved with the groups {snapshot.groups}, but this optimizer has none.",
+            f"The optimizer state was saved with the groups {snapshot.groups}, but this optimizer "
+            "has none.",
             stacklevel=3,
         )
 
 
 def warn_of_other_state(saved: str, loading: str) -> None:
     warnings.warn(
-        f"The file holds the state of another optimizer ({saved}), which tf_optim.{loading} has not loaded; the "
-        "model's weights are not affected. To go on from a Keras optimizer's state, use tf_optim.from_keras.",
+        f"The file holds the state of another optimizer ({saved}), which tf_optim.{loading} has "
+        "not loaded; the model's weights are not affected. To go on from a Keras optimizer's "
+        "state, use tf_optim.from_keras.",
         stacklevel=3,
     )

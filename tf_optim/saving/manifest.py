@@ -1,4 +1,5 @@
-"""The schema of saved state in the current format: its manifest, its counters and its arrays' types.
+"""The schema of saved state in the current format: its manifest, its counters and its arrays'
+types.
 
 docs/architecture.md describes each field.
 """
@@ -61,7 +62,8 @@ class Counters(Schema, extra="allow"):
     """The scalars that every optimizer has. Any others are its algorithms'."""
 
     iteration: _Counter
-    learning_rate: Annotated[float, Field(ge=-ROUNDING, allow_inf_nan=False)] = 0.0  # absent for a schedule
+    # A schedule saves no rate.
+    learning_rate: Annotated[float, Field(ge=-ROUNDING, allow_inf_nan=False)] = 0.0
     skipped_steps: _Counter = 0
     skipped_in_a_row: _Counter = 0
 
@@ -77,7 +79,10 @@ def parse(text: bytes) -> Any:
 
 
 def version_of(manifest: Any) -> int:
-    """Returns the format of a manifest, if this release can read it. A newer one may have any keys."""
+    """Returns the format of a manifest, if this release can read it.
+
+    A newer one may have any keys.
+    """
     if not isinstance(manifest, Mapping):
         raise ValueError(f"{WHAT} is damaged: it is no dictionary; got {reprlib.repr(manifest)}.")
     return check_version(manifest.get("format_version"), "state")

@@ -16,7 +16,8 @@ from tf_optim.saving.manifest import PACKED_TYPES, WHAT, PackedType, parse, vers
 from tf_optim.saving.reading import SavedState
 from tf_optim.saving.snapshot import Snapshot
 
-# A checkpoint that lacks one of the keys cannot be read, so int8 has none: its bytes lead the int64 tensor.
+# A checkpoint that lacks one of the keys cannot be read, so int8 has none: its bytes lead the int64
+# tensor.
 _KEYS = tuple(dtype for dtype in PACKED_TYPES if dtype != "int8")
 
 
@@ -37,7 +38,9 @@ class _Packed(Schema, extra="allow"):
 
 
 def _laid_out(snapshot: Snapshot) -> tuple[bytes, dict[str, tf.Tensor]]:
-    """Returns the manifest with its `layout`, and the arrays in the types in which they are packed."""
+    """Returns the manifest with its `layout`, and the arrays in the types in which they
+    are packed.
+    """
     tensors = {}
     for name, value in snapshot.arrays().items():
         if not isinstance(value, tf.TensorSpec):  # which stands in where only the size is wanted
@@ -70,7 +73,7 @@ def to_tensors(snapshot: Snapshot) -> dict[str, tf.Tensor]:
 
 
 def placeholders() -> dict[str, tf.Tensor]:
-    """The keys and types of `to_tensors`."""
+    """Returns the keys and types of `to_tensors`."""
     with tf.device("CPU:0"):
         return {"manifest": tf.constant(""), **{dtype: tf.zeros([1], dtype) for dtype in _KEYS}}
 
@@ -82,7 +85,8 @@ def from_tensors(tensors: Mapping[str, tf.Tensor]) -> SavedState:
 
     flat = {}
     for dtype in map(tf.as_dtype, _KEYS):
-        # NumPy cannot share the memory of a bfloat16 tensor, but it can that of the same bits as integers.
+        # NumPy cannot share the memory of a bfloat16 tensor, but it can that of the same bits as
+        # integers.
         bits = tf.bitcast(tensors[dtype.name], f"int{8 * dtype.size}")
         flat[dtype.name] = np.asarray(bits).view(dtype.as_numpy_dtype)
 
@@ -95,13 +99,19 @@ def from_tensors(tensors: Mapping[str, tf.Tensor]) -> SavedState:
 def byte_count(snapshot: Snapshot) -> int:
     """Returns the size of the buffer that `write_bytes` needs."""
     manifest, tensors = _laid_out(snapshot)
-    return len(manifest) + 1 + sum(int(x.shape.num_elements() * x.dtype.size) for x in tensors.values())
+    return (
+        len(manifest)
+        + 1
+        + sum(int(x.shape.num_elements() * x.dtype.size) for x in tensors.values())
+    )
 
 
 def write_bytes(snapshot: Snapshot, buffer: Any) -> None:
     """Fills an array of uint8: the manifest on a line of its own, then the arrays, type by type."""
     manifest, tensors = _laid_out(snapshot)
-    arrays = (x.numpy() for dtype in PACKED_TYPES for x in tensors.values() if x.dtype.name == dtype)
+    arrays = (
+        x.numpy() for dtype in PACKED_TYPES for x in tensors.values() if x.dtype.name == dtype
+    )
     start = 0
     for array in itertools.chain([np.frombuffer(manifest + b"\n", np.uint8)], arrays):
         buffer[start : start + array.nbytes] = np.ravel(array).view(np.uint8)
@@ -133,7 +143,9 @@ def _unpacked(packed: _Packed, flat: Mapping[str, Any]) -> SavedState:
         try:
             arrays[name] = flat[dtype].reshape(-1)[start : used[dtype]].reshape(shape)
         except ValueError:
-            raise ValueError(f"{WHAT} gives {name!r} the shape {shape}, which the saved values do not fill.") from None
+            raise ValueError(
+                f"{WHAT} gives {name!r} the shape {shape}, which the saved values do not fill."
+            ) from None
     if longer := [dtype for dtype, count in used.items() if flat[dtype].size > count + 1]:
         raise ValueError(f"{WHAT} lists fewer {longer[0]} values than were saved.")
     return SavedState(packed.model_extra, arrays)

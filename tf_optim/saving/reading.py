@@ -36,11 +36,16 @@ class StoredArray:
         try:
             value = as_array(store[name])
         except (OSError, TypeError, ValueError) as error:
-            raise ValueError(f"The saved optimizer state's array {name!r} cannot be read: {error}") from None
+            raise ValueError(
+                f"The saved optimizer state's array {name!r} cannot be read: {error}"
+            ) from None
         self.shape = value.shape
         self.dtype = value.dtype.name
         if self.dtype not in ARRAY_TYPES:
-            raise ValueError(f"The saved optimizer state's array {name!r} must hold real numbers; got {value.dtype}.")
+            raise ValueError(
+                f"The saved optimizer state's array {name!r} must hold real numbers; got "
+                f"{value.dtype}."
+            )
         # A run that has diverged saves NaN, and that file must open.
         with np.errstate(invalid="ignore"):
             self.has_negative = bool(value.size and np.fmin.reduce(value, axis=None) < 0)
@@ -53,7 +58,9 @@ class StoredArray:
 
 
 def to_snapshot(manifest: Manifest, store: Any) -> Snapshot:
-    """Reads and checks every array that the manifest lists, one at a time, and keeps none in memory."""
+    """Reads and checks every array that the manifest lists, one at a time, and keeps none in
+    memory.
+    """
     available = set(store.keys())
 
     def array(name: str) -> StoredArray:
@@ -104,7 +111,9 @@ def _numbers(scalars: Mapping[str, StoredArray]) -> dict[str, Any]:
     """Returns the scalars as Python numbers."""
     for name, value in scalars.items():
         if value.shape:
-            raise ValueError(f"The saved optimizer state's scalar {name!r} has the shape {value.shape}.")
+            raise ValueError(
+                f"The saved optimizer state's scalar {name!r} has the shape {value.shape}."
+            )
     numbers = {name: np.asarray(value).item() for name, value in scalars.items()}
     return validated(Counters, numbers, "The saved optimizer state").model_dump(exclude_unset=True)
 
@@ -116,8 +125,14 @@ def _check_scales(record: Record) -> None:
             continue
         scales = record.slots.get(name + SCALES)
         shapes = [scales_shape(codes.shape, by_rows) for by_rows in (True, False)]
-        if scales is None or scales.shape not in shapes or "float" not in scales.dtype or 0 in codes.shape:
+        if (
+            scales is None
+            or scales.shape not in shapes
+            or "float" not in scales.dtype
+            or 0 in codes.shape
+        ):
             raise ValueError(
-                f"The saved optimizer state is damaged: the int8 slot {name!r} of {record.identity.path} needs "
-                f"{name + SCALES!r}, of floats in the shape {shapes[0]} or {shapes[1]}."
+                f"The saved optimizer state is damaged: the int8 slot {name!r} of "
+                f"{record.identity.path} needs {name + SCALES!r}, of floats in the shape "
+                f"{shapes[0]} or {shapes[1]}."
             )

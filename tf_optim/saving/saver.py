@@ -17,7 +17,9 @@ from tf_optim._structure.names import Layout
 from tf_optim.saving.snapshot import Record, Snapshot
 
 Reader: TypeAlias = Callable[[ParameterState, str], Any]
-PARTLY_RESTORED = "The last load failed after it had written a part of the optimizer's state. Load again."
+PARTLY_RESTORED = (
+    "The last load failed after it had written a part of the optimizer's state. Load again."
+)
 
 
 def save(state: OptimizerState) -> Snapshot:
@@ -50,7 +52,9 @@ def take_snapshot(state: OptimizerState, read: Reader = ParameterState.read) -> 
         records.append(record)
     records += [deferred_record(parameter, steps) for parameter in state.deferred]
 
-    scalars = {name: tf.convert_to_tensor(variable) for name, variable in state.scalars.variables.items()}
+    scalars = {
+        name: tf.convert_to_tensor(variable) for name, variable in state.scalars.variables.items()
+    }
     scalars["learning_rate"] = state.saved_learning_rate()
     if scalars["learning_rate"] is None:
         del scalars["learning_rate"]
@@ -73,10 +77,13 @@ def take_snapshot(state: OptimizerState, read: Reader = ParameterState.read) -> 
 
 def deferred_record(parameter: DeferredParameter, steps: int) -> Record:
     """Returns the record of restored state that still waits for its variable."""
-    # A variable that has stayed away from a build or a step counts as frozen, whatever it was when first saved.
+    # A variable that has stayed away from a build or a step counts as frozen, whatever it was when
+    # first saved.
     is_expected = parameter.unverified and parameter.state.last_step == steps
     return Record(
-        identity=parameter.identity._replace(trainable=parameter.identity.trainable and is_expected),
+        identity=parameter.identity._replace(
+            trainable=parameter.identity.trainable and is_expected
+        ),
         algorithm=parameter.algorithm,
         layout=parameter.layout,
         head=parameter.head,

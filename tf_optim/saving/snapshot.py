@@ -28,7 +28,10 @@ def as_array(value: Any) -> Any:
 
 @dataclass
 class Record:
-    """One variable's state, as one device would hold it. Values are arrays, tensors or variables."""
+    """One variable's state, as one device would hold it.
+
+    Values are arrays, tensors or variables.
+    """
 
     identity: Identity
     algorithm: str
@@ -88,7 +91,9 @@ class Snapshot:
             arrays.update({f"{index}.{name}": value for name, value in record.slots.items()})
             arrays.update({f"{index}.stash.{name}": value for name, value in record.backup.items()})
         for prefix, records in (("added", self.added), ("window", self.window)):
-            arrays.update({f"{prefix}.{index}": record.value for index, record in enumerate(records)})
+            arrays.update(
+                {f"{prefix}.{index}": record.value for index, record in enumerate(records)}
+            )
         return arrays
 
     def manifest(self) -> dict[str, Any]:

@@ -24,7 +24,10 @@ from tf_optim._update.quantization import is_quantized, without_scales
 from tf_optim.rule import REFRESH_IN, Shape
 from tf_optim.saving.snapshot import Record, Snapshot
 
-AFRESH = "To start afresh from these weights, load them before `compile`, or call `optimizer.reset_state()`."
+AFRESH = (
+    "To start afresh from these weights, load them before `compile`, or call "
+    "`optimizer.reset_state()`."
+)
 # The built-in algorithms' slots that hold magnitudes, and those that do not depend on any gradient.
 _SQUARES = (
     "velocity",
@@ -36,7 +39,16 @@ _SQUARES = (
     "rows",
     "columns",
 )
-_COUNTS = ("started", "product", "peak_rate", "worth", REFRESH_IN, averaging.STARTED, lookahead.STARTED, history.CLOCK)
+_COUNTS = (
+    "started",
+    "product",
+    "peak_rate",
+    "worth",
+    REFRESH_IN,
+    averaging.STARTED,
+    lookahead.STARTED,
+    history.CLOCK,
+)
 
 
 def _mismatch(cause: object) -> ValueError:
@@ -47,19 +59,24 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
     """Makes the checks that need no variables."""
     if snapshot.accumulation != state.accumulation_steps:
         raise ValueError(
-            f"The optimizer state was saved with `gradient_accumulation_steps` {snapshot.accumulation}, "
-            f"not {state.accumulation_steps}. {AFRESH}"
+            "The optimizer state was saved with `gradient_accumulation_steps` "
+            f"{snapshot.accumulation}, not {state.accumulation_steps}. {AFRESH}"
         )
 
     algorithms = {algorithm.name for algorithm in state.algorithms}
     for record in snapshot.records:
         path = record.identity.path
         if record.identity.trainable and record.algorithm not in algorithms:
-            raise _mismatch(f"It has {record.algorithm}'s state for {path}, but no group here has that algorithm.")
+            raise _mismatch(
+                f"It has {record.algorithm}'s state for {path}, but no group here has that "
+                "algorithm."
+            )
         _check_values(record)
         for name, step in (("first_step", record.first_step), ("last_step", record.last_step)):
             if step is not None and step > snapshot.steps:
-                raise _mismatch(f"The `{name}` of {path} is {step}, after {snapshot.steps} steps in all.")
+                raise _mismatch(
+                    f"The `{name}` of {path} is {step}, after {snapshot.steps} steps in all."
+                )
 
     _check_scalar_names(state, snapshot)
     slots = (value for record in snapshot.records for value in record.slots.values())
@@ -69,11 +86,15 @@ def check_snapshot(state: OptimizerState, snapshot: Snapshot) -> None:
 
 def _check_scalar_names(state: OptimizerState, snapshot: Snapshot) -> None:
     if extra := sorted(snapshot.scalars.keys() - state.scalars.variables.keys()):
-        raise _mismatch(f"It has the scalars {extra}, which none of this optimizer's algorithms has.")
+        raise _mismatch(
+            f"It has the scalars {extra}, which none of this optimizer's algorithms has."
+        )
 
     in_use = {record.algorithm for record in snapshot.records if record.identity.trainable}
     for algorithm, scalars in state.shared_scalars.items():
-        missing = [scalar.name for scalar in scalars.values() if scalar.name not in snapshot.scalars]
+        missing = [
+            scalar.name for scalar in scalars.values() if scalar.name not in snapshot.scalars
+        ]
         if missing and algorithm.name in in_use:
             raise _mismatch(f"It lacks the scalars {missing}.")
 
@@ -101,11 +122,20 @@ def _check_tallies(snapshot: Snapshot) -> None:
         if record.from_reference:
             continue
         tally = np.asarray(record.value)
-        if tally.shape != (2,) or not np.isfinite(tally).all() or (tally < (0, -snapshot.accumulation)).any():
-            raise ValueError(f"The saved optimizer state is damaged: the weights of its micro-batches are {tally}.")
+        if (
+            tally.shape != (2,)
+            or not np.isfinite(tally).all()
+            or (tally < (0, -snapshot.accumulation)).any()
+        ):
+            raise ValueError(
+                "The saved optimizer state is damaged: the weights of its micro-batches are "
+                f"{tally}."
+            )
 
 
-def check_shared_scalars(state: OptimizerState, values: Mapping[str, Any], slots: Iterable[Any]) -> None:
+def check_shared_scalars(
+    state: OptimizerState, values: Mapping[str, Any], slots: Iterable[Any]
+) -> None:
     """Raises if a saved scalar of an algorithm, such as Prodigy's estimate, is outside its range.
 
     A run that has diverged has NaN in its scalars and in its `slots`. That is no damage.
@@ -118,7 +148,9 @@ def check_shared_scalars(state: OptimizerState, values: Mapping[str, Any], slots
             try:
                 allowed.check(saved_name, value)
             except (TypeError, ValueError) as error:
-                if not math.isfinite(value) and not all(np.isfinite(np.asarray(slot)).all() for slot in slots):
+                if not math.isfinite(value) and not all(
+                    np.isfinite(np.asarray(slot)).all() for slot in slots
+                ):
                     return
                 raise ValueError(f"The saved optimizer state is damaged: {error}") from None
 
@@ -134,18 +166,25 @@ def _check_values(record: Record) -> None:
             cause = "is not finite"
         else:
             continue
-        raise ValueError(f"The saved optimizer state is damaged: the slot {name!r} of {record.identity.path} {cause}.")
+        raise ValueError(
+            f"The saved optimizer state is damaged: the slot {name!r} of {record.identity.path} "
+            f"{cause}."
+        )
 
 
 def check_backup(parameter: Parameter, record: Record) -> None:
     saved = {name: tuple(value.shape) for name, value in record.backup.items()}
     needed = parameter.backup_specs
     if saved and saved != needed:
-        raise _mismatch(f"The `stash` of {parameter.info.path} has {saved}, but this optimizer needs {needed}.")
+        raise _mismatch(
+            f"The `stash` of {parameter.info.path} has {saved}, but this optimizer needs {needed}."
+        )
 
 
 def _slot_shapes(parameter: Parameter, record: Record) -> tuple[dict[str, Shape], dict[str, Shape]]:
-    """Returns the shapes of the slots that the parameter needs, and of those that the record has."""
+    """Returns the shapes of the slots that the parameter needs, and of those that the
+    record has.
+    """
     needed = without_scales({slot.name: slot for slot in parameter.specs})
     saved = without_scales(record.slots)
 
@@ -172,10 +211,16 @@ def check_record(parameter: Parameter, record: Record) -> None:
     """Raises unless the record has the parameter's algorithm and slots."""
     algorithm = parameter.config.algorithm.name
     if record.algorithm != algorithm:
-        raise _mismatch(f"It has {record.algorithm}'s state for {parameter.info.path}, which {algorithm} trains here.")
+        raise _mismatch(
+            f"It has {record.algorithm}'s state for {parameter.info.path}, which {algorithm} "
+            "trains here."
+        )
     needed, saved = _slot_shapes(parameter, record)
     if needed != saved:
-        raise _mismatch(f"For {parameter.info.path} it has {saved}, but this optimizer's settings need {needed}.")
+        raise _mismatch(
+            f"For {parameter.info.path} it has {saved}, but this optimizer's settings need "
+            f"{needed}."
+        )
     if not parameter.config.catch_up and _has_rows_behind(record):
         raise _mismatch(
             f"Rows of {parameter.info.path} have yet to catch up. Load it with `catch_up=True`; "
@@ -188,5 +233,8 @@ def _has_rows_behind(record: Record) -> bool:
     if not {history.CLOCK, history.VISITS} <= record.slots.keys():
         return False
     with tf.init_scope():
-        slots = {name: tf.constant(np.asarray(record.slots[name])) for name in (history.CLOCK, history.VISITS)}
+        slots = {
+            name: tf.constant(np.asarray(record.slots[name]))
+            for name in (history.CLOCK, history.VISITS)
+        }
         return bool(history.History(record.identity.shape[0], slots).has_rows_behind())

@@ -1,4 +1,5 @@
-"""`optimizer.variables`: all that a resumed run needs, for Keras's state tree and for tools that copy variables.
+"""`optimizer.variables`: all that a resumed run needs, for Keras's state tree and for tools that
+copy variables.
 
 The counters and slots come first. What the optimizer keeps in Python follows, as variables that
 pass on what is assigned to them.
@@ -25,7 +26,8 @@ from tf_optim.rule import Shape
 from tf_optim.saving import extra_state, migration
 from tf_optim.saving.order import leading_scalars, trailing_scalars
 
-# Orbax sorts a state tree's keys, and this variable must be assigned after the slots, which it may update.
+# Orbax sorts a state tree's keys, and this variable must be assigned after the slots, which it may
+# update.
 EXTRA_STATE = "~extra_state"
 
 
@@ -33,11 +35,20 @@ class _Proxy(keras.Variable):
     """A variable whose integers, of any shape, come from `read`. Assigning to it calls `write`."""
 
     def __init__(
-        self, name: str, read: Callable[[], Any], write: Callable[..., None], shape: Callable[[], Shape] = tuple
+        self,
+        name: str,
+        read: Callable[[], Any],
+        write: Callable[..., None],
+        shape: Callable[[], Shape] = tuple,
     ) -> None:
         with common_name():
-            super().__init__("zeros", (), "int64", trainable=False, aggregation="only_first_replica", name=name)
-        self._read, self._write, self._read_shape, self._captured = read, write, shape, None
+            super().__init__(
+                "zeros", (), "int64", trainable=False, aggregation="only_first_replica", name=name
+            )
+        self._read = read
+        self._write = write
+        self._read_shape = shape
+        self._captured = None
 
     @property
     def value(self) -> tf.Variable:
@@ -62,8 +73,10 @@ class _Proxy(keras.Variable):
         return np.asarray(self._read(), np.int64)[()]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is a plain variable."""
-        create = functools.partial(keras.Variable, dtype="int64", trainable=False, name=self.name.lstrip("~"))
+        """Makes a copy or a pickle a plain variable."""
+        create = functools.partial(
+            keras.Variable, dtype="int64", trainable=False, name=self.name.lstrip("~")
+        )
         return create, (self.numpy(),)
 
     def assign(self, value: Any) -> Any:
@@ -79,17 +92,23 @@ class _Proxy(keras.Variable):
 
 
 class VariableList:
-    """Makes the list. It hands out the same objects each time, and creates those that only it needs when first asked."""
+    """Makes the list.
+
+    It hands out the same objects each time, and creates those that only it needs when first asked.
+    """
 
     def __init__(self, state: OptimizerState) -> None:
         self.state = state
         self._first_steps = weakref.WeakKeyDictionary[ParameterState, keras.Variable]()
-        self._assigned = weakref.WeakSet[ParameterState]()  # since the extra state was last assigned
+        # The states that have been assigned since the extra state last was.
+        self._assigned = weakref.WeakSet[ParameterState]()
 
     def __call__(self) -> list[keras.Variable]:
         state = self.state
         parameters = state.all_parameters
-        if new := [parameter for parameter in parameters if parameter.state not in self._first_steps]:
+        if new := [
+            parameter for parameter in parameters if parameter.state not in self._first_steps
+        ]:
             self._add(new)
         return [
             *(state.scalars[name] for name in leading_scalars(state)),
@@ -129,7 +148,8 @@ class VariableList:
 
     def _first_step(self, parameter: Parameter | DeferredParameter) -> keras.Variable:
         path = parameter.info.path if isinstance(parameter, Parameter) else parameter.identity.path
-        state, owner = self.state, weakref.ref(parameter.state)  # deferred state is dropped when it goes live
+        state = self.state
+        owner = weakref.ref(parameter.state)  # deferred state is dropped when it goes live
 
         def read() -> int:
             return min(getattr(owner(), "first_step", 0), state.steps)
@@ -144,7 +164,8 @@ class VariableList:
                 state.set_first_step(parameter_state, step)
                 self._assigned.add(parameter_state)
 
-        # Slots that are split or quantized have other paths. This one then differs too, so that a loss is noticed.
+        # Slots that are split or quantized have other paths. This one then differs too, so that a
+        # loss is noticed.
         shards = len(parameter.state.all_shards)
         name = path
         if shards > 1:

@@ -1,4 +1,6 @@
-"""A resumed run keeps the view that its rule took of each variable, since the saved state was made in that view."""
+"""A resumed run keeps the view that its rule took of each variable, since the saved state was made
+in that view.
+"""
 
 from __future__ import annotations
 
@@ -24,17 +26,28 @@ class View(NamedTuple):
 
 
 def candidates(
-    state: OptimizerState, parameter: Parameter, assignment: Assignment, layout: Layout, head: bool | None
+    state: OptimizerState,
+    parameter: Parameter,
+    assignment: Assignment,
+    layout: Layout,
+    head: bool | None,
 ) -> Iterator[View]:
-    """Yields the views that have a saved layout. If `head` is None there are two, the present one first."""
+    """Yields the views that have a saved layout.
+
+    If `head` is None there are two, the present one first.
+    """
     heads = [assignment.head, not assignment.head] if head is None else [head]
     for is_head in heads:
         saved = assignment._replace(head=is_head, layout=layout)
         yield View(saved, state.new_parameter(parameter.variable, saved))
 
 
-def saved_view(state: OptimizerState, parameter: Parameter, assignment: Assignment, record: Record) -> View | None:
-    """Returns the view that `record` was saved in, or None if that is the present one or the record fits none."""
+def saved_view(
+    state: OptimizerState, parameter: Parameter, assignment: Assignment, record: Record
+) -> View | None:
+    """Returns the view that `record` was saved in, or None if that is the present one or the record
+    fits none.
+    """
     if not parameter.config.rule.specialize:
         return None
     for view in candidates(state, parameter, assignment, record.layout, record.head):
@@ -44,7 +57,9 @@ def saved_view(state: OptimizerState, parameter: Parameter, assignment: Assignme
     return None
 
 
-def saved_views(state: OptimizerState, records: Mapping[Parameter, Record]) -> dict[Parameter, View]:
+def saved_views(
+    state: OptimizerState, records: Mapping[Parameter, Record]
+) -> dict[Parameter, View]:
     """Returns the views that built parameters must take in order to load their records."""
     views = {}
     for parameter, record in records.items():
@@ -59,7 +74,8 @@ def saved_views(state: OptimizerState, records: Mapping[Parameter, Record]) -> d
     example = (misfits or list(views))[0]
     message = (
         f"The optimizer state was saved with another matrix view of {example.info.path} than the "
-        "traced training step has. To resume with it, load before the first step, or after another `model.compile`."
+        "traced training step has. To resume with it, load before the first step, or after another "
+        "`model.compile`."
     )
     if misfits:
         raise ValueError(message)

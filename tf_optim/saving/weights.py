@@ -22,7 +22,10 @@ _EXTRA = "extra_state"
 
 
 class Weights(list[Any]):
-    """Arrays in the order of `optimizer.variables`. `set_weights` uses the rest to match them to variables."""
+    """Arrays in the order of `optimizer.variables`.
+
+    `set_weights` uses the rest to match them to variables.
+    """
 
     manifest: dict[str, Any]
     names: list[str]
@@ -43,7 +46,8 @@ def _names(state: OptimizerState, snapshot: Snapshot) -> tuple[list[str], list[s
 
 def _first_steps(snapshot: Snapshot) -> dict[str, Any]:
     return {
-        f"first_step.{index}": np.array(record.first_step, np.int64) for index, record in enumerate(snapshot.records)
+        f"first_step.{index}": np.array(record.first_step, np.int64)
+        for index, record in enumerate(snapshot.records)
     }
 
 
@@ -74,12 +78,22 @@ def set_weights(state: OptimizerState, weights: Sequence[Any]) -> None:
         loader.restore(state, saved, extra)
 
 
-def _read_plain_list(state: OptimizerState, values: list[Any]) -> tuple[SavedState, Snapshot | None]:
-    """Returns the state in a list without a manifest, and its extra state. The present state says what to expect."""
+def _read_plain_list(
+    state: OptimizerState, values: list[Any]
+) -> tuple[SavedState, Snapshot | None]:
+    """Returns the state in a list without a manifest, and its extra state.
+
+    The present state says what to expect.
+    """
     present = saver.take_snapshot(state)
     if not present.records:
-        raise ValueError("Build the optimizer before `set_weights`, or pass the very list from `get_weights`.")
-    records = [replace(record, first_step=0, last_step=None, backup={}, checksum=None) for record in present.records]
+        raise ValueError(
+            "Build the optimizer before `set_weights`, or pass the very list from `get_weights`."
+        )
+    records = [
+        replace(record, first_step=0, last_step=None, backup={}, checksum=None)
+        for record in present.records
+    ]
     expected = replace(present, records=records, window=[])
 
     try:
@@ -91,16 +105,21 @@ def _read_plain_list(state: OptimizerState, values: list[Any]) -> tuple[SavedSta
         raise
 
 
-def _by_position(state: OptimizerState, expected: Snapshot, values: list[Any]) -> tuple[SavedState, Snapshot | None]:
-    """Puts `values` in the places of the arrays of `expected`. Raises unless they have their shapes."""
+def _by_position(
+    state: OptimizerState, expected: Snapshot, values: list[Any]
+) -> tuple[SavedState, Snapshot | None]:
+    """Puts `values` in the places of the arrays of `expected`.
+
+    Raises unless they have their shapes.
+    """
     expected = _with_scales_of(expected, values[len(leading_scalars(state)) :])
     names, optional = _names(state, expected)
     if len(values) == len(names) + len(optional):
         names += optional
     elif len(values) != len(names):
         raise ValueError(
-            f"`set_weights` needs {len(names)} arrays of counters and slots, or all {len(names) + len(optional)} "
-            f"from `get_weights`; got {len(values)}."
+            f"`set_weights` needs {len(names)} arrays of counters and slots, or all "
+            f"{len(names) + len(optional)} from `get_weights`; got {len(values)}."
         )
 
     arrays = {**expected.arrays(), **_first_steps(expected)}
@@ -109,7 +128,8 @@ def _by_position(state: OptimizerState, expected: Snapshot, values: list[Any]) -
     for index, (name, value) in enumerate(zip(names, values, strict=True)):
         if name != _EXTRA and value.shape != tuple(arrays[name].shape):
             raise ValueError(
-                f"Array {index} has shape {value.shape}, but {_describe(name, expected)} has shape {arrays[name].shape}."
+                f"Array {index} has shape {value.shape}, but {_describe(name, expected)} has shape "
+                f"{arrays[name].shape}."
             )
         arrays[name] = value
 
@@ -125,7 +145,9 @@ def _by_position(state: OptimizerState, expected: Snapshot, values: list[Any]) -
 
 
 def _with_scales_of(expected: Snapshot, slots: Sequence[Any]) -> Snapshot:
-    """Returns `expected` with scales after each slot that is int8 in the list, which may be of another `state_dtype`."""
+    """Returns `expected` with scales after each slot that is int8 in the list, which may be of
+    another `state_dtype`.
+    """
     records = []
     place = 0
     for record in expected.records:

@@ -5,7 +5,7 @@ Each has its own layout in a container:
 | | Keras's files | `tf.train.Checkpoint` |
 |---|---|---|
 | Alone | the state | the child `state` |
-| Our wrapper | `SCALE`, then the state under `inner_optimizer` | `loss_scale_*` and `inner_optimizer` |
+| Our wrapper | `SCALE`, then `inner_optimizer` | `loss_scale_*` and `inner_optimizer` |
 | Keras's | numbered arrays, then `inner_optimizer` | `SCALE` and `inner_optimizer` |
 
 Without a saved scale, a wrapper keeps its own. Without a wrapper, a saved scale is not needed.
@@ -32,7 +32,12 @@ from tf_optim.saving.weights import Weights
 SCALE = ("step_counter", "dynamic_scale")
 INNER = "inner_optimizer"
 _RANGES = {"step_counter": Number(0, LARGEST_COUNT, integer=True), "dynamic_scale": POSITIVE}
-_KERAS_S_VARIABLES = ("iteration", "learning_rate", *SCALE)  # those of Keras's wrapper, before the inner optimizer's
+# The variables of Keras's wrapper, which come before the inner optimizer's.
+_KERAS_S_VARIABLES = (
+    "iteration",
+    "learning_rate",
+    *SCALE,
+)
 _CHECKPOINT_TYPES = {
     "loss_scale_step_counter": tf.int64,
     "loss_scale_dynamic_scale": tf.float64,
@@ -45,13 +50,17 @@ Scale: TypeAlias = dict[str, Any]  # values for some of `SCALE`
 
 def checked_scale(values: Mapping[str, Any]) -> Scale:
     try:
-        return {name: _RANGES[name].check(name, np.asarray(value)) for name, value in values.items()}
+        return {
+            name: _RANGES[name].check(name, np.asarray(value)) for name, value in values.items()
+        }
     except (TypeError, ValueError) as error:
         raise ValueError(f"The saved loss scale is damaged: {error}") from None
 
 
 def _are_counters_and_floats(values: Sequence[Any]) -> bool:
-    """Whether scalars alternate between integer and float, as a wrapper's own variables do."""
+    """Returns whether scalars alternate between integer and float, as a wrapper's own
+    variables do.
+    """
     kinds = [np.asarray(value).dtype.kind if np.ndim(value) == 0 else "?" for value in values]
     return kinds in (["i", "f"], ["i", "f", "i", "f"])
 
@@ -72,18 +81,28 @@ def read_scale(store: Any) -> Scale:
         check_version(np.asarray(store["format_version"]).tolist(), "state")
         return checked_scale({name: store[name] for name in SCALE})
     places = {name: str(place) for place, name in enumerate(_KERAS_S_VARIABLES)}
-    if keys >= set(places.values()) and _are_counters_and_floats([store[place] for place in places.values()]):
+    if keys >= set(places.values()) and _are_counters_and_floats(
+        [store[place] for place in places.values()]
+    ):
         return _from_keras({name: store[places[name]] for name in SCALE})
     return {}
 
 
 def _from_keras(values: Mapping[str, Any]) -> Scale:
-    """Keras's scale can be halved to 0 in a run that has diverged. That is no damage, and of no use."""
-    return checked_scale({name: value for name, value in values.items() if name != "dynamic_scale" or value != 0})
+    """Checks a scale from Keras's wrapper.
+
+    It drops one that a diverged run has halved to 0, which is no damage.
+    """
+    return checked_scale(
+        {name: value for name, value in values.items() if name != "dynamic_scale" or value != 0}
+    )
 
 
 def load(inner: Any, store: Any, present: Scale, assign: Callable[[Scale], None]) -> None:
-    """Loads a wrapper's part of a file. Keras then offers `inner` the part under `inner_optimizer`, if there is one."""
+    """Loads a wrapper's part of a file.
+
+    Keras then offers `inner` the part under `inner_optimizer`, if there is one.
+    """
     if scale := read_scale(store):
         assign(scale)
         inner._opt_state.undo_wrapper_load = functools.partial(assign, present)
@@ -92,7 +111,9 @@ def load(inner: Any, store: Any, present: Scale, assign: Callable[[Scale], None]
 
 
 class StandIn(keras.Layer):
-    """The `inner_optimizer` of an optimizer without a wrapper, while that loads a wrapper's file or checkpoint."""
+    """The `inner_optimizer` of an optimizer without a wrapper, while that loads a wrapper's file or
+    checkpoint.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(name=INNER)
@@ -111,7 +132,9 @@ class StandIn(keras.Layer):
 # Checkpoints
 
 
-def checkpoint_scalar(name: str, read: Callable[[], tf.Tensor], assign: Callable[[Scale], None]) -> CheckpointState:
+def checkpoint_scalar(
+    name: str, read: Callable[[], tf.Tensor], assign: Callable[[Scale], None]
+) -> CheckpointState:
     """Returns an object that a checkpoint takes for a variable of the type that `read` gives."""
     return CheckpointState(
         lambda: {"VARIABLE_VALUE": read()},
@@ -120,7 +143,9 @@ def checkpoint_scalar(name: str, read: Callable[[], tf.Tensor], assign: Callable
 
 
 def scale_in_checkpoint(child: str, assign: Callable[[Scale], None]) -> CheckpointState | None:
-    """Returns the object that restores a part of the scale, if `child` is either wrapper's name for one."""
+    """Returns the object that restores a part of the scale, if `child` is either wrapper's name for
+    one.
+    """
     if child not in _CHECKPOINT_TYPES:
         return None
     check = _from_keras if child in SCALE else checked_scale
@@ -135,10 +160,15 @@ def scale_in_checkpoint(child: str, assign: Callable[[Scale], None]) -> Checkpoi
 
 
 def split_list(variables: Sequence[Any], weights: Sequence[Any]) -> tuple[Sequence[Any], Scale]:
-    """Returns the inner optimizer's arrays and the scale, if any. `variables` are the inner optimizer's."""
-    inner = copy.copy(weights) if isinstance(weights, list) else list(weights)  # a copy keeps the manifest
+    """Returns the inner optimizer's arrays and the scale, if any.
+
+    `variables` are the inner optimizer's.
+    """
+    # A copy keeps the manifest.
+    inner = copy.copy(weights) if isinstance(weights, list) else list(weights)
     count = len(SCALE)
-    if len(inner) > count and _are_counters_and_floats(inner[-count:]):  # from our wrapper's `get_weights`
+    if len(inner) > count and _are_counters_and_floats(inner[-count:]):
+        # The list is from our wrapper's `get_weights`.
         scale = checked_scale(dict(zip(SCALE, inner[-count:], strict=True)))
         del inner[-count:]
         return inner, scale
@@ -150,5 +180,7 @@ def split_list(variables: Sequence[Any], weights: Sequence[Any]) -> tuple[Sequen
     surplus = given_scalars - own_scalars
     for names in (SCALE, _KERAS_S_VARIABLES):
         if surplus == len(names) and _are_counters_and_floats(inner[:surplus]):
-            return inner[surplus:], checked_scale(dict(zip(SCALE, inner[surplus - count :], strict=False)))
+            return inner[surplus:], checked_scale(
+                dict(zip(SCALE, inner[surplus - count :], strict=False))
+            )
     return inner, {}

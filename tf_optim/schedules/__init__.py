@@ -1,6 +1,8 @@
-"""The learning rate schedules that Keras lacks, and `create_schedule`, which makes a schedule by name.
+"""The learning rate schedules that Keras lacks, and `create_schedule`, which makes a schedule by
+name.
 
-They work with Keras's optimizers too. A step is one batch, counted from 0, also with gradient accumulation.
+They work with Keras's optimizers too. A step is one batch, counted from 0, also with gradient
+accumulation.
 """
 
 from tf_optim.schedules.by_name import create_schedule

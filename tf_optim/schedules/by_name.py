@@ -34,7 +34,8 @@ class _Request:
     """The arguments of `create_schedule`. Lengths are read in steps, however they were given."""
 
     def __init__(self, steps_per_epoch: int | None, arguments: dict[str, Any]) -> None:
-        self.steps_per_epoch, self.arguments = steps_per_epoch, arguments
+        self.steps_per_epoch = steps_per_epoch
+        self.arguments = arguments
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -45,7 +46,8 @@ class _Request:
         return round(float(NON_NEGATIVE.check(name, epochs)) * self.steps_per_epoch)
 
     def length(self, steps: str, epochs: str, default: int | None = None) -> int | None:
-        in_steps, in_epochs = self[steps], self[epochs]
+        in_steps = self[steps]
+        in_epochs = self[epochs]
         if in_steps is not None and in_epochs is not None:
             raise ValueError(f"Give `{steps}` or `{epochs}`, not both.")
         if in_epochs is not None:
@@ -55,7 +57,9 @@ class _Request:
     def needed(self, steps: str, epochs: str, default: int | None = None) -> int:
         value = self.length(steps, epochs, default)
         if value is None or value < 1:
-            raise ValueError(f"This schedule needs `{steps}` or `{epochs}`, at least one step long; got {value}.")
+            raise ValueError(
+                f"This schedule needs `{steps}` or `{epochs}`, at least one step long; got {value}."
+            )
         return value
 
 
@@ -64,7 +68,10 @@ def _multi_step(lr: float, request: _Request) -> Schedule:
     if not isinstance(milestones, list | tuple) or not milestones:
         raise ValueError(f"`milestones` must be a list of epochs or steps; got {milestones!r}.")
     per_epoch = request.steps_per_epoch
-    steps = sorted(request.in_steps("milestones", m) if per_epoch else STEPS.check("milestones", m) for m in milestones)
+    steps = sorted(
+        request.in_steps("milestones", m) if per_epoch else STEPS.check("milestones", m)
+        for m in milestones
+    )
     factor = FRACTION.check("decay_rate", request["decay_rate"])
     # Keras's boundaries belong to the interval before them.
     return keras.optimizers.schedules.PiecewiseConstantDecay(
@@ -74,7 +81,8 @@ def _multi_step(lr: float, request: _Request) -> Schedule:
 
 def _after_warmup(name: str, lr: float, request: _Request, warmup: int) -> Schedule:
     built_in = keras.optimizers.schedules
-    total, min_lr = request.length("total_steps", "num_epochs"), request["min_lr"]
+    total = request.length("total_steps", "num_epochs")
+    min_lr = request["min_lr"]
     rest = None if total is None else total - warmup
     if name == "constant":
         return RateList([lr])
@@ -82,13 +90,17 @@ def _after_warmup(name: str, lr: float, request: _Request, warmup: int) -> Sched
         return _multi_step(lr, request)
     if name == "one_cycle":
         options = {option: request[option] for option in ("pct_start", "div_factor", "anneal")}
-        floor = POSITIVE.check("min_lr", lr / options["div_factor"] / 1e4 if min_lr is None else min_lr)
+        floor = POSITIVE.check(
+            "min_lr", lr / options["div_factor"] / 1e4 if min_lr is None else min_lr
+        )
         steps = request.needed("decay_steps", "decay_epochs", rest)
         return OneCycle(lr, steps, final_div_factor=lr / options["div_factor"] / floor, **options)
     if name in ("exponential_decay", "step_decay"):
         factor = FRACTION.check("decay_rate", request["decay_rate"])
         staircase = name == "step_decay" or FLAG.check("staircase", request["staircase"])
-        return built_in.ExponentialDecay(lr, request.needed("decay_steps", "decay_epochs"), factor, staircase)
+        return built_in.ExponentialDecay(
+            lr, request.needed("decay_steps", "decay_epochs"), factor, staircase
+        )
 
     floor = Number(0.0, lr, "[]").check("min_lr", 0.0 if min_lr is None else min_lr)
     if name == "cyclic":
@@ -110,12 +122,18 @@ def _key(name: Any) -> str:
     return key
 
 
-def _refuses_unused_options(create: Callable[_Arguments, Schedule]) -> Callable[_Arguments, Schedule]:
-    """Only a wrapper can tell an option that was given its default value from one that was left out."""
+def _refuses_unused_options(
+    create: Callable[_Arguments, Schedule],
+) -> Callable[_Arguments, Schedule]:
+    """Wraps a function so that it refuses the options that its schedule does not use.
+
+    Only a wrapper can tell an option that was given its default value from one that was left out.
+    """
 
     @functools.wraps(create)
     def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Schedule:
-        schedule, key = create(*args, **kwargs), _key(args[0] if args else kwargs["name"])
+        schedule = create(*args, **kwargs)
+        key = _key(args[0] if args else kwargs["name"])
         known = (*_EVERY_SCHEDULE, *_OPTIONS[key])
         for option in kwargs:
             if option not in ("name", "lr", "steps_per_epoch", *known):
@@ -153,19 +171,19 @@ def create_schedule(
 ) -> Schedule:
     """Creates a learning rate schedule by name, with an optional warm-up.
 
-    Give each length in steps, or in epochs together with `steps_per_epoch`. The named schedule starts
-    when the warm-up ends. Every name takes the length of the run and the options of the warm-up, and
-    the table shows its others. Where it has `decay_steps`, `decay_epochs` works too.
+    Give each length in steps, or in epochs together with `steps_per_epoch`. The named schedule
+    starts when the warm-up ends. Every name takes the length of the run and the options of the
+    warm-up, and the table shows its others. Where it has `decay_steps`, `decay_epochs` works too.
 
     | `name` | The learning rate | Further options |
     |---|---|---|
     | `"constant"` | stays at `lr` | |
     | `"cosine_decay"` | falls along half a cosine | `decay_steps`, `min_lr` |
     | `"polynomial_decay"` | falls along a polynomial | `decay_steps`, `min_lr`, `power` |
-    | `"exponential_decay"` | falls smoothly by a factor | `decay_steps`, `decay_rate`, `staircase` |
+    | `"exponential_decay"` | falls by a factor | `decay_steps`, `decay_rate`, `staircase` |
     | `"step_decay"` | drops at equal intervals | `decay_steps`, `decay_rate` |
     | `"multi_step_decay"` | drops at given times | `milestones`, `decay_rate` |
-    | `"one_cycle"` | rises and falls once | `decay_steps`, `min_lr`, `pct_start`, `div_factor`, `anneal` |
+    | `"one_cycle"` | up, then down | `decay_steps`, `min_lr`, `pct_start`, `div_factor`, `anneal` |
     | `"cyclic"` | rises and falls repeatedly | `decay_steps`, `min_lr`, `mode`, `gamma` |
     | `"warmup_stable_decay"` | holds, and falls at the end | `decay_steps`, `min_lr`, `decay` |
 
@@ -223,13 +241,17 @@ def create_schedule(
         A `keras.optimizers.schedules.LearningRateSchedule`, which is saved with the optimizer.
 
     Raises:
-        ValueError: If `name` is unknown, a value is out of range, or a length is missing or is given
-            in both steps and epochs.
+        ValueError: If `name` is unknown, a value is out of range, or a length is missing or is
+            given in both steps and epochs.
         TypeError: If the named schedule does not take an option, or a value has the wrong type.
     """
     options = dict(locals())
-    key, lr = _key(name), NON_NEGATIVE.check("lr", lr)
-    request = _Request(None if steps_per_epoch is None else COUNT.check("steps_per_epoch", steps_per_epoch), options)
+    key = _key(name)
+    lr = NON_NEGATIVE.check("lr", lr)
+    request = _Request(
+        None if steps_per_epoch is None else COUNT.check("steps_per_epoch", steps_per_epoch),
+        options,
+    )
     warmup = request.length("warmup_steps", "warmup_epochs") or 0
     start = lr * FRACTION.check("warmup_factor", warmup_factor)
     schedule = _after_warmup(key, lr, request, warmup)

@@ -32,11 +32,16 @@ def _glide(start: Any, end: Any, progress: tf.Tensor, shape: str = "linear") -> 
 
 
 def _choose(condition: tf.Tensor, *rates: Any) -> tf.Tensor:
-    return tf.where(condition, *(tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), tf.float64) for x in rates))
+    return tf.where(
+        condition,
+        *(tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), tf.float64) for x in rates),
+    )
 
 
 class _Schedule(Schedule):
-    """Computes in float64, and keeps its constructor's arguments as attributes of the same names."""
+    """Computes in float64, and keeps its constructor's arguments as attributes of the
+    same names.
+    """
 
     def __call__(self, step: Any) -> tf.Tensor:
         return self.rate(tf.cast(tf.convert_to_tensor(step), tf.float64))
@@ -103,24 +108,35 @@ class WarmUp(_Schedule):
         start_rate: Float >= 0. The learning rate of step 0. Defaults to `0.0`.
     """
 
-    def __init__(self, schedule: Schedule | float, warmup_steps: int, start_rate: float = 0.0) -> None:
-        self.schedule = schedule if isinstance(schedule, Schedule) else NON_NEGATIVE.check("schedule", schedule)
+    def __init__(
+        self, schedule: Schedule | float, warmup_steps: int, start_rate: float = 0.0
+    ) -> None:
+        self.schedule = (
+            schedule if isinstance(schedule, Schedule) else NON_NEGATIVE.check("schedule", schedule)
+        )
         self.warmup_steps = STEPS.check("warmup_steps", warmup_steps)
         self.start_rate = NON_NEGATIVE.check("start_rate", start_rate)
 
     def rate(self, step: tf.Tensor) -> tf.Tensor:
         later = self.schedule
         if isinstance(later, Schedule):
-            later = tf.cast(later(tf.cast(tf.maximum(step - self.warmup_steps, 0), tf.int64)), tf.float64)
+            later = tf.cast(
+                later(tf.cast(tf.maximum(step - self.warmup_steps, 0), tf.int64)), tf.float64
+            )
         rising = _glide(self.start_rate, later, step / max(self.warmup_steps, 1))
         return _choose(step < self.warmup_steps, rising, later)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "schedule": keras.saving.serialize_keras_object(self.schedule)}
+        return {
+            **super().get_config(),
+            "schedule": keras.saving.serialize_keras_object(self.schedule),
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> WarmUp:
-        return cls(**{**config, "schedule": keras.saving.deserialize_keras_object(config["schedule"])})
+        return cls(
+            **{**config, "schedule": keras.saving.deserialize_keras_object(config["schedule"])}
+        )
 
 
 @_register
@@ -132,7 +148,9 @@ class WarmupStableDecay(_Schedule):
 
     Example:
         ```python
-        schedule = tf_optim.schedules.WarmupStableDecay(1.0, 1000, warmup_steps=100, decay_steps=200)
+        schedule = tf_optim.schedules.WarmupStableDecay(
+            1.0, 1000, warmup_steps=100, decay_steps=200
+        )
         assert [float(schedule(step)) for step in (50, 500, 900, 1000)] == [0.5, 1.0, 0.5, 0.0]
         ```
 
@@ -161,13 +179,20 @@ class WarmupStableDecay(_Schedule):
         self.peak_rate = NON_NEGATIVE.check("peak_rate", peak_rate)
         self.total_steps = COUNT.check("total_steps", total_steps)
         self.warmup_steps = Number(0, total_steps, integer=True).check("warmup_steps", warmup_steps)
-        self.decay_steps = Number(1, total_steps - warmup_steps, "[]", integer=True).check("decay_steps", decay_steps)
+        self.decay_steps = Number(1, total_steps - warmup_steps, "[]", integer=True).check(
+            "decay_steps", decay_steps
+        )
         self.end_rate = NON_NEGATIVE.check("end_rate", end_rate)
         self.decay = Choice(tuple(_SHAPES)).check("decay", decay)
 
     def rate(self, step: tf.Tensor) -> tf.Tensor:
         rising = _glide(0.0, self.peak_rate, step / max(self.warmup_steps, 1))
-        falling = _glide(self.peak_rate, self.end_rate, (step - self.total_steps) / self.decay_steps + 1, self.decay)
+        falling = _glide(
+            self.peak_rate,
+            self.end_rate,
+            (step - self.total_steps) / self.decay_steps + 1,
+            self.decay,
+        )
         return _choose(step < self.warmup_steps, rising, falling)
 
 
@@ -188,14 +213,16 @@ class OneCycle(_Schedule):
         total_steps: Integer >= 1. The length of the cycle. The last learning rate holds after it.
         pct_start: Float in `[0, 1)`. The fraction of the steps in which the learning rate rises.
             Defaults to `0.3`.
-        div_factor: Float > 0. The first learning rate is `max_rate` divided by this. Defaults to `25.0`.
-        final_div_factor: Float > 0. The last learning rate is the first one divided by this. Defaults
-            to `1e4`.
-        anneal: The shape of the rise and the fall: `"cosine"` or `"linear"`. Defaults to `"cosine"`.
+        div_factor: Float > 0. The first learning rate is `max_rate` divided by this. Defaults to
+            `25.0`.
+        final_div_factor: Float > 0. The last learning rate is the first one divided by this.
+            Defaults to `1e4`.
+        anneal: The shape of the rise and the fall: `"cosine"` or `"linear"`. Defaults to
+            `"cosine"`.
 
     References:
-        - Smith and Topin, 2017, "Super-Convergence: Very Fast Training of Neural Networks Using Large
-          Learning Rates". <https://arxiv.org/abs/1708.07120>
+        - Smith and Topin, 2017, "Super-Convergence: Very Fast Training of Neural Networks Using
+          Large Learning Rates". <https://arxiv.org/abs/1708.07120>
     """
 
     def __init__(
@@ -215,10 +242,15 @@ class OneCycle(_Schedule):
         self.anneal = Choice(("cosine", "linear")).check("anneal", anneal)
 
     def rate(self, step: tf.Tensor) -> tf.Tensor:
-        start, peak = self.max_rate / self.div_factor, self.pct_start * self.total_steps - 1
+        start = self.max_rate / self.div_factor
+        peak = self.pct_start * self.total_steps - 1
         rising = _glide(start, self.max_rate, step / (peak or 1), self.anneal)
         progress = (step - peak) / (self.total_steps - 1 - peak)
-        return _choose(step < peak, rising, _glide(self.max_rate, start / self.final_div_factor, progress, self.anneal))
+        return _choose(
+            step < peak,
+            rising,
+            _glide(self.max_rate, start / self.final_div_factor, progress, self.anneal),
+        )
 
 
 @_register
@@ -236,11 +268,13 @@ class Cyclic(_Schedule):
         base_rate: Float >= 0. The learning rate at the start and the end of each cycle.
         max_rate: Float >= `base_rate`. The learning rate at the peak, before `mode` lowers it.
         steps_up: Integer >= 1. The length of the rise.
-        steps_down: Integer >= 1, or `None` for `steps_up`. The length of the fall. Defaults to `None`.
-        mode: How the height above `base_rate` changes. `"triangular"` keeps it, `"triangular2"` halves
-            it after each cycle, and `"exp_range"` multiplies it by `gamma**step`. Defaults to
-            `"triangular"`.
-        gamma: Float in `(0, 1]`. With `mode="exp_range"`, the factor for each step. Defaults to `1.0`.
+        steps_down: Integer >= 1, or `None` for `steps_up`. The length of the fall. Defaults to
+            `None`.
+        mode: How the height above `base_rate` changes. `"triangular"` keeps it, `"triangular2"`
+            halves it after each cycle, and `"exp_range"` multiplies it by `gamma**step`. Defaults
+            to `"triangular"`.
+        gamma: Float in `(0, 1]`. With `mode="exp_range"`, the factor for each step. Defaults to
+            `1.0`.
 
     Raises:
         ValueError: If `gamma` is set with another `mode`.

@@ -24,7 +24,10 @@ SLOTS = {  # for each Keras class, the attribute that holds each of our slots
     "Lion": _ADAM,
     "RMSprop": {**_ADAM, "average_gradient": "_average_gradients"},
     "Adamax": {"momentum": "_m", "norm": "_u"},
-    "Adadelta": {"accumulated_grad": "_accumulated_grads", "accumulated_delta": "_accumulated_delta_vars"},
+    "Adadelta": {
+        "accumulated_grad": "_accumulated_grads",
+        "accumulated_delta": "_accumulated_delta_vars",
+    },
     "Adagrad": {"accumulator": "_accumulators"},
     "Ftrl": {"accumulator": "_accumulators", "linear": "_linears"},
     "Adafactor": {"rows": "_r", "columns": "_c", "velocity": "_v"},
@@ -35,20 +38,35 @@ _COMMON_SLOTS = {AVERAGE: "_model_variables_moving_average", ACCUMULATOR: "_accu
 
 
 def calls_of(theirs: Any) -> Any:
-    return (theirs._opt_state.scalars["iteration"] if isinstance(theirs, Optimizer) else theirs._iterations).numpy()
+    return (
+        theirs._opt_state.scalars["iteration"]
+        if isinstance(theirs, Optimizer)
+        else theirs._iterations
+    ).numpy()
 
 
-def _keras_s_slots(theirs: Any, variable: Any, names: Sequence[str], ours: Optimizer) -> dict[str, Any]:
-    index, kind = theirs._get_variable_index(variable), type(theirs).__name__
-    attributes, slots = {**SLOTS[kind], **_COMMON_SLOTS}, {}
+def _keras_s_slots(
+    theirs: Any, variable: Any, names: Sequence[str], ours: Optimizer
+) -> dict[str, Any]:
+    index = theirs._get_variable_index(variable)
+    kind = type(theirs).__name__
+    attributes = {**SLOTS[kind], **_COMMON_SLOTS}
+    slots = {}
     for name in names:
         if name == "product":
             slots[name] = theirs._u_product.numpy()
         elif name == STARTED:
-            slots[name] = np.float32(theirs.use_ema and calls_of(theirs) >= (ours.gradient_accumulation_steps or 1))
-        elif name in attributes and (held := getattr(theirs, attributes[name], None)) and held[index] is not None:
+            slots[name] = np.float32(
+                theirs.use_ema and calls_of(theirs) >= (ours.gradient_accumulation_steps or 1)
+            )
+        elif (
+            name in attributes
+            and (held := getattr(theirs, attributes[name], None))
+            and held[index] is not None
+        ):
             slots[name] = held[index].numpy()
-    if kind == "Muon" and "momentum" in slots and "velocity" not in slots:  # Keras keeps a sum, and we an average
+    if kind == "Muon" and "momentum" in slots and "velocity" not in slots:
+        # Keras keeps a sum, and we an average.
         slots["momentum"] = slots["momentum"] * (1 - theirs.momentum)
     if ACCUMULATOR in slots and not is_overwritten(variable):
         # Keras divides by a fixed loss scale before it accumulates; tf_optim does so afterwards.
@@ -61,12 +79,19 @@ def carry_state(variables: Sequence[Any], owner_of: Callable[[Any], Any], ours: 
     ours.build(variables)
     if not variables:
         return
-    fresh, scalars = ours.get_weights(), len(leading_scalars(ours._opt_state))
-    weights, initial = [calls_of(owner_of(variables[0])), *fresh[1:scalars]], iter(fresh[scalars:])
+    fresh = ours.get_weights()
+    scalars = len(leading_scalars(ours._opt_state))
+    weights = [calls_of(owner_of(variables[0])), *fresh[1:scalars]]
+    initial = iter(fresh[scalars:])
     for variable, line in zip(variables, ours.plan(), strict=True):
-        slots, theirs = {name: next(initial) for name in line["state"]}, owner_of(variable)
+        slots = {name: next(initial) for name in line["state"]}
+        theirs = owner_of(variable)
         is_ours = isinstance(theirs, Optimizer)
-        carried = theirs.get_state(variable) if is_ours else _keras_s_slots(theirs, variable, list(slots), ours)
+        carried = (
+            theirs.get_state(variable)
+            if is_ours
+            else _keras_s_slots(theirs, variable, list(slots), ours)
+        )
         for name in carried.keys() & slots.keys():
             slots[name] = carried[name]
             slots.pop(name + SCALES, None)

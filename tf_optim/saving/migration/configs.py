@@ -28,7 +28,10 @@ def upgrade_config(cls: Class, config: Mapping[str, Any]) -> tuple[Class, dict[s
 
 
 def _class_of_format_1(cls: Class, config: Mapping[str, Any]) -> Class:
-    """Returns the user's class that hides the built-in `cls`, if the config is its. Format 1 gave both one name."""
+    """Returns the user's class that hides the built-in `cls`, if the config is its.
+
+    Format 1 gave both one name.
+    """
     registration = REGISTRY.get(cls.__name__.lower())
     if not is_built_in(cls) or registration is None or registration.cls.__name__ != cls.__name__:
         return cls

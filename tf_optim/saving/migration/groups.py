@@ -51,9 +51,11 @@ def upgrade_groups(given: Any, owner: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def _with_settings_apart(flat: Mapping[str, Any], owner: Any) -> SavedGroup:
-    """Separates a group's own keys from its algorithm's settings, which these formats kept in one dict.
+    """Separates a group's own keys from its algorithm's settings, which these formats kept in one
+    dict.
 
-    Where a user's class had a setting named like one of the keys that format 2 added, the setting won.
+    Where a user's class had a setting named like one of the keys that format 2 added, the setting
+    won.
     """
     ranges = owner.ranges
     if "optimizer" in flat and "optimizer" not in owner.ranges:

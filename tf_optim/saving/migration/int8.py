@@ -1,7 +1,7 @@
 """Reads the int8 state of format 2, whose codes spanned too narrow a range.
 
-Its blocks and scales have today's shapes, and a state tree or a list of arrays has no version. The codes
-themselves tell: a block's largest value had the code ±127, which no later format uses.
+Its blocks and scales have today's shapes, and a state tree or a list of arrays has no version. The
+codes themselves tell: a block's largest value had the code ±127, which no later format uses.
 
 - With a positive scale s, the code q stood for s·q / (254 - |q|).
 - With a negative one, it stood for |s|·((q + 128) / 255)².
@@ -48,7 +48,9 @@ class _Decoded:
             layout = EvenLayout(tuple(codes.shape), by_rows)
             q = layout.arranged(codes)
             scales = layout.spread(np.asarray(self.scales, np.float32))
-            fractions = tf.where(scales > 0, q / (254.0 - tf.abs(q)), tf.square((q + 128.0) / 255.0))
+            fractions = tf.where(
+                scales > 0, q / (254.0 - tf.abs(q)), tf.square((q + 128.0) / 255.0)
+            )
             return np.array(layout.restored(tf.abs(scales) * fractions), dtype)
 
 
@@ -72,7 +74,9 @@ def _recode(codes: tf.Variable, scales: tf.Variable) -> None:
     if _has_old_codes(codes.numpy()):
         values = np.asarray(_Decoded(codes.numpy(), scales.numpy()))
         with tf.device(HOST):
-            new_codes, new_scales = quantization.encode(tf.constant(values), by_rows=len(scales.shape) == 2)
+            new_codes, new_scales = quantization.encode(
+                tf.constant(values), by_rows=len(scales.shape) == 2
+            )
         codes.assign(new_codes)
         scales.assign(new_scales)
 
@@ -84,7 +88,9 @@ def upgrade_assigned(state: ParameterState) -> None:
 
 
 def upgrade_when_restored(state: ParameterState) -> None:
-    """Prepares for a checkpoint of `optimizer.variables`, which restores codes and scales in any order."""
+    """Prepares for a checkpoint of `optimizer.variables`, which restores codes and scales in any
+    order.
+    """
     for codes, scales in _pairs(state):
         recode = _RecodeSecond(codes.value, scales.value)
         codes.after_restore = recode
@@ -92,7 +98,9 @@ def upgrade_when_restored(state: ParameterState) -> None:
 
 
 class _RecodeSecond:
-    """Is called after each of a pair is restored, and converts them after the second."""
+    """A callback for both a slot's codes and its scales, which converts them when the second is
+    restored.
+    """
 
     def __init__(self, codes: tf.Variable, scales: tf.Variable) -> None:
         self.codes = codes

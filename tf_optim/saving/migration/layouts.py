@@ -1,4 +1,7 @@
-"""Format 1 saved no layouts. Its release guessed them from names, and its runs go on with those guesses."""
+"""Format 1 saved no layouts.
+
+Its release guessed them from names, and its runs go on with those guesses.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +42,7 @@ def format_1_layout(path: str, rank: int) -> Layout:
     if rank == 3 and layer.startswith(("query", "key", "value")):
         axes = "ioo"
 
-    # Clipping and centralization took each index of the last axis for a unit, whatever the variable was.
+    # Clipping and centralization took each index of the last axis for a unit, whatever the variable
+    # was.
     units = tuple(range(rank - 1)) if rank > 1 else None
     return Layout(kind, axes, units)

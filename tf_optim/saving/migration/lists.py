@@ -1,4 +1,7 @@
-"""Reads a plain list of arrays from release 0.1.0. Such a list has no version, so only its shapes tell."""
+"""Reads a plain list of arrays from release 0.1.0.
+
+Such a list has no version, so only its shapes tell.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,9 @@ def readings_of_list(
 
 
 def _in_format_1_views(state: OptimizerState, expected: Snapshot, slots: Sequence[Any]) -> Snapshot:
-    """Returns `expected` with that release's matrix views, as far as the list's `slots` fit them."""
+    """Returns `expected` with that release's matrix views, as far as the list's `slots`
+    fit them.
+    """
     records = list(expected.records)
     start = 0
     for index, parameter in enumerate(state.parameters.values()):
@@ -53,7 +58,9 @@ def _in_format_1_views(state: OptimizerState, expected: Snapshot, slots: Sequenc
 def _fitting_slots(
     state: OptimizerState, parameter: Parameter, layout: Layout, slots: Sequence[Any]
 ) -> dict[str, Any] | None:
-    """Returns the first of `slots` by name, if they fit the variable with this layout, as the head or not."""
+    """Returns the first of `slots` by name, if they fit the variable with this layout, as the head
+    or not.
+    """
     assignment = state.groups.assignments.of(parameter.variable)
     options = []
     for view in views.candidates(state, parameter, assignment, layout, head=None):

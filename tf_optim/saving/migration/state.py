@@ -23,7 +23,10 @@ class _OldManifest(Schema, extra="allow"):
 
 
 def upgrade_manifest(manifest: Any, reader: OptimizerState) -> Any:
-    """Returns a manifest of any format in the current one, still unchecked. `reader` is to load it."""
+    """Returns a manifest of any format in the current one, still unchecked.
+
+    `reader` is to load it.
+    """
     version = version_of(manifest)
     if version == 1:
         manifest = _format_1_to_2(manifest, reader)
@@ -33,7 +36,10 @@ def upgrade_manifest(manifest: Any, reader: OptimizerState) -> Any:
 
 
 def _format_1_to_2(manifest: Any, reader: OptimizerState) -> dict[str, Any]:
-    """Names the algorithm. Format 1 named the built-in class that a user's derived from, whatever its rule."""
+    """Names the algorithm.
+
+    Format 1 named the built-in class that a user's derived from, whatever its rule.
+    """
     old = validated(_OldManifest, manifest, WHAT)
     cls = reader.optimizer_class
     ancestor = next(filter(is_built_in, cls.__mro__), cls)
@@ -75,10 +81,13 @@ def upgrade_values(snapshot: Snapshot, version: int, reader: OptimizerState) -> 
 
 
 def _warn_of_inherited_rates(reader: OptimizerState) -> None:
-    """Warns of groups that had the optimizer's rate when the state was saved, and would not have it now."""
+    """Warns of groups that had the optimizer's rate when the state was saved, and would not have it
+    now.
+    """
     if names := [group.name for group in reader.groups.groups if group.has_automatic_scale]:
         warnings.warn(
-            f"tf_optim 0.2.0 saved this state, and trained the groups {names} at the optimizer's learning rate. They "
-            'now have their own algorithm\'s. To resume that run, give them `"lr_scale": 1`.',
+            f"tf_optim 0.2.0 saved this state, and trained the groups {names} at the optimizer's "
+            "learning rate. They now have their own algorithm's. To resume that run, give them "
+            '`"lr_scale": 1`.',
             stacklevel=4,
         )

@@ -1,0 +1,228 @@
+"""Gradient accumulation gives the whole batch's gradient. replicas/whole_batch.py does the same on
+several replicas.
+
+`BATCH_CASES=300 pytest tests/test_whole_batch.py` runs that many random cases.
+"""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import MODES, assert_close, assert_same, in_mode, named
+from whole_batches import CASES, Case
+
+import tf_optim
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_a_random_split_of_a_random_model(seed):
+    Case(seed).check()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "options", [{"run_eagerly": True}, {"jit_compile": True}, {"steps_per_execution": 2}], ids=str
+)
+@pytest.mark.parametrize("seed", [0, 4])
+def test_other_ways_to_run_the_step(seed, options):
+    Case(seed).check(**options)
+
+
+def test_micro_batches_count_by_their_tokens():
+    table = keras.layers.Embedding(3, 1, embeddings_initializer="zeros", mask_zero=True)
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), table])
+    model.compile(
+        tf_optim.SGD(1.0, gradient_accumulation_steps=2), lambda y, y_pred: y_pred[..., 0]
+    )
+    ids = np.array([[1, 0, 0], [2, 2, 2]])
+    model.fit(ids, ids, batch_size=1, shuffle=False, verbose=0)
+    assert_close([table.embeddings.numpy()[:, 0]], [[0, -0.25, -0.75]])
+
+
+def one_weight(kind=keras.Sequential, reduction="sum_over_batch_size"):
+    """Each example's gradient is its input."""
+
+    class Output(keras.Loss):
+        def call(self, y_true, y_pred):
+            return y_pred[:, 0]
+
+    model = kind(
+        [keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")]
+    )
+    model.compile(tf_optim.SGD(1.0, gradient_accumulation_steps=2), Output(reduction=reduction))
+    return model
+
+
+class CallsItsLoss(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.loss(data[1], self(data[0]))
+        self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+        return {"loss": 0.0}
+
+
+class TracesItsStep(keras.Sequential):
+    @tf.function
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, -3),
+        ({"reduction": "sum"}, -15),
+        ({"reduction": None}, -15),
+        ({"kind": CallsItsLoss}, -3),
+        ({"kind": TracesItsStep}, -3),
+    ],
+    ids=["mean", "sum", "none", "calls_its_loss", "traces_its_step"],
+)
+def test_micro_batches_count_by_their_examples(options, expected):
+    model, x = one_weight(**options), np.float32([[1], [1], [1], [1], [11]])
+    model.fit(x, x, batch_size=4, epochs=2, shuffle=False, verbose=0)
+    assert_close(model.get_weights(), [[[2 * expected]]])
+
+
+OWN_LOSSES = {
+    "mean_then_sum": lambda z: tf.reduce_sum(tf.reduce_mean(z, 0)),
+    "sum_then_mean": lambda z: tf.reduce_mean(tf.reduce_sum(z, 0)),
+    "reciprocal": lambda z: (
+        tf.reduce_sum(z) * (1 / keras.ops.cast(keras.ops.shape(z)[0], "float32"))
+    ),
+    "kept_axes": lambda z: tf.reduce_mean(z, keepdims=True),
+    "selected": lambda z: tf.reduce_mean(z[z > 0.5]),
+    "l2_loss": tf.nn.l2_loss,
+    "long_chain": lambda z: sum([tf.reduce_mean(z)] * 1100) / 1100,
+}
+
+
+@pytest.mark.parametrize("loss", OWN_LOSSES.values(), ids=OWN_LOSSES)
+def test_a_loss_that_the_user_computes(loss):
+    class Own(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return loss(x * (1 + y_pred))
+
+    x, weights = np.float32([[1], [0], [2], [1], [11], [3]]), []
+    for optimizer, size in (
+        (tf_optim.SGD(0.1, gradient_accumulation_steps=2), 4),
+        (keras.optimizers.SGD(0.1), 6),
+    ):
+        model = one_weight(Own)
+        model.compile(optimizer)
+        model.fit(x, x, batch_size=size, shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    assert_close(*weights)
+
+
+class TwoCounts(keras.Sequential):
+    """Has one loss over all examples, and one over those with a weight."""
+
+    def losses_of(self, x):
+        output = self(x)
+        weighted = keras.losses.MeanAbsoluteError("mean_with_sample_weight")
+        return keras.losses.MeanAbsoluteError()(-x, output), weighted(
+            -x, output, tf.cast(x[:, 0] > 1, "float32")
+        )
+
+    def train_step(self, data):
+        with tf.GradientTape(persistent=True) as tape:
+            self.step(self, tape, *self.losses_of(data[0]))
+        return {"loss": 0.0}
+
+
+def add_and_scale(model, tape, plain, weighted):
+    loss = model.optimizer.scale_loss(0.1 * (plain + weighted))
+    model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+
+def use_the_earlier(model, tape, plain, weighted):
+    gradients = [
+        tape.gradient(model.optimizer.scale_loss(loss), model.weights) for loss in (weighted, plain)
+    ]
+    model.optimizer.apply(gradients[0], model.weights)
+
+
+def mask_the_gradients(model, tape, plain, weighted):
+    model.optimizer.apply(
+        [0 * g for g in tape.gradient(plain + weighted, model.weights)], model.weights
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [(add_and_scale, -0.1 * (3.5 + 6)), (use_the_earlier, -6), (mask_the_gradients, 0)],
+)
+def test_a_train_step_with_two_losses(step, expected):
+    model, x = one_weight(TwoCounts), np.float32([[1], [1], [2], [1], [11], [5]])
+    model.step = step
+    model.compile(tf_optim.SGD(1.0, gradient_accumulation_steps=2, loss_scale_factor=4.0))
+    model.fit(x, x, batch_size=4, shuffle=False, verbose=0)
+    assert_close(model.get_weights(), [[[expected]]])
+
+
+@pytest.mark.parametrize(
+    "route", ["keras", "weights", "checkpoint", "state_tree", "list", "plain_list"]
+)
+def test_an_unfinished_accumulation_keeps_its_weights_and_the_sums_of_its_outputs(route, tmp_path):
+    case = Case(0)
+    vars(case).update(
+        outputs=["tokens", "score"], reductions={"tokens": "mean", "score": "mean"}, sizes=[4, 2]
+    )
+    first, second, *_ = case.batches(case.sizes)
+
+    def new():
+        keras.backend.clear_session()  # a state tree goes by names
+        return case.model(tf_optim.SGD(0.05, gradient_accumulation_steps=2))
+
+    source, model = new(), new()
+    source.train_on_batch(*first)
+    if route == "keras":
+        source.save(tmp_path / "m.keras")
+        model = keras.saving.load_model(tmp_path / "m.keras")
+    elif route == "weights":
+        source.save_weights(tmp_path / "m.weights.h5")
+        model.load_weights(tmp_path / "m.weights.h5")
+    elif route == "checkpoint":
+        tf.train.Checkpoint(model).read(
+            tf.train.Checkpoint(source).write(str(tmp_path / "c"))
+        ).expect_partial()
+    else:
+        model.optimizer.build(model.trainable_variables)
+    if route == "state_tree":
+        model.set_state_tree(source.get_state_tree("numpy_array"))
+    elif route.endswith("list"):
+        arrays = source.optimizer.get_weights()
+        model.optimizer.set_weights(list(arrays) if route == "plain_list" else arrays)
+    model.train_on_batch(*second)
+    whole = case.model(keras.optimizers.SGD(0.05))
+    whole.train_on_batch(*case.data(0))
+    assert_close(model.get_weights(), whole.get_weights(), 1e-6)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: tf_optim.LossScaleOptimizer(x, 1.0)], ids=["plain", "scaled"]
+)
+def test_a_custom_loop_passes_weights(mode, wrap):
+    optimizer = wrap(tf_optim.SGD(1.0, gradient_accumulation_steps=3, skip_nonfinite=True))
+    w, table = named("w", 0.0), named("table", np.zeros((2, 1)))
+
+    def step(gradient, weight):
+        gradient = optimizer.scale_loss(gradient)
+        rows = tf.IndexedSlices(tf.reshape(gradient, (1, 1)), tf.constant([1]))
+        optimizer.apply_gradients([(gradient, w), (rows, table)], weight=weight)
+
+    step = in_mode(step, mode)
+    # A batch without examples has no mean. A skipped one does not count.
+    for gradient, weight in [(np.nan, 0), (1, 4), (np.inf, 9), (11, 1), (1, 1), (1, 1), (4, 1)]:
+        step(tf.constant(gradient, tf.float32), tf.constant(weight))
+    assert_close([w, table], [-3 - 2, [[0], [-3 - 2]]])
+
+
+@pytest.mark.parametrize("weight", [-1, np.nan, [1, 2], "3"], ids=str)
+def test_a_bad_weight_changes_nothing(weight):
+    optimizer, w = tf_optim.SGD(1.0), named("w", 0.0)
+    with pytest.raises((TypeError, ValueError), match="weight"):
+        optimizer.apply([1.0], [w], weight=weight)
+    assert_same([w, optimizer.iterations], [0, 0])

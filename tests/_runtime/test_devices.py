@@ -1,0 +1,194 @@
+"""What another device would do, simulated: no XLA, no float64, TF32, and the paths that are meant
+for GPUs.
+"""
+
+import audit
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import (
+    TABLE,
+    assert_close,
+    assert_same,
+    compiled,
+    fit,
+    make_variables,
+    named,
+    slices,
+    small_data,
+    small_model,
+    sparse_gradients,
+    train,
+)
+
+import tf_optim
+from tf_optim._runtime import launch
+from tf_optim._utils import devices
+
+pytestmark = pytest.mark.core
+
+
+def traced(optimizer, variables, grads):
+    optimizer.build(variables)
+    graph = (
+        tf.function(lambda: optimizer.apply(grads, variables))
+        .get_concrete_function()
+        .graph.as_graph_def()
+    )
+    return graph.library.function
+
+
+@pytest.fixture
+def without_xla(monkeypatch):
+    """Whatever XLA compiles fails when it runs, as on a device that has no compiler."""
+    function = tf.function
+
+    def refusing(body=None, jit_compile=None, **options):
+        def with_a_string(*arguments):
+            tf.strings.to_number(tf.as_string(tf.timestamp()))
+            return body(*arguments)
+
+        return function(with_a_string if jit_compile else body, jit_compile=jit_compile, **options)
+
+    def forget():
+        devices.has_xla.cache_clear()
+        launch.traced.cache_clear()
+
+    forget()
+    monkeypatch.setattr(tf, "function", refusing)
+    yield
+    forget()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_file_that_was_saved_with_xla_trains_without_it(tmp_path, request):
+    fit(model := compiled(small_model(), tf_optim.Adam(0.05, global_clipnorm=1.0)))
+    model.save(tmp_path / "model.keras")
+    fit(model)
+    request.getfixturevalue("without_xla")
+    fit(loaded := keras.saving.load_model(tmp_path / "model.keras"))
+    assert_close(loaded.get_weights(), model.get_weights())
+    assert loaded.optimizer.get_config()["jit_compile"] == "auto"
+
+
+@pytest.mark.parametrize(
+    "options", [{"global_clipnorm": 1.0, "skip_nonfinite": True}, {"catch_up": True}], ids=str
+)
+def test_float64_stays_on_the_host_if_the_device_lacks_it(options, monkeypatch):
+    steps = sparse_gradients(4)
+    expected = train(tf_optim.AdamW(0.1, **options), make_variables(TABLE), steps)
+    monkeypatch.setattr(devices, "has_float64", lambda _: False)
+    monkeypatch.setattr(devices, "has_xla", lambda _: False)
+    assert_close(
+        train(tf_optim.AdamW(0.1, **options), make_variables(TABLE), steps, "graph"), expected
+    )
+    nodes = [
+        x
+        for f in traced(tf_optim.AdamW(0.1, **options), make_variables(TABLE), steps[0])
+        for x in f.node_def
+    ]
+    wide = [
+        x for x in nodes if x.op != "Identity" and x.attr["T"].type == tf.float64.as_datatype_enum
+    ]
+    assert {x.device.rpartition("device:")[2] for x in wide} == {"CPU:0"}
+
+
+@pytest.mark.parametrize("mode", ["eager", "xla"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"lazy": True}, {"catch_up": True, "gradient_accumulation_steps": 2}],
+    ids=lambda x: "-".join(x),
+)
+def test_the_sparse_paths_for_gpus_give_the_results_of_those_for_cpus(options, mode):
+    def run():
+        optimizer, variables = tf_optim.AdamW(0.1, **options), make_variables(TABLE)
+        train(optimizer, variables, sparse_gradients(6), mode)
+        optimizer.finalize_variable_values(variables)
+        return variables
+
+    expected = run()
+    with audit.as_on_a_gpu():
+        assert_close(run(), expected)
+
+
+@pytest.mark.parametrize("count", [0, 1, 16, 17, 1000])
+def test_on_a_gpu_repeated_rows_are_summed_without_a_scatter_whose_order_matters(count):
+    rng = np.random.default_rng(count)
+    ids, rows, expected = (
+        rng.zipf(1.5, count) % 6,
+        rng.integers(-9, 9, (count, 3)),
+        np.zeros((6, 3)),
+    )
+    np.add.at(expected, ids, -rows)
+    with audit.as_on_a_gpu():
+        optimizer, table = (
+            tf_optim.SGD(1.0, lazy=True),
+            [named("table/embeddings", np.zeros((6, 3)))],
+        )
+        assert_same(train(optimizer, table, [[slices(ids, rows)]]), [expected])
+        operations = {
+            node.op for f in traced(optimizer, table, [slices(ids, rows)]) for node in f.node_def
+        }
+    assert {x for x in operations if "Scatter" in x or "Segment" in x} == {
+        "TensorScatterMin",
+        "TensorScatterMax",
+    }
+
+
+def error_of_soap_s_first_step(shape, rank, mode="eager"):
+    """For g = U·S·Vᵀ the step is U·Vᵀ."""
+    rng = np.random.default_rng(0)
+    u, v = (np.linalg.qr(rng.normal(size=(side, rank)))[0] for side in shape)
+    g = (u * np.linspace(1, 2, rank) @ v.T).astype("float32")
+    (w,) = train(tf_optim.Soap(1.0), [named("dense/kernel", np.zeros(shape))], [[g]], mode)
+    return np.linalg.norm(w + u @ v.T) / np.sqrt(rank)
+
+
+@pytest.mark.parametrize("rank", [1, 8])
+def test_soap_under_tf32(rank, monkeypatch):
+    def rounded(x):
+        return (
+            tf.bitcast((tf.bitcast(x, tf.int32) + (1 << 12)) & -(1 << 13), tf.float32)
+            if x.dtype == "float32"
+            else x
+        )
+
+    exact, matmul = error_of_soap_s_first_step((256, 256), rank), tf.matmul
+    monkeypatch.setattr(tf, "matmul", lambda a, b, *x, **y: matmul(rounded(a), rounded(b), *x, **y))
+    launch.traced.cache_clear()
+    try:
+        assert error_of_soap_s_first_step((256, 256), rank) < 2 * exact < 0.2
+    finally:
+        launch.traced.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("shape", "rank"), [pytest.param((256, 256), 64, marks=pytest.mark.full), ((24, 80), 24)]
+)
+def test_soap_inside_a_step_that_xla_compiles_whole(shape, rank):
+    assert (
+        error_of_soap_s_first_step(shape, rank, "xla")
+        < 1.2 * error_of_soap_s_first_step(shape, rank)
+        < 0.03
+    )
+
+
+def test_endless_skips_are_reported_by_the_end_of_a_compiled_fit():
+    model, (x, y) = (
+        compiled(small_model(), tf_optim.Adam(skip_nonfinite=True), jit_compile=True),
+        small_data(32),
+    )
+    y[2:] = np.nan
+    with pytest.warns(UserWarning, match=r"last steps \(30\) were skipped"):
+        fit(model, data=(x, y), batch_size=1)
+
+
+def test_without_xla_true_raises_but_an_old_config_and_ops_work(without_xla):
+    with pytest.raises(ValueError, match="XLA does not work on"):
+        train(tf_optim.SGD(0.5, jit_compile=True), [tf.Variable(1.0)], [[tf.ones([])]])
+    of_format_1 = tf_optim.SGD.from_config({"learning_rate": 0.5, "jit_compile": True})
+    assert train(of_format_1, [tf.Variable(1.0)], [[tf.ones([])]]) == [0.5]
+    w = tf.Variable([1.0])
+    tf_optim.ops.apply_gradient_descent(w, tf.ones([1]), lr=0.5)
+    assert w.numpy() == 0.5
