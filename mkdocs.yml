@@ -3,12 +3,8 @@ site_description: Optimizers for TensorFlow and Keras
 strict: true
 # Links name files, so that the pages can also be read from disk.
 use_directory_urls: false
-exclude_docs: |
-  *.py
-  __pycache__/
 
 theme:
-  name: material
   font: false
   features:
     - content.code.copy
@@ -44,10 +40,11 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/reference/run_time.py]
             docstring_style: google
             docstring_options:
               warn_missing_types: false
+              # The source does not show a named tuple's arguments. The tests check them.
+              warn_unknown_params: false
               returns_multiple_items: false
               returns_named_value: false
             filters: ["!^_"]

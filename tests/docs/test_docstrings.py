@@ -264,3 +264,9 @@ def test_every_public_name_is_in_the_reference():
     pages = "\n".join(page.read_text() for page in REFERENCE.glob("*.md"))
     listed = re.findall(r"^::: (\S+)$", pages, re.MULTILINE)
     assert sorted(listed) == sorted(documented.public_names())
+
+
+def test_the_manual_lists_the_arguments_of_every_optimizer():
+    page = (ROOT / "docs" / "optimizers.md").read_text()
+    section = page.split("## Arguments of every optimizer")[1].split("\n#")[0]
+    assert [name for name in COMMON if f"`{name}`" not in section] == []

@@ -44,7 +44,7 @@ def prose_of(page):
 
 
 def anchors_of(page):
-    """The anchors of its headings, which GitHub and MkDocs spell alike for plain words."""
+    """The anchors of its headings, which GitHub and Zensical spell alike for plain words."""
     headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
@@ -55,7 +55,7 @@ def leads_somewhere(page, link):
     if not target.exists() or not target.is_relative_to(page.parent):
         # The site holds nothing outside docs/.
         return False
-    # MkDocs checks those.
+    # Zensical checks those.
     return not anchor or target.parent.name == "reference" or anchor in anchors_of(target)
 
 

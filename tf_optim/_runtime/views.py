@@ -199,9 +199,9 @@ class View(Values):
                 write(handle, changed[slot.name])
         if w is None:
             return []
-        if spec.sharded and self.ids is None:
-            return [w]
         if spec.sharded:
+            if self.ids is None:
+                return [w]
             ids_in_variable = tf.where(self.ids >= 0, self.ids + self.start, self.ids)
             return [ids_in_variable, w]
         if self.ids is None:

@@ -162,7 +162,7 @@ def _last_parts(graph: Graph, tree: LayerTree) -> list[LayerTree]:
         return [part for child in tree.children for part in _last_parts(graph, child)]
 
     # Attention's own output projection is no head.
-    in_attention = set()
+    in_attention: set[LayerTree] = set()
     for child in tree.walk():
         if child.attentions and child is not tree:
             in_attention.update(child.walk())

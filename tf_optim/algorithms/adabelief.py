@@ -87,7 +87,7 @@ class AdaBelief(Optimizer):
             `RAdam` does. Defaults to `False`.
         rectify_threshold: Float >= 4. With `rectify`, the value of `rho` above which the steps are
             adaptive. Defaults to `5.0`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Zhuang et al., 2020, "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed

@@ -60,7 +60,7 @@ class Adadelta(Optimizer):
             squared gradients and squared steps. Defaults to `0.95`.
         epsilon: Float >= 0, a schedule or a callable. A small constant under both square roots. It
             also sets the size of the first steps. Defaults to `1e-07`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Zeiler, 2012, "ADADELTA: An Adaptive Learning Rate Method".

@@ -96,7 +96,7 @@ class Adafactor(Optimizer):
             the scaled gradient. Defaults to `1.0`.
         relative_step: Boolean. Whether to cap the learning rate at `1 / sqrt(t)`. Defaults to
             `True`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Shazeer and Stern, 2018, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost".

@@ -79,7 +79,7 @@ class Adagrad(Optimizer):
         epsilon_outside_root: Boolean. Whether `epsilon` is added after the square root, as in torch
             and TensorFlow's kernel, or under it, as in Keras. Defaults to `False`.
             `create_optimizer` passes `True` by default.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Duchi, Hazan and Singer, 2011, "Adaptive Subgradient Methods for Online Learning and
@@ -155,7 +155,7 @@ class RowWiseAdagrad(Adagrad):
             away from zero. Defaults to `1e-07`.
         epsilon_outside_root: Boolean. Whether `epsilon` is added after the square root, as in torch
             and TensorFlow's kernel, or under it, as in Keras. Defaults to `False`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Duchi, Hazan and Singer, 2011, "Adaptive Subgradient Methods for Online Learning and

@@ -186,7 +186,7 @@ class Adam(Optimizer):
         epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
             the second moment, as in torch and optax, or before it, as in Keras. Defaults to
             `False`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
@@ -277,7 +277,7 @@ class AdamW(Optimizer):
         epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
             the second moment, as in torch and optax, or before it, as in Keras. Defaults to
             `False`. `create_optimizer` passes `True` by default.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Loshchilov and Hutter, 2019, "Decoupled Weight Decay Regularization".
@@ -367,7 +367,7 @@ class LazyAdam(Adam):
         epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
             the second moment, as in torch and optax, or before it, as in Keras. Defaults to
             `False`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".
@@ -423,7 +423,7 @@ class RowWiseAdam(Adam):
         epsilon_after_correction: Boolean. Whether `epsilon` is added after the bias correction of
             the second moment, as in torch and optax, or before it, as in Keras. Defaults to
             `False`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".

@@ -56,7 +56,7 @@ class Adamax(Optimizer):
             maximum. Defaults to `0.999`.
         epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
             away from zero. Defaults to `1e-07`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Kingma and Ba, 2015, "Adam: A Method for Stochastic Optimization".

@@ -72,7 +72,7 @@ class Adan(Optimizer):
             Defaults to `0.99`.
         epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
             away from zero. Defaults to `1e-08`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Xie, Zhou, Li, Lin and Yan, 2022, "Adan: Adaptive Nesterov Momentum Algorithm for Faster

@@ -87,7 +87,7 @@ class AdEMAMix(Optimizer):
             from 0 to `alpha`. Defaults to `0`.
         beta_3_warmup_steps: Integer >= 0. The number of steps over which the slow momentum's
             half-life rises linearly, from that of `beta_1` to that of `beta_3`. Defaults to `0`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Pagliardini, Ablin and Grangier, 2024, "The AdEMAMix Optimizer: Better, Faster, Older".

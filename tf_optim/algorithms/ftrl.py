@@ -80,7 +80,7 @@ class Ftrl(Optimizer):
             `0.0`.
         beta: Float >= 0, a schedule or a callable. The paper's beta, which limits the first steps.
             Defaults to `0.0`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - McMahan et al., 2013, "Ad Click Prediction: a View from the Trenches", KDD.

@@ -84,7 +84,7 @@ class Lamb(Optimizer):
         trust_ratio: Boolean. Whether to scale the step to the variable's norm. Without that, it is
             AdamW's step. Turn it off in a group, for biases and normalization layers. Defaults to
             `True`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - You et al., 2020, "Large Batch Optimization for Deep Learning: Training BERT in 76
@@ -158,7 +158,7 @@ class Lars(Optimizer):
             a fraction of the variable's norm. Defaults to `0.001`.
         epsilon: Float >= 0, a schedule or a callable. A small constant that keeps the denominator
             away from zero. Defaults to `1e-08`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - You, Gitman and Ginsburg, 2017, "Large Batch Training of Convolutional Networks".

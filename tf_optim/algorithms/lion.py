@@ -55,7 +55,7 @@ class Lion(Optimizer):
             new gradient, in the direction of the step. Defaults to `0.9`.
         beta_2: Float in `[0, 1)`, a schedule or a callable. The decay factor of the momentum.
             Defaults to `0.99`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Chen et al., 2023, "Symbolic Discovery of Optimization Algorithms".

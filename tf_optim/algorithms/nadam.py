@@ -76,7 +76,7 @@ class Nadam(Optimizer):
         momentum_decay: Float >= 0, a schedule or a callable. How fast the momentum's weight rises.
             1 is Keras's value, and 0.004 is torch's. Defaults to `1.0`. `create_optimizer` passes
             `0.004` by default.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Dozat, 2016, "Incorporating Nesterov Momentum into Adam", ICLR workshop.

@@ -166,7 +166,7 @@ class Prodigy(Optimizer):
         use_bias_correction: Boolean. Whether to correct the moments for their start at zero, as
             Adam does. Without it the first steps are larger, and `d` tends to settle lower.
             Defaults to `True`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Mishchenko and Defazio, 2024, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner".

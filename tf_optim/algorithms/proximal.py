@@ -71,7 +71,7 @@ class ProximalGradientDescent(Optimizer):
             penalty, which sets small weights to exactly zero. Defaults to `0.0`.
         l2_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L2
             penalty. Defaults to `0.0`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Duchi and Singer, 2009, "Efficient Online and Batch Learning Using Forward Backward
@@ -139,7 +139,7 @@ class ProximalAdagrad(Optimizer):
             penalty, which sets small weights to exactly zero. Defaults to `0.0`.
         l2_regularization_strength: Float >= 0, a schedule or a callable. The strength of the L2
             penalty. Defaults to `0.0`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Duchi and Singer, 2009, "Efficient Online and Batch Learning Using Forward Backward

@@ -93,7 +93,7 @@ class RAdam(Optimizer):
             `False`.
         rectify_threshold: Float >= 4. The value of `rho` above which the steps are adaptive.
             Defaults to `5.0`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Liu et al., 2020, "On the Variance of the Adaptive Learning Rate and Beyond".

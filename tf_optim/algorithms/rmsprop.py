@@ -83,7 +83,7 @@ class RMSprop(Optimizer):
             `state_dtype="int8"`. Defaults to `False`.
         initial_mean_square: Float >= 0. The value that the average of the squared gradient starts
             from. Defaults to `0.0`. `create_optimizer` passes `1.0` by default.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Tieleman and Hinton, 2012, "Lecture 6.5: RMSprop", in the course Neural Networks for

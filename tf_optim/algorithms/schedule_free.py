@@ -116,7 +116,7 @@ class ScheduleFreeAdamW(Optimizer):
             away from zero. Defaults to `1e-08`.
         warmup_steps: Integer >= 0. The number of steps over which the learning rate rises linearly
             from 0. Defaults to `0`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Defazio et al., 2024, "The Road Less Scheduled". <https://arxiv.org/abs/2405.15682>

@@ -96,7 +96,7 @@ class SGD(Optimizer):
         momentum: Float in `[0, 1]`, a schedule or a callable. The decay factor of the momentum
             buffer. With 0 there is no buffer. Defaults to `0.0`.
         nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Sutskever, Martens, Dahl and Hinton, 2013, "On the Importance of Initialization and
@@ -162,7 +162,7 @@ class Momentum(Optimizer):
             `False`.
         dampening: Float in `[0, 1]`, a schedule or a callable. The fraction of each new gradient
             that is left out of the buffer. Defaults to `0.0`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Polyak, 1964, "Some Methods of Speeding Up the Convergence of Iteration Methods".

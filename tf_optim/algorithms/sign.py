@@ -70,7 +70,7 @@ class AddSign(Optimizer):
             counts. 0 turns it off. Defaults to `1.0`.
         beta: Float in `[0, 1)`, a schedule or a callable. The decay factor of the moving average of
             the gradient. Defaults to `0.9`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement
@@ -131,7 +131,7 @@ class PowerSign(Optimizer):
             counts. 0 turns it off. Defaults to `1.0`.
         beta: Float in `[0, 1)`, a schedule or a callable. The decay factor of the moving average of
             the gradient. Defaults to `0.9`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Bello, Zoph, Vasudevan and Le, 2017, "Neural Optimizer Search with Reinforcement

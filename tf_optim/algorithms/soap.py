@@ -206,7 +206,7 @@ class Soap(Optimizer):
         input_axes: Integer >= 1 or `None`. How many leading axes of a kernel are its inputs, when
             it is viewed as a matrix. `None` infers the view. Set it in a group, for the kernels
             whose view is wrong. Defaults to `None`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Vyas et al., 2024, "SOAP: Improving and Stabilizing Shampoo using Adam".

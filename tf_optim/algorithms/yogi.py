@@ -115,7 +115,7 @@ class Yogi(Optimizer):
             penalty. Defaults to `0.0`.
         activation: `"sign"` or `"tanh"`. The function that tells whether the second moment rises or
             falls. `"tanh"` is a smooth form of `"sign"`. Defaults to `"sign"`.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
 
     References:
         - Zaheer, Reddi, Sachan, Kale and Kumar, 2018, "Adaptive Methods for Nonconvex

@@ -12,7 +12,10 @@ from typing import Any
 from tf_optim.arguments.common import COMMON, DEFAULTS, POSITIONAL
 from tf_optim.arguments.ranges import Choice, Flag, Number, Range
 
-PLACEHOLDER = "{{common_arguments}}"
+# The line that `help` shows in full. The site, which reads the source, shows it as it is.
+PLACEHOLDER = (
+    "**kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`."
+)
 _INDENT = "    "
 _WIDTH = 100
 
@@ -44,20 +47,16 @@ def document_class(cls: type[Any], remarks: Mapping[str, str]) -> None:
         cls: An optimizer class.
         remarks: For some arguments, a sentence that holds for this class alone.
     """
-    if cls.__doc__ and PLACEHOLDER not in cls.__doc__:
-        cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\nOther Args:\n{_INDENT}{PLACEHOLDER}"
-    entries = [entry(p.name, p.default, remarks.get(p.name, "")) for p in _common_parameters(cls)]
-    fill_placeholder(cls, "\n".join(entries))
+    if not cls.__doc__:  # as under `python -OO`
+        return
+    docstring = inspect.cleandoc(cls.__doc__)
+    if PLACEHOLDER not in docstring:
+        docstring += f"\n\nOther Args:\n{_INDENT}{PLACEHOLDER}"
+    entries = [_entry(p.name, p.default, remarks.get(p.name, "")) for p in _common_parameters(cls)]
+    cls.__doc__ = docstring.replace(_INDENT + PLACEHOLDER, "\n".join(entries))
 
 
-def fill_placeholder(documented: Any, text: str) -> None:
-    """Replaces the line that has the placeholder by `text`. `python -OO` leaves no docstring."""
-    if documented.__doc__:
-        docstring = inspect.cleandoc(documented.__doc__)
-        documented.__doc__ = docstring.replace(_INDENT + PLACEHOLDER, text)
-
-
-def entry(name: str, default: Any, remark: str = "") -> str:
+def _entry(name: str, default: Any, remark: str) -> str:
     """Returns the lines under `Args:` for one common argument."""
     if name in COMMON:
         meaning = f"{_describe(COMMON[name].range)}. {COMMON[name].doc}"

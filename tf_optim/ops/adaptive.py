@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from tf_optim.algorithms import adadelta, adagrad, adam, adamax, ftrl, proximal, rmsprop
-from tf_optim.ops.shared import Grad, Jit, Scalar, Variable, documented, run_rule
+from tf_optim.ops.shared import Grad, Jit, Scalar, Variable, run_rule
 from tf_optim.rule import Result, Settings, State, Tensor
 
 
-@documented
 def apply_adam(
     var: Variable,
     m: Variable,
@@ -63,7 +62,12 @@ def apply_adam(
         nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
         lazy: Boolean. Whether a sparse gradient updates only the rows that it lists. Otherwise the
             other rows are updated with a gradient of zero. Defaults to `False`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     slots = {"m": ("momentum", m), "v": ("velocity", v)}
     flags = {"nesterov": nesterov, "lazy": lazy, "epsilon_after_correction": False}
@@ -73,7 +77,6 @@ def apply_adam(
     )
 
 
-@documented
 def apply_adamax(
     var: Variable,
     m: Variable,
@@ -116,7 +119,12 @@ def apply_adamax(
         beta2: Scalar. The decay factor of `v`. Defaults to `0.999`.
         epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
             `1e-08`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     betas = {"beta1": beta1, "beta2": beta2, "beta1_power": beta1_power}
     run_rule(
@@ -131,7 +139,6 @@ def apply_adamax(
     )
 
 
-@documented
 def apply_adadelta(
     var: Variable,
     accum: Variable,
@@ -170,7 +177,12 @@ def apply_adadelta(
         lr: Scalar. The learning rate.
         rho: Scalar. The decay factor of both averages. Defaults to `0.95`.
         epsilon: Scalar. A small constant under both square roots. Defaults to `1e-06`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     slots = {
         "accum": ("accumulated_grad", accum),
@@ -183,7 +195,6 @@ def _frozen_adagrad(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return adagrad.adagrad_step(w, g, s["accumulator"], h), {}
 
 
-@documented
 def apply_adagrad(
     var: Variable,
     accum: Variable,
@@ -220,7 +231,12 @@ def apply_adagrad(
         epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
             `0.0`.
         update_slots: Boolean. Whether `accum` is updated, or only read. Defaults to `True`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     rule = adagrad.adagrad if update_slots else _frozen_adagrad
     flags = {"update_slots": update_slots, "epsilon_outside_root": True}
@@ -236,7 +252,6 @@ def apply_adagrad(
     )
 
 
-@documented
 def apply_proximal_adagrad(
     var: Variable,
     accum: Variable,
@@ -275,7 +290,12 @@ def apply_proximal_adagrad(
         l1: Scalar. The strength of the L1 penalty, which sets small weights to exactly zero.
             Defaults to `0.0`.
         l2: Scalar. The strength of the L2 penalty. Defaults to `0.0`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     run_rule(
         proximal.proximal_adagrad,
@@ -289,7 +309,6 @@ def apply_proximal_adagrad(
     )
 
 
-@documented
 def apply_rmsprop(
     var: Variable,
     mean_square: Variable,
@@ -330,7 +349,12 @@ def apply_rmsprop(
         momentum: Scalar. The decay factor of the momentum buffer. Defaults to `0.0`.
         epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
             `1e-10`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     slots = {"mean_square": ("velocity", mean_square), "moment": ("momentum", moment)}
     run_rule(
@@ -346,7 +370,6 @@ def apply_rmsprop(
     )
 
 
-@documented
 def apply_centered_rmsprop(
     var: Variable,
     mean_grad: Variable,
@@ -392,7 +415,12 @@ def apply_centered_rmsprop(
         momentum: Scalar. The decay factor of the momentum buffer. Defaults to `0.0`.
         epsilon: Scalar. A small constant that keeps the denominator away from zero. Defaults to
             `1e-10`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     slots = {
         "mean_grad": ("average_gradient", mean_grad),
@@ -412,7 +440,6 @@ def apply_centered_rmsprop(
     )
 
 
-@documented
 def apply_ftrl(
     var: Variable,
     accum: Variable,
@@ -460,7 +487,12 @@ def apply_ftrl(
             it fixed. Defaults to `-0.5`.
         l2_shrinkage: Scalar. The strength of an L2 penalty that is added to the gradient. Defaults
             to `0.0`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     slots = {"accum": ("accumulator", accum), "linear": ("linear", linear)}
     flags = {"square_root": isinstance(lr_power, float) and lr_power == -0.5}

@@ -8,11 +8,10 @@ import tensorflow as tf
 
 from tf_optim._runtime.inplace import RESULT, run
 from tf_optim.algorithms import proximal, sgd, sign
-from tf_optim.ops.shared import Grad, Jit, Scalar, Variable, documented, for_rule, run_rule
+from tf_optim.ops.shared import Grad, Jit, Scalar, Variable, for_rule, run_rule
 from tf_optim.rule import Result, Settings, State, Tensor
 
 
-@documented
 def apply_gradient_descent(
     var: Variable, grad: Grad, *, lr: Scalar, jit_compile: Jit = "auto"
 ) -> None:
@@ -36,12 +35,16 @@ def apply_gradient_descent(
         var: Variable. The weights to update.
         grad: Tensor, array or `tf.IndexedSlices`. A sparse gradient changes only its rows.
         lr: Scalar. The learning rate.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     run_rule(sgd.sgd, var, {}, grad, jit_compile, lr=lr)
 
 
-@documented
 def apply_proximal_gradient_descent(
     var: Variable,
     grad: Grad,
@@ -74,7 +77,12 @@ def apply_proximal_gradient_descent(
         l1: Scalar. The strength of the L1 penalty, which sets small weights to exactly zero.
             Defaults to `0.0`.
         l2: Scalar. The strength of the L2 penalty. Defaults to `0.0`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     run_rule(proximal.proximal_gradient_descent, var, {}, grad, jit_compile, lr=lr, l1=l1, l2=l2)
 
@@ -83,7 +91,6 @@ def _scaled_momentum(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return sgd.momentum(w, g / h.gradient_scale, s, h)
 
 
-@documented
 def apply_momentum(
     var: Variable,
     accum: Variable,
@@ -122,7 +129,12 @@ def apply_momentum(
         nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
         gradient_scale: Scalar. The gradient is divided by it first, for example to undo a loss
             scale. Defaults to `1.0`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     settings = {"lr": lr, "momentum": momentum, "dampening": 0.0, "gradient_scale": gradient_scale}
     flags = {"nesterov": nesterov, "first": False}
@@ -140,7 +152,6 @@ def _flagged_momentum(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     return w, {"momentum": tf.where(active, state["momentum"], s["momentum"]), "stat": stat}
 
 
-@documented
 def apply_sgd(
     var: Variable,
     accum: Variable,
@@ -188,7 +199,12 @@ def apply_sgd(
             `0.0`.
         nesterov: Boolean. Whether to use Nesterov momentum. It needs `dampening=0`. Defaults to
             `False`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     known = tf.get_static_value(dampening)
     if nesterov and known is not None and known != 0:
@@ -215,7 +231,6 @@ def _caffe2_momentum(values: State, g: Tensor, h: Settings) -> State:
     }
 
 
-@documented
 def apply_momentum_sgd(
     var: Variable | None,
     moment: Variable,
@@ -253,11 +268,16 @@ def apply_momentum_sgd(
         lr: Scalar. The learning rate.
         momentum: Scalar. The decay factor of the momentum buffer. Defaults to `0.9`.
         nesterov: Boolean. Whether to use Nesterov momentum. Defaults to `False`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
 
     Returns:
         The adjusted gradient, which is what `var` loses. For a sparse `grad` it is
         `tf.IndexedSlices` with each listed row once, in rising order.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     variables = {"moment": moment} if var is None else {"var": var, "moment": moment}
     return run(
@@ -270,7 +290,6 @@ def apply_momentum_sgd(
     )
 
 
-@documented
 def apply_add_sign(
     var: Variable,
     m: Variable,
@@ -309,13 +328,17 @@ def apply_add_sign(
         sign_decay: Scalar. How much the agreement of the signs of `grad` and `m` counts. Defaults
             to `1.0`.
         beta: Scalar. The decay factor of `m`. Defaults to `0.9`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     settings = {"lr": lr, "alpha": alpha, "sign_decay": sign_decay, "beta": beta}
     run_rule(sign.add_sign, var, {"m": ("momentum", m)}, grad, jit_compile, **settings)
 
 
-@documented
 def apply_power_sign(
     var: Variable,
     m: Variable,
@@ -353,7 +376,12 @@ def apply_power_sign(
         sign_decay: Scalar. How much the agreement of the signs of `grad` and `m` counts. Defaults
             to `1.0`.
         beta: Scalar. The decay factor of `m`. Defaults to `0.9`.
-        {{common_arguments}}
+        jit_compile: Boolean or `"auto"`. Whether XLA compiles the update. Defaults to `"auto"`,
+            which uses it where it works.
+
+    Raises:
+        TypeError: If the variables and the gradient differ in type, or a setting has a wrong one.
+        ValueError: If they differ in shape, or one variable is given twice.
     """
     settings = {"lr": lr, "logbase": logbase, "sign_decay": sign_decay, "beta": beta}
     run_rule(sign.power_sign, var, {"m": ("momentum", m)}, grad, jit_compile, **settings)

@@ -1,17 +1,14 @@
-"""What the functions share: their types, the text of their common arguments, and the call of a
-rule.
-"""
+"""What the functions share: their types, and the call of a rule."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import tensorflow as tf
 
 from tf_optim._runtime.inplace import Update, run
-from tf_optim.arguments import docstrings
 from tf_optim.rule import Decay, Result, Settings, State, Tensor
 
 Variable: TypeAlias = Any  # keras.Variable or tf.Variable
@@ -33,21 +30,6 @@ _SPELLING = {
     "ftrl_beta": "beta",
 }
 _DECAYS = ("beta1", "beta2", "beta", "rho", "decay")
-
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-_COMMON_DOC = f"""{docstrings.entry("jit_compile", "auto")}
-
-Raises:
-    TypeError: If the variables and the gradient differ in type, or a setting has the wrong type.
-    ValueError: If they differ in shape, or one variable is given twice."""
-
-
-def documented(function: _Function) -> _Function:
-    """Puts `jit_compile` and the errors that all ops share into a function's docstring."""
-    docstrings.fill_placeholder(function, _COMMON_DOC)
-    return function
 
 
 def for_rule(h: Settings) -> Settings:

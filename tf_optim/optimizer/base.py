@@ -62,7 +62,7 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
             takes the step or no argument, a list with one value for each step (the last one
             holds), or a `tf.Variable` that the optimizer follows. The learning rate. A schedule,
             here or for another argument, is saved with the optimizer.
-        {{common_arguments}}
+        **kwargs: The arguments of every optimizer, such as `clipnorm`, `groups` and `use_ema`.
     """
 
     rule: ClassVar[Rule]
