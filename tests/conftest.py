@@ -32,3 +32,14 @@ def traces(monkeypatch):
 
     monkeypatch.setattr(tf, "function", counted)
     return lambda: len(made)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leaves all cases of a `grid` but the first to the full run."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("grid") and not item.get_closest_marker("full"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.full)
+            seen.add(item.function)

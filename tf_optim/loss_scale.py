@@ -48,11 +48,9 @@ def unwrapped(optimizer: Any) -> Any:
     """Returns the optimizer inside a loss scale wrapper, ours or Keras's, or else the optimizer
     itself.
     """
-    return (
-        optimizer.inner_optimizer
-        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        else optimizer
-    )
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return optimizer.inner_optimizer
+    return optimizer
 
 
 def _check_keras_s_keywords(given: Mapping[str, Any]) -> None:
@@ -111,7 +109,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             so that Keras's configs load. Set them on the inner optimizer.
 
     Raises:
-        ValueError: For a bad argument.
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is unknown or out of range.
 
     Example:
         ```python
@@ -131,17 +130,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     ) -> None:
         _check_keras_s_keywords(kwargs)
         if not isinstance(inner_optimizer, Optimizer):
-            raise ValueError(
+            raise TypeError(
                 "`inner_optimizer` must be a tf_optim optimizer; got "
                 f"{type(inner_optimizer).__name__}. tf_optim.from_keras converts one of Keras's."
             )
-        try:
-            initial_scale = POSITIVE.check("initial_scale", initial_scale)
-            dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
-        except (TypeError, ValueError) as error:
-            raise ValueError(error) from None
+        initial_scale = POSITIVE.check("initial_scale", initial_scale)
+        dynamic_growth_steps = COUNT.check("dynamic_growth_steps", dynamic_growth_steps)
         if not isinstance(name, str | None):
-            raise ValueError(f"`name` must be a string; got {name!r}.")
+            raise TypeError(f"`name` must be a string; got {name!r}.")
         inner_optimizer.loss_scale_factor = None  # the dynamic scale replaces it
         with common_name():
             super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name=name)
@@ -246,11 +242,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             weight: As for `Optimizer.apply`.
         """
         inner = self.inner_optimizer
-        variables = (
-            inner._opt_state.default_variables()
-            if trainable_variables is None
-            else list(trainable_variables)
-        )
+        if trainable_variables is None:
+            variables = inner._opt_state.default_variables()
+        else:
+            variables = list(trainable_variables)
         if not self.built:
             self.build(variables)
         scale = DynamicLossScale(

@@ -250,7 +250,7 @@ BAD = [
     ({"loss_scale": 0}, ValueError, "`loss_scale`"),
     ({"opt": "bdam"}, ValueError, "Did you mean 'adam'"),
     ({"opt": "lion", "eps": 0.1}, ValueError, "`eps"),
-    ({"beta1": 0.5}, TypeError, "Did you mean 'beta_1'"),
+    ({"beta1": 0.5}, ValueError, "Did you mean 'beta_1'"),
     ({"learning_rate": 0.5}, TypeError, "`lr`"),
     ({"layer_decay": 1.5}, ValueError, "`layer_decay`"),
     ({"blocks": ["head"]}, ValueError, "`layer_decay`"),

@@ -161,6 +161,7 @@ def test_a_train_step_with_two_losses(step, expected):
     assert_close(model.get_weights(), [[[expected]]])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "route", ["keras", "weights", "checkpoint", "state_tree", "list", "plain_list"]
 )

@@ -171,6 +171,7 @@ def assert_copies_no_slot(optimizer, dtype="float32"):
     assert "copy" not in kinds
 
 
+@pytest.mark.grid
 @on_cpu
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(

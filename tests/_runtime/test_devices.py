@@ -94,6 +94,7 @@ def test_float64_stays_on_the_host_if_the_device_lacks_it(options, monkeypatch):
     assert {x.device.rpartition("device:")[2] for x in wide} == {"CPU:0"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", ["eager", "xla"])
 @pytest.mark.parametrize(
     "options",
@@ -163,6 +164,7 @@ def test_soap_under_tf32(rank, monkeypatch):
         launch.traced.cache_clear()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("shape", "rank"), [pytest.param((256, 256), 64, marks=pytest.mark.full), ((24, 80), 24)]
 )

@@ -155,6 +155,7 @@ INT8_SHAPES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", ["eager", pytest.param("xla", marks=pytest.mark.full)])
 @pytest.mark.parametrize("blocks", INT8_SHAPES)
 def test_int8_state_has_the_same_codes_and_scales_in_a_pack(blocks, mode, monkeypatch):

@@ -73,6 +73,7 @@ def ours(**options):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "options",
@@ -336,6 +337,7 @@ def test_from_keras_goes_on_with_catch_up():
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options", [{}, {"jit_compile": True, "steps_per_execution": 2}], ids="-".join
 )

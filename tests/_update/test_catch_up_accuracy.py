@@ -133,6 +133,7 @@ def errors(name, rule, own, decay, warm_up, dtype, seed, sizes):
     ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "rule", "own"),
     [

@@ -90,6 +90,7 @@ def test_weights_and_adamw_s_state_take_under_6_3_bytes_a_weight(dtype):
     )
 
 
+@pytest.mark.full
 def test_a_slow_average_does_not_stall_and_a_run_repeats():
     """Half of each block's gradients fall tenfold.
 

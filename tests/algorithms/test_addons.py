@@ -349,6 +349,7 @@ def test_lazy_leaves_unlisted_rows_alone_whatever_else_is_set():
     assert_close(got, cases.expected(case), TOLERANCE)
 
 
+@pytest.mark.full
 def test_setting_an_attribute_takes_effect_or_raises():
     table = named("table/embeddings", np.ones((2, 1)))
     optimizer = tf_optim.SGD(0.1, weight_decay=0.5)

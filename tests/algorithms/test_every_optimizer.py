@@ -193,7 +193,7 @@ def test_every_number_is_checked(name):
         for bad in [*outside, "wrong"]:
             with pytest.raises((ValueError, TypeError), match=key):
                 cls(**{key: bad})
-    with pytest.raises(TypeError, match="Did you mean 'weight_decay'"):
+    with pytest.raises(ValueError, match="Did you mean 'weight_decay'"):
         cls(weight_decy=0.1)
 
 

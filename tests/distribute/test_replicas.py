@@ -88,6 +88,7 @@ os._exit(0)
     assert "fewer for each iterator: 2" in run_python("-c", program)
 
 
+@pytest.mark.full
 @pytest.mark.core
 def test_a_second_device(tmp_path):
     assert_cases_pass(2, tmp_path, "-m", "not full", files=["second_device.py"])

@@ -186,6 +186,7 @@ def variants(x):
             yield pytest.param(x, changed, id=f"{x.__name__}-{name}")
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("cls", "settings"), [case for cls in ALGORITHMS.values() for case in variants(cls)]
 )

@@ -38,6 +38,7 @@ def test_dropped_models_leave_memory_and_saved_files(options):
     assert [reference for reference in (*weights, *slots) if reference() is not None] == []
 
 
+@pytest.mark.full
 def test_models_that_were_fitted_in_turn_are_freed_and_each_trains_as_with_its_own_optimizer(
     tmp_path,
 ):
@@ -63,6 +64,7 @@ def test_models_that_were_fitted_in_turn_are_freed_and_each_trains_as_with_its_o
     assert_same(loaded.get_weights(), expected.get_weights())
 
 
+@pytest.mark.full
 def test_a_model_that_is_kept_keeps_its_state_and_its_traced_step():
     optimizer, twin = (
         tf_optim.Adam(0.1, groups=[{"params": "kept", "lr_scale": 2}]) for _ in range(2)

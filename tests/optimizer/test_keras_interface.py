@@ -180,24 +180,22 @@ def test_each_public_attribute_has_keras_s_value():
 
 
 def test_unknown_and_retired_arguments_are_treated_as_in_keras():
-    for error in (ValueError, TypeError):
-        with pytest.raises(error, match="clipnorm"):
-            tf_optim.Adam(clip_norm=1)
+    with pytest.raises(ValueError, match="clipnorm"):
+        tf_optim.Adam(clip_norm=1)
     with pytest.warns(UserWarning, match="`decay` is ignored"):
         assert "decay" not in tf_optim.SGD(decay=1e-6).get_config()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("error", "arguments", "cause"),
     [
-        ({"clipnorm": 1.0}, "`clipnorm`.*inner_optimizer"),
-        ({"dynamic": False}, "loss_scale_factor"),
-        ({"initial_scal": 2}, "initial_scale"),
-        ({"initial_scale": "high"}, "initial_scale"),
-        ({"inner_optimizer": "adam"}, "tf_optim optimizer"),
+        (ValueError, {"clipnorm": 1.0}, "`clipnorm`.*inner_optimizer"),
+        (ValueError, {"dynamic": False}, "loss_scale_factor"),
+        (ValueError, {"initial_scal": 2}, "initial_scale"),
+        (TypeError, {"initial_scale": "high"}, "initial_scale"),
+        (TypeError, {"inner_optimizer": "adam"}, "tf_optim optimizer"),
     ],
 )
-@pytest.mark.parametrize("error", [ValueError, TypeError])
 def test_a_loss_scale_s_bad_arguments(error, arguments, cause):
     with pytest.raises(error, match=cause):
         tf_optim.LossScaleOptimizer(**{"inner_optimizer": tf_optim.SGD(), **arguments})
@@ -320,6 +318,7 @@ def test_callbacks_say_which_optimizer_they_need():
         AveragedWeights(optimizer=keras.optimizers.Adam())
 
 
+@pytest.mark.full
 def test_legacy_keras_is_named():
     """Keras 2's `compile` puts the formatted optimizer into its error."""
     program = "import tf_optim; print(f'identifier: {tf_optim.Adam()}')"

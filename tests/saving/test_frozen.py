@@ -1,5 +1,7 @@
 """State that was restored for a frozen variable behaves as live state does."""
 
+import threading
+
 import pytest
 import saved_runs
 import tensorflow as tf
@@ -7,6 +9,7 @@ from helpers import assert_same, compiled, fit, interrupt_at, named, small_data,
 from saved_runs import advance
 
 import tf_optim
+from tf_optim._runtime import frozen as frozen_state
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -122,7 +125,7 @@ def test_so_does_one_that_is_taken_after_the_variable_has_returned():
 @pytest.mark.parametrize("line", range(12, 20))
 def test_an_interrupt_while_they_are_made_up_for_repeats_none(line):
     optimizer, _, b = behind()
-    with pytest.raises(KeyboardInterrupt), interrupt_at(line, "runtime/frozen.py"):
+    with pytest.raises(KeyboardInterrupt), interrupt_at(line, [frozen_state]):
         optimizer.finalize_variable_values([b])
     optimizer.finalize_variable_values([b])
     assert b.numpy() == -15
@@ -193,3 +196,13 @@ def test_an_overwritten_variable_s_value_never_reaches_the_next_accumulation(fro
         optimizer.apply([1.0], [w]) if value is None else optimizer.apply([1.0, value], [w, scale])
         seen.append(scale.numpy())
     assert seen == expected
+
+
+def test_many_missed_steps_are_made_up_for_in_a_few_threads(monkeypatch):
+    optimizer, _, b = behind()
+    optimizer.iterations.assign(2002)
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(start(thread)))
+    optimizer.finalize_variable_values([b])
+    assert b.numpy() == -16
+    assert len(started) < 20

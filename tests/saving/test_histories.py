@@ -258,6 +258,7 @@ def run(name, options, frozen, events, folder=None):
     return [*ending, *values(model.held)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", SEEDS)
 def test_histories(number):
     @seed(number)
@@ -432,6 +433,7 @@ def by_a_loop(model, fits, asks_for_average):
     return seen
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", SEEDS)
 def test_histories_of_fits(number):
     @seed(number)

@@ -178,21 +178,18 @@ class Listener:
         rest is taken for a mean over the examples.
         """
         is_eager = self.graph is None
-        terms = (
-            [term for listed in self.known.values() for term in listed]
-            if is_eager
-            else self._terms_in(loss)
-        )
-        derivatives = (
-            self._recorder.partial_derivatives(loss, [term.value for term in terms])
-            if terms
-            else []
-        )
-        slopes = {
-            term: tf.stop_gradient(x)
-            for term, x in zip(terms, derivatives, strict=True)
-            if x is not None
-        }
+        if is_eager:
+            terms = [term for listed in self.known.values() for term in listed]
+        else:
+            terms = self._terms_in(loss)
+
+        slopes = {}
+        if terms:
+            derivatives = self._recorder.partial_derivatives(loss, [term.value for term in terms])
+            for term, derivative in zip(terms, derivatives, strict=True):
+                if derivative is not None:
+                    slopes[term] = tf.stop_gradient(derivative)
+
         if is_eager and (may_have_more or not slopes):
             self._recorder.start()
             rest = loss - sum(

@@ -128,22 +128,18 @@ class Weigher:
         with listener.listening():
             loss = compute(listener)
         for update, value in listener.logs:
-            update(
-                self._whole_value(value, listener.slopes(value, False))
-                if _is_float_scalar(value)
-                else value
-            )
+            if _is_float_scalar(value):
+                value = self._whole_value(value, listener.slopes(value, may_have_more=False))
+            update(value)
 
         model = self._model
         has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
         may_have_more = self.recorder.is_eager and bool(has_own_loss or model.losses)
 
         def weighed(part: Any) -> Any:
-            return (
-                self._weighed_scalar(part, listener.slopes(part, may_have_more))
-                if _is_float_scalar(part)
-                else part
-            )
+            if not _is_float_scalar(part):
+                return part
+            return self._weighed_scalar(part, listener.slopes(part, may_have_more))
 
         if isinstance(loss, tf.Tensor) and loss.shape.rank != 0:
             return self._weighed_array(loss, listener.is_sum(loss))

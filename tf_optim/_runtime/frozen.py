@@ -63,11 +63,14 @@ def _replay(state: OptimizerState, parameters: Sequence[Parameter], missed: rang
         with scope(state.strategy):
             if part.start == missed.start and state.accumulation_steps > 1:
                 accumulation.clear(state, replicas, parameters)
-            if averaged:
-                for steps in part:
+            for steps in part:
+                if averaged:
                     move_averages(tf.constant(steps, tf.int64))
-        for parameter in parameters:  # after an interrupt, the next call goes on from here
-            parameter.state.last_step = part.stop
+                for parameter in parameters:  # after an interrupt, the next call goes on from here
+                    parameter.state.last_step = steps + 1
+
+    if not averaged:  # the first step has cleared the accumulators, and the others do nothing
+        missed = missed[:1]
 
     for start in range(0, len(missed), _STEPS_AT_A_TIME):
         detached(replay, missed[start : start + _STEPS_AT_A_TIME])

@@ -128,12 +128,14 @@ def zero_outputs(body: Body, job: Job) -> Any:
 
     An axis whose length only a run can tell is empty.
     """
-    outputs = traced(
-        body, job.static, job.signature, job.mode._replace(runs_as="graph")
-    ).structured_outputs
-    return tf.nest.map_structure(
-        lambda x: x if x is None else tf.zeros([n or 0 for n in x.shape], x.dtype), outputs
-    )
+
+    def zeros_like(output: Tensor | None) -> Tensor | None:
+        if output is None:
+            return None
+        return tf.zeros([length or 0 for length in output.shape], output.dtype)
+
+    kernel = traced(body, job.static, job.signature, job.mode._replace(runs_as="graph"))
+    return tf.nest.map_structure(zeros_like, kernel.structured_outputs)
 
 
 def launch_all(body: Body, jobs: Sequence[Job]) -> list[Any]:

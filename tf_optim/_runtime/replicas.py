@@ -246,13 +246,13 @@ class _Opaque:
 
 def _by_parameter(local: Sequence[Sequence[Mapping[Parameter, Gradient]]]) -> list[Gradients]:
     """Turns each replica's sets of gradients into sets that have a list for each parameter."""
-    return [
-        {
-            parameter: [gradients[parameter] for gradients in per_replica]
-            for parameter in per_replica[0]
-        }
-        for per_replica in zip(*local, strict=True)
-    ]
+    sets: list[Gradients] = []
+    for per_replica in zip(*local, strict=True):
+        merged = {}
+        for parameter in per_replica[0]:
+            merged[parameter] = [gradients[parameter] for gradients in per_replica]
+        sets.append(merged)
+    return sets
 
 
 def run_on_replicas(

@@ -14,13 +14,8 @@ DOMINANT = 0.2
 
 
 def shard_bytes(config: StaticConfig, shard: Shard) -> int:
-    if shard.span is None:
-        return sum(slot.bytes for slot in config.slots)
-    rows = shard.span[1] - shard.span[0]
-    return sum(
-        slot.bytes // config.shape[0] * rows if slot.per_row else slot.bytes
-        for slot in config.slots
-    )
+    """Returns the size of a shard's slots."""
+    return sum(slot._replace(shape=shard.shape_of(slot)).bytes for slot in config.slots)
 
 
 def assign_shards(new: Sequence[Parameter], existing: Iterable[Parameter]) -> None:

@@ -140,11 +140,9 @@ def _compute(
     """Returns what to write, and the monitor's sums."""
     spec = batch.spec
     config = spec.config
-    histories = (
-        Histories(handles, {slot.name: slot for slot in batch.history}, sizes)
-        if config.catch_up
-        else None
-    )
+    histories = None
+    if config.catch_up:
+        histories = Histories(handles, {slot.name: slot for slot in batch.history}, sizes)
 
     # 1. List the rows of all tables, with those that catch up in turn, in the order of their
     # tables.

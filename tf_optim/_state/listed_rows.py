@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_optim._state.variables import common_name, new_variable, valid_name
-from tf_optim._utils.scopes import Strategy, scope
+from tf_optim._utils.scopes import Strategy, local_copies, scope
 from tf_optim.rule import Tensor
 
 LISTED = "listed_rows"
@@ -49,12 +49,8 @@ class ListedRows(keras.Variable):
         """
         ids = tf.where(mask > 0)[:, 0]
         count = tf.size(ids, tf.int64)
-        for variable, value in (
-            (self.ids, tf.pad(ids, [[0, self.shape[0] - count]])),
-            (self.count, count),
-        ):
-            for copy in (
-                self.strategy.experimental_local_results(variable) if self.strategy else [variable]
-            ):
+        padded = tf.pad(ids, [[0, self.shape[0] - count]])
+        for variable, value in ((self.ids, padded), (self.count, count)):
+            for copy in local_copies(variable, self.strategy):
                 with scope(None, copy.device):
                     copy.assign(value)

@@ -244,12 +244,10 @@ class OptimizerState:
         )
 
     def learning_rate(self) -> Any:
-        scalars = self.scalars
-        return (
-            scalars["learning_rate"]
-            if self.rate_is_number
-            else rates.evaluate(self.rate, scalars["iteration"])
-        )
+        """Returns the optimizer's own rate: its variable, or the present value of its schedule."""
+        if self.rate_is_number:
+            return self.scalars["learning_rate"]
+        return rates.evaluate(self.rate, self.scalars["iteration"])
 
     def saved_learning_rate(self) -> Tensor | None:
         """Returns the rate if it is a part of the state, as a number or a variable is.

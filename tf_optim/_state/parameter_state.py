@@ -29,11 +29,11 @@ class Shard(NamedTuple):
     span: tuple[int, int] | None = None  # rows; None: all
 
     def shape_of(self, slot: SlotSpec) -> Shape:
-        return (
-            (self.span[1] - self.span[0], *slot.shape[1:])
-            if self.span and slot.per_row
-            else slot.shape
-        )
+        """Returns the shape of this shard's part of a slot."""
+        if not self.span or not slot.per_row:
+            return slot.shape
+        start, stop = self.span
+        return (stop - start, *slot.shape[1:])
 
 
 class WeightBackup(NamedTuple):
@@ -181,11 +181,9 @@ class ParameterState:
 
         Another worker's arrives as a sum, to which this one adds zeros.
         """
-        local = (
-            tf.convert_to_tensor(self.shards[shard][slot.name].value)
-            if shard in self.shards
-            else None
-        )
+        local = None
+        if shard in self.shards:
+            local = tf.convert_to_tensor(self.shards[shard][slot.name].value)
         if self.strategy is None or shard.owner is None or not spans_workers(self.strategy):
             return local
         wide = tf.float64 if slot.dtype == tf.float64 else tf.float32

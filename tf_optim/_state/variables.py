@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._utils import devices
-from tf_optim._utils.scopes import Strategy, current_strategy, detached, scope
+from tf_optim._utils.scopes import Strategy, current_strategy, detached, local_copies, scope
 from tf_optim.rule import Shape
 
 
@@ -187,7 +187,7 @@ def separate_copies(variable: tf.Variable, strategy: Strategy) -> None:
 
     They start out sharing it, and would all copy it in their first step.
     """
-    for copy in strategy.experimental_local_results(variable)[1:] if strategy else ():
+    for copy in local_copies(variable, strategy)[1:]:
         if tf.DeviceSpec.from_string(copy.device).device_type == "CPU":
             with tf.device(copy.device):
                 value = tf.raw_ops.DeepCopy(

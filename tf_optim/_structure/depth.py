@@ -82,11 +82,9 @@ def _leading_to_outputs(graph: Graph) -> list[Node]:
         if node in live:
             live.update(node.sources)
     # A model that only adds losses returns nothing that was trained.
-    return (
-        [node for node in graph.nodes if node in live]
-        if any(x.variables for x in live)
-        else graph.nodes
-    )
+    if not any(node.variables for node in live):
+        return graph.nodes
+    return [node for node in graph.nodes if node in live]
 
 
 def _matrices(graph: Graph, variables: Iterable[Any]) -> list[int]:

@@ -124,11 +124,9 @@ class Graph:
         if isinstance(traced, Trace) and (outputs := self._traced(tree, traced, sources)):
             return outputs
         if len(tree.children) > 1:
-            cause = (
-                traced.cause
-                if isinstance(traced, Failure)
-                else "it shows no separate layers, as a loop may"
-            )
+            cause = "it shows no separate layers, as a loop may"
+            if isinstance(traced, Failure):
+                cause = traced.cause
             warnings.warn(
                 f"The depths and the output layer of {type(layer).__name__} are guessed from the "
                 "order in which its layers were built, because its trace failed: "
@@ -157,41 +155,45 @@ class Graph:
         return self._chain(children, sources)
 
     def _functional(self, model: Any, inputs: Sequence[list[Node]]) -> list[Node]:
-        """Returns a node for each of the model's outputs."""
-        made = {
-            id(x): [self._add("input", sources)]
-            for x, sources in zip(model.inputs, inputs, strict=True)
-        }
+        """Adds the nodes of a functional model, and returns one for each of its outputs."""
+        # The nodes that each Keras tensor comes from, by its id.
+        made = {}
+        for tensor, sources in zip(model.inputs, inputs, strict=True):
+            made[id(tensor)] = [self._add("input", sources)]
+
         for call in calls_of(model):
+            if not all(id(tensor) in made for tensor in call.input_tensors):
+                continue  # it comes before the model's inputs
             layer = call.operation
-            tree = self.model.known.get(id(call.operation))
-            if not all(id(x) in made for x in call.input_tensors):
-                # It comes before the model's inputs.
-                continue
-            given = [made[id(x)] if "float" in x.dtype else [] for x in call.input_tensors]
-            sources = (
-                []
-                if "StopGradient" in type(layer).__name__
-                else [node for nodes in given for node in nodes]
-            )
-            if tree and isinstance(layer, keras.Function) and tree.variables:
-                outputs = self._functional(
-                    layer, _by_input(layer, call, given) or [sources] * len(layer.inputs)
+            tree = self.model.known.get(id(layer))
+
+            # No gradient goes back through integers.
+            given = [
+                made[id(tensor)] if "float" in tensor.dtype else [] for tensor in call.input_tensors
+            ]
+            sources = [node for nodes in given for node in nodes]
+            if "StopGradient" in type(layer).__name__:
+                sources = []
+
+            if tree is None:
+                outputs = [self._add(type(layer).__name__, sources)]
+            elif isinstance(layer, keras.Function) and tree.variables:
+                by_input = _by_input(layer, call, given) or [sources] * len(layer.inputs)
+                outputs = self._functional(layer, by_input)
+                if len(outputs) == len(call.outputs):
+                    made.update(
+                        {
+                            id(tensor): [node]
+                            for tensor, node in zip(call.outputs, outputs, strict=True)
+                        }
+                    )
+                    continue
+            else:
+                outputs = self._call(
+                    tree, sources, reverse=call.arguments.kwargs.get("reverse") is True
                 )
-                each_own = len(outputs) == len(call.outputs)
-                made.update(
-                    (id(x), [outputs[i]] if each_own else outputs)
-                    for i, x in enumerate(call.outputs)
-                )
-                continue
-            reverse = call.arguments.kwargs.get("reverse") is True
-            outputs = (
-                self._call(tree, sources, reverse)
-                if tree
-                else [self._add(type(layer).__name__, sources)]
-            )
             made.update(dict.fromkeys(map(id, call.outputs), outputs))
-        return [self._add("output", made.get(id(x), ())) for x in model.outputs]
+        return [self._add("output", made.get(id(tensor), ())) for tensor in model.outputs]
 
     def _traced(self, tree: LayerTree, traced: Trace, sources: list[Node]) -> list[Node]:
         """Adds the nodes in a container's trace, and returns its outputs.
@@ -270,11 +272,10 @@ def _owners(container: LayerTree) -> Iterable[tuple[int, LayerTree | None]]:
         (key(variable), None) for variable in container.own
     ]
     for child in container.children:
-        pairs += (
-            _owners(child)
-            if child.is_container
-            else [(key(variable), child) for variable in child.variables]
-        )
+        if child.is_container:
+            pairs += _owners(child)
+        else:
+            pairs += [(key(variable), child) for variable in child.variables]
     return sorted(pairs, key=lambda pair: -len(pair[1].variables) if pair[1] else 0)
 
 

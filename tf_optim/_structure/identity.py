@@ -72,7 +72,7 @@ class SavedLayout(SavedIdentity):
 
     kind: Literal["kernel", "head", "embedding", "position", "bias", "norm"]
     axes: Annotated[str, pydantic.Field(strict=True, pattern="^[sio]*$")]
-    units: Annotated[list[Count], pydantic.Field(max_length=HIGHEST_RANK)] | None
+    units: Annotated[list[Count], pydantic.Field(max_length=HIGHEST_RANK)] | None = None
 
     @pydantic.model_validator(mode="after")
     def _fits_the_shape(self) -> SavedLayout:

@@ -68,13 +68,20 @@ class _Matcher:
         self.saved = saved
         self.current = current
         automatic = _automatic_stems()
-        self.parts = {x.path: _parts(x.path, automatic) for x in (*saved, *current)}
-        around = [
-            {stem for x in side for stem, _ in self.parts[x.path][2:3]} for side in (saved, current)
-        ]
-        self.landmarks = {
-            stem for stem in around[0] & around[1] if stem.lower().replace("_", "") not in automatic
+        self.parts = {
+            identity.path: _parts(identity.path, automatic) for identity in (*saved, *current)
         }
+
+        # The names that the user gave to layers around a variable's layer, and that both sides
+        # have.
+        on_both_sides = self._enclosing_stems(saved) & self._enclosing_stems(current)
+        self.landmarks = {
+            stem for stem in on_both_sides if stem.lower().replace("_", "") not in automatic
+        }
+
+    def _enclosing_stems(self, identities: Sequence[Identity]) -> set[str]:
+        paths = [self.parts[identity.path] for identity in identities]
+        return {parts[2][0] for parts in paths if len(parts) > 2}
 
     def _unique(
         self,

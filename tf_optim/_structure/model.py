@@ -34,11 +34,9 @@ class ModelStructure(NamedTuple):
         tree = LayerTree(model)
         layouts = read_layouts(tree)
         layouts.update(read_lookups(tree, layouts))
-        depths = (
-            read_depths(Graph(tree, layouts))
-            if with_depths and tree.variables
-            else Depths({}, set())
-        )
+        depths = Depths({}, set())
+        if with_depths and tree.variables:
+            depths = read_depths(Graph(tree, layouts))
         tree.known.clear()  # a cycle, through which the model would outlive its last user
         return cls(tree.variables, layouts, depths)
 

@@ -112,7 +112,8 @@ def _restoring(layer: Any) -> Iterator[None]:
     containers: list[Any] = [vars(sublayer) for sublayer in all_layers(layer)]
     seen = set(map(id, containers))
     for container in containers:
-        for item in container.values() if isinstance(container, dict) else container:
+        members = container.values() if isinstance(container, dict) else container
+        for item in members:
             if isinstance(item, dict | list | tuple) and id(item) not in seen:
                 seen.add(id(item))
                 containers.append(item)

@@ -116,3 +116,10 @@ def warn_if_fit_cannot_work() -> None:
             "loop works. Both work under tf_optim.distribute.MultiWorkerMirroredStrategy.",
             stacklevel=4,
         )
+
+
+def local_copies(variable: tf.Variable, strategy: Strategy) -> list[tf.Variable]:
+    """Returns a variable's copy on each of this worker's replicas."""
+    if strategy is None:
+        return [variable]
+    return list(strategy.experimental_local_results(variable))

@@ -36,11 +36,10 @@ def muon(w: Tensor, g: Tensor, s: State, h: Settings) -> Result:
     b = h.momentum.average(s["momentum"], g)
     x = h.matrix.apply(h.momentum.average(b, g) if h.nesterov else b)
     inputs, outputs = h.matrix.sides
-    k = (
-        0.2 * max(inputs, outputs) ** 0.5
-        if h.scaling == "match_adamw"
-        else max(1, outputs / inputs) ** 0.5
-    )
+    if h.scaling == "match_adamw":
+        k = 0.2 * max(inputs, outputs) ** 0.5
+    else:
+        k = max(1, outputs / inputs) ** 0.5
     return w - (h.lr * k) * h.matrix.undo(orthogonalize(x, h.ns_steps)), {"momentum": b}
 
 

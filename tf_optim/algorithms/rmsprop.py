@@ -31,8 +31,12 @@ _DRIFT = buffer_drift(lambda h: -tf.ones_like(h.lr), velocity="rho", average_gra
 
 
 def _slots(h: Settings, shape: Shape) -> list[Slot]:
-    extra = [Slot("momentum")] * bool(h.momentum) + [Slot("average_gradient")] * h.centered
-    return [Slot("velocity", h.initial_mean_square), *extra]
+    slots = [Slot("velocity", h.initial_mean_square)]
+    if h.momentum:
+        slots.append(Slot("momentum"))
+    if h.centered:
+        slots.append(Slot("average_gradient"))
+    return slots
 
 
 @register("drop-in", epsilon=1e-10, initial_mean_square=1.0, weight_decay_mode="l2")

@@ -134,14 +134,14 @@ def _slots(h: Settings, shape: Shape) -> list[Slot]:
     # Rotated, the momentum's rounding errors would land in the weak directions, where the step
     # magnifies them.
     slots = [Slot("momentum", exact=h.refreshes), Slot("velocity")]
-    for side, size in zip(SIDES, h.matrix.sides if h.matrix else (), strict=False):
+    if h.matrix is None:
+        return slots
+    for side, size in zip(SIDES, h.matrix.sides, strict=True):
         if size <= h.max_precondition_dim:
             square = (*h.matrix.stack_shape, size, size)
-            slots += [
-                Slot(name, shape=square, per_row=False, exact=True)
-                for name in (side, f"{side}_basis")
-            ]
-    return slots + [scalar_slot(REFRESH_IN)] * h.refreshes
+            for name in (side, f"{side}_basis"):
+                slots.append(Slot(name, shape=square, per_row=False, exact=True))
+    return [*slots, scalar_slot(REFRESH_IN)]
 
 
 @register("newer")

@@ -104,16 +104,15 @@ def _from_recipe(groups: Any, cls: Any) -> Any:
 
     The class refuses what is malformed.
     """
-
-    def plain(group: Mapping[str, Any]) -> dict[str, Any]:
-        registration = _algorithm_of(group)
-        return without_betas(with_numbers(group), registration.cls if registration else cls)
-
-    return (
-        [plain(x) if isinstance(x, Mapping) else x for x in groups]
-        if isinstance(groups, list | tuple)
-        else groups
-    )
+    if not isinstance(groups, list | tuple):
+        return groups
+    converted = []
+    for group in groups:
+        if isinstance(group, Mapping):
+            registration = _algorithm_of(group)
+            group = without_betas(with_numbers(group), registration.cls if registration else cls)
+        converted.append(group)
+    return converted
 
 
 def _with_defaults(cls: Any, **arguments: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ docs/architecture.md describes each field.
 
 from __future__ import annotations
 
+import json
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias, get_args
@@ -18,7 +19,7 @@ from tf_optim._utils.rate_variable import ROUNDING
 from tf_optim._utils.schema import LARGEST_COUNT, Count, Flag, Items, Name, Schema
 from tf_optim._utils.versions import check_version
 
-LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 400
+LARGEST_MANIFEST = 32 << 20  # bytes; a variable takes about 300
 WHAT = "The manifest of the saved optimizer state"
 
 PackedType: TypeAlias = Literal["int64", "float16", "bfloat16", "float32", "float64", "int8"]
@@ -29,14 +30,21 @@ ARRAY_TYPES = (*PACKED_TYPES, *INTEGER_TYPES)
 
 class SavedVariable(SavedLayout):
     algorithm: Name
-    head: Flag | None
+    head: Flag | None = None
     first_step: Count
-    last_step: Count | None
+    last_step: Count | None = None
     excluded: Flag
     slots: Items[Name]
     stash: Items[Name]
-    checksum: Count | None
-    stash_checksum: Count | None
+    checksum: Count | None = None
+    stash_checksum: Count | None = None
+
+
+def encode(manifest: Mapping[str, Any]) -> bytes:
+    """Returns a manifest as JSON. It is compact, because Keras must fit it into one shard of a
+    file.
+    """
+    return json.dumps(manifest, separators=(",", ":")).encode()
 
 
 class SavedAddedVariable(SavedIdentity):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._utils.schema import Items, Name, SavedShape, Schema, validated
-from tf_optim.saving.manifest import PACKED_TYPES, WHAT, PackedType, parse, version_of
+from tf_optim.saving.manifest import PACKED_TYPES, WHAT, PackedType, encode, parse, version_of
 from tf_optim.saving.reading import SavedState
 from tf_optim.saving.snapshot import Snapshot
 
@@ -49,7 +48,7 @@ def _laid_out(snapshot: Snapshot) -> tuple[bytes, dict[str, tf.Tensor]]:
             value = tf.cast(value, tf.int64)
         tensors[name] = value
     layout = [[name, x.dtype.name, list(x.shape)] for name, x in tensors.items()]
-    return json.dumps({**snapshot.manifest(), "layout": layout}).encode(), tensors
+    return encode({**snapshot.manifest(), "layout": layout}), tensors
 
 
 def to_tensors(snapshot: Snapshot) -> dict[str, tf.Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,7 @@ from tf_optim._state.added import AddedRecord
 from tf_optim._structure.identity import Identity
 from tf_optim._structure.names import Layout
 from tf_optim._utils.versions import FORMAT_VERSION
-from tf_optim.saving.manifest import Manifest, SavedAddedVariable, SavedVariable
+from tf_optim.saving.manifest import Manifest, SavedAddedVariable, SavedVariable, encode
 
 MANIFEST = "tf_optim"
 
@@ -108,11 +107,11 @@ class Snapshot:
             added=[_saved_added(record) for record in self.added],
             window=[_saved_added(record) for record in self.window],
         )
-        return manifest.model_dump()
+        return manifest.model_dump(exclude_defaults=True)
 
     def write(self, store: Any) -> None:
         """Writes it into a Keras weights store, or into a dict."""
-        store[MANIFEST] = np.frombuffer(json.dumps(self.manifest()).encode(), np.uint8)
+        store[MANIFEST] = np.frombuffer(encode(self.manifest()), np.uint8)
         for name, value in self.arrays().items():
             store[name] = as_array(value).copy()
 

@@ -88,6 +88,7 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
         Keras's was in one.
 
     Raises:
+        TypeError: If `optimizer` is not an instance of one of these classes.
         ValueError: If tf_optim has no optimizer with the same updates, as for `ScheduleFreeAdamW`,
             or for `Lamb` with weight decay. The message gives the nearest call.
 

@@ -85,10 +85,10 @@ def _supports(cls: OptimizerClass, sparse_option: str) -> bool:
 
 def _source(name: str, config: Mapping[str, Any], *keys: str) -> str:
     """Returns a call as a user would type it."""
-    arguments = (
-        f"{key}={'schedule' if callable(config[key]) else format(config[key] or 0, '.6g')}"
-        for key in keys
-    )
+    arguments = []
+    for key in keys:
+        value = config[key] or 0
+        arguments.append(f"{key}=schedule" if callable(value) else f"{key}={value:.6g}")
     return f"`tf_optim.{name}({', '.join(arguments)})`"
 
 
@@ -117,7 +117,7 @@ def call_for(theirs: Any, overrides: Mapping[str, Any]) -> Call:
     if name not in (*SLOTS, "ScheduleFreeAdamW") or type(theirs) is not getattr(
         keras.optimizers, name, None
     ):
-        raise ValueError(
+        raise TypeError(
             f"`from_keras` takes an instance of Keras's {', '.join(SLOTS)} or MultiOptimizer; "
             f"got {type(theirs).__module__}.{name}."
         )
@@ -240,7 +240,8 @@ def _as_groups(call: Call, name: str, owns: Predicate) -> list[dict[str, Any]]:
     inner = call.groups or []
     rest = {"params": lambda variable: not any(group["params"](variable) for group in inner)}
     groups = []
-    for group in inner if call.all_grouped else [*inner, rest]:
+    parts = inner if call.all_grouped else [*inner, rest]
+    for group in parts:
         settings = {**shared, **({} if "optimizer" in group else algorithm), **group}
         scale = settings.pop("lr_scale", 1)
         if callable(rate) and scale != 1:

@@ -38,11 +38,8 @@ _COMMON_SLOTS = {AVERAGE: "_model_variables_moving_average", ACCUMULATOR: "_accu
 
 
 def calls_of(theirs: Any) -> Any:
-    return (
-        theirs._opt_state.scalars["iteration"]
-        if isinstance(theirs, Optimizer)
-        else theirs._iterations
-    ).numpy()
+    """Returns how often an optimizer, Keras's or ours, has been called."""
+    return theirs._iterations.numpy()
 
 
 def _keras_s_slots(
@@ -86,12 +83,10 @@ def carry_state(variables: Sequence[Any], owner_of: Callable[[Any], Any], ours: 
     for variable, line in zip(variables, ours.plan(), strict=True):
         slots = {name: next(initial) for name in line["state"]}
         theirs = owner_of(variable)
-        is_ours = isinstance(theirs, Optimizer)
-        carried = (
-            theirs.get_state(variable)
-            if is_ours
-            else _keras_s_slots(theirs, variable, list(slots), ours)
-        )
+        if isinstance(theirs, Optimizer):
+            carried = theirs.get_state(variable)
+        else:
+            carried = _keras_s_slots(theirs, variable, list(slots), ours)
         for name in carried.keys() & slots.keys():
             slots[name] = carried[name]
             slots.pop(name + SCALES, None)

@@ -3,7 +3,7 @@
 | Format | Release | What the next one changed |
 |---|---|---|
 | 1 | 0.1.0 | Groups with their own algorithm, layouts read from the model, Prodigy's `s_norm` |
-| 2 | 0.2.0 | The int8 codes, checksums, what a group inherits, and no optional keys |
+| 2 | 0.2.0 | The int8 codes, checksums, what a group inherits, a layout for every variable |
 
 A new format raises `FORMAT_VERSION`, changes the schemas, and adds one step to `state` or `groups`.
 """

@@ -1,6 +1,7 @@
 """Upgrades an optimizer's config, apart from its groups.
 
-A config has no version of its own. Each format has added arguments, which tell instead.
+A config has no version of its own, but its arguments tell: format 2 added `catch_up`, and format 3
+`unlisted_rows`.
 """
 
 from __future__ import annotations
@@ -19,10 +20,9 @@ _CLASSES_SINCE_FORMAT_2 = ("RowWiseAdam",)
 def upgrade_config(cls: Class, config: Mapping[str, Any]) -> tuple[Class, dict[str, Any]]:
     """Returns the class that a config for `cls` was saved by, and the arguments for it."""
     arguments = dict(config)
-    is_before_format_3 = "unlisted_rows" not in config
-    if is_before_format_3 and config.get("jit_compile") is True:
+    if "unlisted_rows" not in config and config.get("jit_compile") is True:
         arguments["jit_compile"] = "auto"  # True was format 1's default, and never raised
-    if is_before_format_3 and "catch_up" not in config:
+    if "catch_up" not in config:
         cls = _class_of_format_1(cls, config)
     return cls, arguments
 

@@ -21,10 +21,10 @@ class OldVariable(Schema, extra="allow"):
     axes: Any = None
 
     def with_layout(self) -> dict[str, Any]:
-        """Returns the entry as a dict that has all the keys of a `Layout`."""
+        """Returns the entry as a dict, with the layout of format 1 if it has none."""
         if self.kind is None and self.axes is None:
             return {**dict(self), **format_1_layout(self.path, len(self.shape))._asdict()}
-        return {"units": None, **dict(self)}
+        return dict(self)
 
 
 def format_1_layout(path: str, rank: int) -> Layout:

@@ -49,21 +49,14 @@ def _format_1_to_2(manifest: Any, reader: OptimizerState) -> dict[str, Any]:
 
 
 def _format_2_to_3(manifest: Any) -> dict[str, Any]:
-    """Fills in the keys that format 2 lacked, or left out when they had nothing to say."""
+    """Gives every variable a layout. Format 2 saved one only for a rule that reads it."""
     old = validated(_OldManifest, manifest, WHAT)
     variables = []
     for line in old.variables:
-        head = None
+        entry = line.with_layout()
         if line.kind in (KERNEL, HEAD):
-            head = line.kind == HEAD
-        defaults = {
-            "algorithm": old.optimizer,
-            "head": head,
-            "last_step": None,
-            "checksum": None,
-            "stash_checksum": None,
-        }
-        variables.append({**defaults, **line.with_layout()})
+            entry["head"] = line.kind == HEAD
+        variables.append(entry)
     return {"added": [], "window": [], **manifest, "format_version": 3, "variables": variables}
 
 
