@@ -56,6 +56,7 @@ def test_it_equals_separate_optimizers(own, other, sparse):
     assert_same(got, separately(own, other, steps))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "options",
     [

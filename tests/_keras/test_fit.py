@@ -94,6 +94,7 @@ def test_a_fit_that_is_shorter_than_an_accumulation_warns():
     assert int(model.optimizer.iterations) == 1
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("knows_its_length", [True, False])
 def test_a_schedule_that_is_written_in_updates_warns(knows_its_length):
     def run(decay_steps):

@@ -80,6 +80,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.mark.full
 @each_lagging
 def test_validation_and_a_checkpoint_at_the_end_of_an_epoch(make, tmp_path):
     model, (x, y), expected = compiled(table_model(), make()), table_data(), finished(make, BATCHES)
@@ -94,6 +95,7 @@ def test_validation_and_a_checkpoint_at_the_end_of_an_epoch(make, tmp_path):
     assert_same(resumed.get_weights(), model.get_weights())
 
 
+@pytest.mark.full
 def test_a_checkpoint_of_catch_up_has_the_table_that_keras_s_adamw_has(tmp_path):
     """With a loss that is linear in the table, the gradients do not depend on rows that lag."""
     for name, optimizer in {
@@ -153,6 +155,7 @@ READERS = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("make", [LAGGING["catch_up"], LAGGING["swa"]], ids=["catch_up", "swa"])
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
 def test_a_callback_that_reads_between_two_batches(make, read, tmp_path):
@@ -163,6 +166,7 @@ def test_a_callback_that_reads_between_two_batches(make, read, tmp_path):
     assert not {"get_weights", "save", "_trackable_children"} & vars(model).keys()
 
 
+@pytest.mark.grid
 @each_lagging
 def test_a_checkpoint_at_a_batch_is_finished_and_resumes(make, tmp_path):
     model, (x, y), path = (
@@ -178,6 +182,7 @@ def test_a_checkpoint_at_a_batch_is_finished_and_resumes(make, tmp_path):
     assert_same(resumed.get_weights(), model.get_weights())
 
 
+@pytest.mark.grid
 @each_lagging
 def test_an_interrupted_fit_leaves_the_weights_to_serve_and_goes_on(make):
     model, (x, y) = compiled(table_model(), make()), table_data()
@@ -213,6 +218,7 @@ class TwoOptimizers(keras.Model):
         return {"loss": loss}
 
 
+@pytest.mark.full
 @each_lagging
 def test_optimizers_that_are_attributes(make):
     def new():
@@ -266,6 +272,7 @@ SEVERAL = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("make", "has_callback"), SEVERAL.values(), ids=SEVERAL)
 def test_several_fits_equal_one(make, has_callback):
     one, several = (compiled(small_model(), make()) for _ in range(2))
@@ -298,6 +305,7 @@ PULLING = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("make", PULLING.values(), ids=PULLING)
 @pytest.mark.parametrize("gradient", [0, 1])
 @pytest.mark.parametrize("reloaded", [False, True])
@@ -319,6 +327,7 @@ def test_weights_that_a_callback_replaces_stay_replaced():
     assert descend(model, [1] * 3) == pytest.approx((9 + 8 + 7) / 3)  # the average starts again
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "make", [LAGGING["swa"], LAGGING["schedule_free"]], ids=["swa", "schedule_free"]
 )

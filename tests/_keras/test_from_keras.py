@@ -26,6 +26,7 @@ def assert_goes_on_like(theirs, exclude=False):
     return ours, variables
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", DROP_INS)
 def test_the_next_steps_equal_keras_s(name):
     schedule = keras.optimizers.schedules.ExponentialDecay(0.05, 3, 0.5)
@@ -122,6 +123,7 @@ def test_lamb_is_carried_over(after):
     )
 
 
+@pytest.mark.grid
 @newer_keras
 @pytest.mark.parametrize("after", [0, 3])
 @pytest.mark.parametrize(
@@ -150,6 +152,7 @@ def test_muon_is_carried_over(options, after):
     )
 
 
+@pytest.mark.grid
 @newer_keras
 @pytest.mark.parametrize("after", [0, 3])
 @pytest.mark.parametrize("library", [keras.optimizers, tf_optim], ids=["keras", "tf_optim"])

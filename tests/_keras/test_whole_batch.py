@@ -14,6 +14,7 @@ from whole_batches import CASES, Case
 import tf_optim
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(CASES))
 def test_a_random_split_of_a_random_model(seed):
     Case(seed).check()
@@ -67,6 +68,7 @@ class TracesItsStep(keras.Sequential):
         return super().train_step(data)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -97,6 +99,7 @@ OWN_LOSSES = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("loss", OWN_LOSSES.values(), ids=OWN_LOSSES)
 def test_a_loss_that_the_user_computes(loss):
     class Own(keras.Sequential):
@@ -201,6 +204,7 @@ def test_an_unfinished_accumulation_keeps_its_weights_and_the_sums_of_its_output
     assert_close(model.get_weights(), whole.get_weights(), 1e-6)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "wrap", [lambda x: x, lambda x: tf_optim.LossScaleOptimizer(x, 1.0)], ids=["plain", "scaled"]

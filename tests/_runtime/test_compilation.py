@@ -94,6 +94,7 @@ def test_tensors_and_optimizers_of_one_shape_keep_their_own_state():
     assert_close(together, variables, 1e-6)
 
 
+@pytest.mark.full
 def test_a_kernel_outlives_the_model_that_traced_it():
     results = []
     for _ in range(2):
@@ -105,6 +106,7 @@ def test_a_kernel_outlives_the_model_that_traced_it():
     assert_close(*results, 0)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_any_number_of_ids_compiles_few_kernels_on_a_gpu(mode, monkeypatch):
     monkeypatch.setattr("tf_optim._utils.devices.is_cpu", lambda _: False)
@@ -195,6 +197,7 @@ def test_no_rule_makes_xla_copy_a_slot(name, stage, request):
     assert_copies_no_slot(optimizer)
 
 
+@pytest.mark.grid
 @on_cpu
 @pytest.mark.parametrize(
     "options", [*STAGES.values(), {"use_ema": True, "ema_overwrite_frequency": 2}], ids=str
@@ -227,6 +230,7 @@ def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
     assert "constant" not in kinds
 
 
+@pytest.mark.grid
 @on_cpu
 @pytest.mark.parametrize(
     "name", [x if x == "AdamW" else pytest.param(x, marks=pytest.mark.full) for x in ROWWISE]
@@ -256,6 +260,7 @@ def test_int8_state_of_a_large_tensor_is_never_copied_or_decoded_whole(name, dty
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -72,6 +72,7 @@ def test_a_file_that_was_saved_with_xla_trains_without_it(tmp_path, request):
     assert loaded.optimizer.get_config()["jit_compile"] == "auto"
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "options", [{"global_clipnorm": 1.0, "skip_nonfinite": True}, {"catch_up": True}], ids=str
 )
@@ -146,6 +147,7 @@ def error_of_soap_s_first_step(shape, rank, mode="eager"):
     return np.linalg.norm(w + u @ v.T) / np.sqrt(rank)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("rank", [1, 8])
 def test_soap_under_tf32(rank, monkeypatch):
     def rounded(x):

@@ -14,6 +14,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("case", audit.ALGORITHMS + audit.OPTIONS, ids=str)
 def test_every_operation_has_a_gpu_kernel_and_the_host_seldom_waits(case):
     with audit.as_on_a_gpu():

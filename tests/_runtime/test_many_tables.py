@@ -49,6 +49,7 @@ def adam(w, gradients, rate, lazy, clipnorm):
     return w
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("clipnorm", [None, 2.0])
 @pytest.mark.parametrize("mode", ["exact", "lazy", "catch_up"])
 def test_each_table_follows_adam_s_formula(mode, clipnorm):
@@ -66,6 +67,7 @@ def test_each_table_follows_adam_s_formula(mode, clipnorm):
     assert_close(values(variables), expected)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -115,6 +117,7 @@ def test_more_ids_than_rows_give_keras_s_result_for_the_dense_gradient(name):
     assert "Unique" not in {operation.type for operation in graph.get_operations()}
 
 
+@pytest.mark.grid
 @pytest.mark.skipif(
     bool(tf.config.list_physical_devices("GPU")), reason="it compares addresses on the host"
 )

@@ -35,6 +35,7 @@ def one_step(optimizer, shapes):
     return train(optimizer, make_variables(shapes), make_gradients(1, shapes))
 
 
+@pytest.mark.grid
 @counts_programs
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Adafactor", "Muon", "RowWiseAdagrad"])
 def test_small_tensors_of_new_shapes_compile_nothing(name):
@@ -67,6 +68,7 @@ def test_packs_of_about_one_size_share_a_program(state_dtype):
     assert compiled_code() == before
 
 
+@pytest.mark.full
 @counts_programs
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.parametrize("options", [{"lazy": True}, {"catch_up": True}, {}], ids=str)

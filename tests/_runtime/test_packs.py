@@ -74,6 +74,7 @@ def packed_and_alone(create, monkeypatch, shapes=SHAPES, dtype="float32", mode="
     return results
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", NAMES)
 def test_every_algorithm_gives_the_same_result_in_a_pack(name, monkeypatch):
     assert_close(
@@ -94,6 +95,7 @@ def test_biases_are_packed(name):
     assert all(packed)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "shapes", [SHAPES, pytest.param(LARGER, marks=pytest.mark.full)], ids=["plain", "xla"]
 )
@@ -172,6 +174,7 @@ def test_int8_state_has_the_same_codes_and_scales_in_a_pack(blocks, mode, monkey
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("width", [64, 75])
 def test_int8_state_of_unlisted_rows_is_not_encoded_again_in_a_pack(width):
     optimizer = RunningSums(1.0, state_dtype="int8", lazy=True)
@@ -185,6 +188,7 @@ def test_int8_state_of_unlisted_rows_is_not_encoded_again_in_a_pack(width):
         assert (old != new).any(1).tolist() == [False, False, False, True, False]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("small", [0, 1000])
 def test_unlisted_rows_fade_also_where_int8_blocks_span_rows(small, monkeypatch):
     monkeypatch.setattr("tf_optim._runtime.packing.SMALL", small)
@@ -200,6 +204,7 @@ def test_unlisted_rows_fade_also_where_int8_blocks_span_rows(small, monkeypatch)
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("shapes", [SHAPES, LARGER], ids=["plain", "xla"])
 def test_lamb_takes_each_variable_s_own_norms(shapes, mode):
@@ -369,6 +374,7 @@ def test_a_saved_model_holds_the_slots_that_it_is_given(trained, tmp_path):
     assert_same(values(tf.saved_model.load(tmp_path).slots), values(trained))
 
 
+@pytest.mark.full
 def test_a_pack_is_freed_with_its_model():
     optimizer, first = tf_optim.Adam(), make_variables(SHAPES)
     train(optimizer, first, make_gradients(1, SHAPES))

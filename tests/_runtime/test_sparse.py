@@ -49,6 +49,7 @@ def ones(rows=3):
     return named("table/embeddings", np.ones((rows, 1)))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("mode", MODES)
 def test_repeated_rows_are_summed_before_the_rule_and_the_clip(mode, lazy):
@@ -134,6 +135,7 @@ def test_a_row_counts_as_listed_if_any_micro_batch_listed_it(first, mode):
     assert_same(train(optimizer, [ones(90)], steps, mode), [expected])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("row", [3, -1, 2**32])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("lazy", [False, True])
@@ -150,6 +152,7 @@ def test_a_row_out_of_range_fails_before_any_write_or_is_ignored_under_xla(lazy,
     assert_same([*variables, optimizer.iterations], [[1], np.ones((3, 1)), 0])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("lazy", [False, True])
 def test_nan_stays_in_its_row_and_no_rows_change_nothing(lazy, mode):
@@ -297,6 +300,7 @@ def test_restored_state_replaces_the_rows_of_a_pending_accumulation(route, tmp_p
     assert_same(train(target, table, [[slices([2], [[6]])]] * 3), [[[0], [1], [-8]]])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize("distinct", [1, 256, 257, 700, 2048])
 def test_a_lazy_step_reaches_every_row_of_a_large_batch(distinct, mode):

@@ -71,6 +71,7 @@ def assert_tiles_change_nothing(create):
     assert_close(got + values(slots(tiled)), expected + values(slots(plain)), 1e-10)
 
 
+@pytest.mark.grid
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize(
     "name", [x if x in ALWAYS else pytest.param(x, marks=pytest.mark.full) for x in ELEMENTWISE]
@@ -79,6 +80,7 @@ def test_every_elementwise_rule_runs_in_tiles(name):
     assert_tiles_change_nothing(lambda **options: with_two_results(name, **options))
 
 
+@pytest.mark.grid
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize(
     "options",
@@ -105,6 +107,7 @@ def test_tiled_adamw_follows_its_formula(mode):
     assert_close(train(tf_optim.AdamW(0.1, weight_decay=0.2), variables, steps, mode)[:1], [w])
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", [*ALWAYS, "Adan", "AdaBelief"])
 def test_the_pass_over_a_table_s_other_rows_runs_in_tiles(name, monkeypatch):
@@ -242,6 +245,7 @@ def tiled_tensors(sizes, mode="graph"):
     return sum(node.attr["f"].func.name in looping for node in graph.node if "f" in node.attr)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("cores", "inter", "intra", "tiled"),
     [

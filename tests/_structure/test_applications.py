@@ -72,6 +72,7 @@ def marked(name):
     return pytest.param(name, marks=marks)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", [marked(name) for name in (*TIMM, "NASNetMobile")])
 def test_depths_are_timm_s(name):
     model = application(name)
@@ -100,6 +101,7 @@ def test_depths_are_timm_s(name):
     assert [block for block, found in blocks.items() if len(found) > 1] == []
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name", ["MobileNetV3Small", pytest.param("ResNet50V2", marks=pytest.mark.full)]
 )

@@ -214,6 +214,7 @@ def test_with_tied_weights_the_last_block_is_no_head():
     ]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", ["eager", "xla"])
 @pytest.mark.parametrize(
     "make", [tf_optim.Muon, lambda **x: tf_optim.Soap(precondition_frequency=2, **x)]
@@ -334,6 +335,7 @@ def test_bad_overrides(keys, message):
         tf_optim.create_optimizer(model, groups=[{"params": "b", **keys}]).plan()
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", ["adamw", "soap"])
 @pytest.mark.parametrize("filtered", [False, True])
 def test_a_reloaded_model_trains_on_with_what_was_read(name, filtered, tmp_path):

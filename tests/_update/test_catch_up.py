@@ -165,6 +165,7 @@ def test_a_table_that_joins_late_makes_up_only_for_later_steps():
     assert_close(finalized(optimizer, variables=[table]), by_keras())
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", MODES)
 def test_a_large_table_catches_up_in_chunks_and_trains_on(mode, monkeypatch):
     monkeypatch.setattr("tf_optim._runtime.tuning.CATCH_UP_WEIGHTS", 3 * CATCH_UP_ROWS)
@@ -292,6 +293,7 @@ def test_a_rule_of_one_s_own_states_its_drift():
         Own(catch_up=True)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("route", routes.ROUTES)
 def test_resumes_bit_for_bit_with_rows_behind_and_an_accumulation_pending(route, tmp_path):
     def run(model, steps):
@@ -362,6 +364,7 @@ def test_fit_ends_with_keras_s_weights_and_exports_them(options, tmp_path):
     assert_close([served.serve(ids)], [models[1](ids)])
 
 
+@pytest.mark.full
 def test_fit_comes_much_closer_to_adam_than_lazy_does():
     rng, ends = np.random.default_rng(0), {}
     ids = rng.integers(400, size=(800, 2)).astype("int32")

@@ -137,6 +137,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("features", FEATURES)
 @pytest.mark.parametrize(
     "name",
@@ -170,6 +171,7 @@ def test_a_regression_on_unscaled_features_ends_as_with_float32_state(name, feat
     assert final_loss(**INT8) < 2 * final_loss() + 1e-3
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("spike", [1e6, 1e9])
 @pytest.mark.parametrize(
     "name",
@@ -339,6 +341,7 @@ def test_lazy_rows_keep_their_codes(options):
     assert not np.array_equal(after[0][:4], before[0][:4])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("width", [1, 8, 64])
 @pytest.mark.parametrize("options", [{}, {"catch_up": True}], ids=["exact", "catch_up"])
 def test_sparse_gradients_follow_keras_s_dense_run(options, width):
@@ -356,6 +359,7 @@ def test_sparse_gradients_follow_keras_s_dense_run(options, width):
     assert distance_ratio(values(variables), expected, start) < 0.03
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "sparse"),
     [

@@ -60,6 +60,7 @@ def run_prodigy(
     return float(optimizer.d), targets
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "absent", [lambda t: t % 10 == 0, lambda t: 12 < t < 40], ids=["every_tenth", "a_stretch"]
 )
@@ -70,6 +71,7 @@ def test_prodigy_keeps_a_variable_without_a_gradient_in_both_of_its_sums(absent,
     assert 0.01 < d < 3
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("group", [{"lr_scale": 0}, {"lr": 0}, {"lr_scale": 1e-9}])
 def test_prodigy_s_safeguard_ignores_a_group_that_does_not_move(group):
     held = tf_optim.Prodigy(safeguard_warmup=True, groups=[{"params": "large", **group}])

@@ -90,6 +90,7 @@ def test_bfloat16_state_is_half_the_size_does_not_stall_and_repeats():
     assert v.astype(float).std() > 0
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", MODES)
 def test_the_norm_of_a_large_gradient_holds_over_all_of_float32(mode):
     large, small = named("large", np.zeros((256, 256))), named("small", [0.0])

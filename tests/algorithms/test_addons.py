@@ -93,6 +93,7 @@ def run(case, arguments, steps=None, mode="graph", dtype="float64"):
     return ending(case, optimizer, variables)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.theirs)
 def test_the_page_s_call_trains_as_addons_does(case):
     assert_close(run(case, "jit_compile=False", mode="eager"), cases.expected(case), TOLERANCE)

@@ -40,6 +40,7 @@ def test_the_registry_has_every_public_class():
         tf_optim.list_optimizers(fast=True)
 
 
+@pytest.mark.grid
 @every()
 def test_descends(name):
     variables, optimizer = make_variables(), make(name)
@@ -101,6 +102,7 @@ def test_cautious_is_refused_where_there_is_no_step_to_mask(name):
         make(name, cautious=True)
 
 
+@pytest.mark.grid
 @every()
 def test_resumes_bit_for_bit(name):
     steps, options = (

@@ -51,6 +51,7 @@ def both(name, **options):
     return getattr(tf_optim, name)(**options), getattr(keras.optimizers, name)(**options)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("name", "options"), CASES, ids=lambda x: x if isinstance(x, str) else "-".join(x)
 )

@@ -28,6 +28,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla", "mixed"])
 @pytest.mark.parametrize("network", EXPECTED)
 def test_outputs_and_gradients(network, mode):

@@ -44,6 +44,7 @@ def test_op(case):
             np.testing.assert_allclose(result, step["returns"], **case["tolerance"])
 
 
+@pytest.mark.grid
 @cases("factory")
 def test_factory(case):
     variables = {path: named(path, value) for path, value in case["initial"].items()}
@@ -60,6 +61,7 @@ def test_factory(case):
     check(variables, step["expected"], case)
 
 
+@pytest.mark.grid
 @cases("algorithms")
 def test_algorithm(case):
     variables = {path: named(path, value) for path, value in case["initial"].items()}

@@ -141,6 +141,7 @@ def test_schedules_equal_setting_the_numbers_by_hand(name):
     assert_close(train(cls(0.01, **schedules), make_variables(), steps, "graph"), expected, 1e-6)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("container", ["keras", "pickle"])
 def test_schedules_are_saved(container, tmp_path):
     groups = [{"params": "head", "optimizer": "SGD", "momentum": line(0.5, 0.9), "lr": 0.01}]

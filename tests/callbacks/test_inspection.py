@@ -68,6 +68,7 @@ def test_the_monitor_joins_a_traced_model_changes_nothing_and_leaves_no_cost():
     assert operations_in_a_step(watched) == operations_in_a_step(plain)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("per_execution", [1, 3])
 def test_the_monitor_counts_the_steps_that_keras_s_wrapper_skips(per_execution):
     optimizer, (x, y) = keras.optimizers.LossScaleOptimizer(tf_optim.SGD()), small_data()
@@ -119,6 +120,7 @@ def test_a_group_may_be_named_default():
     )
 
 
+@pytest.mark.full
 def test_the_range_test_finds_a_stable_rate_of_a_quadratic(tmp_path, capsys):
     x = np.random.default_rng(0).normal(size=(256, 3)).astype("float32")
     model = compiled(
@@ -190,6 +192,7 @@ class TwoOptimizers(keras.Model):
         return {"loss": loss}
 
 
+@pytest.mark.full
 def test_the_range_test_spares_a_model_s_other_optimizers_and_plain_variables():
     def run(test):
         fit(model := compiled(TwoOptimizers(), tf_optim.SGD()))

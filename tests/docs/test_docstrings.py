@@ -229,6 +229,7 @@ def test_an_in_place_update_computes_its_formula(function, settings):
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "name",
     [

@@ -20,6 +20,7 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "page",
     [

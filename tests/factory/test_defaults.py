@@ -91,6 +91,7 @@ def test_a_user_s_class_keeps_its_defaults_in_the_factory_and_in_a_group(monkeyp
     assert_same(got[1:], train(Heavy(), make_variables(TWO), steps)[1:])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["prodigy", "lars"])
 def test_the_factory_s_prodigy_and_lars_fit_a_line_as_their_classes_do(name):
     x = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
@@ -172,6 +173,7 @@ def test_a_group_can_decline_catch_up(keys):
     ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["RowWiseAdam", "Adam"])
 def test_a_group_that_inherits_catch_up_fits_as_one_that_asks_for_it(name):
     inherits = tf_optim.AdamW(0.05, catch_up=True, groups=table_with(name))
@@ -258,6 +260,7 @@ WAYS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name",
     [

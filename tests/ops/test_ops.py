@@ -238,6 +238,7 @@ def test_nesterov_with_dampening_is_refused():
         call("sgd", variables_of(start(2, (6, 3))), tf.ones((6, 3)), nesterov=True)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 @pytest.mark.parametrize("through", ["op", "class"])

@@ -168,6 +168,7 @@ def test_the_loss_scale_can_be_assigned():
     assert float(optimizer.scale_loss(1.0)) == float(optimizer.dynamic_scale) == 2
 
 
+@pytest.mark.grid
 @WRAPPERS
 def test_keras_s_private_count_and_schedule_are_live(wrap):
     schedule = keras.optimizers.schedules.PolynomialDecay(0.1, 100, 0.0)

@@ -95,6 +95,7 @@ def test_the_context_manager_changes_nothing_in_the_run(make, dtype):
     )
 
 
+@pytest.mark.full
 @each_average
 def test_validation_checkpoints_and_the_end_of_fit_have_the_average(make, tmp_path):
     expected, losses = [], []

@@ -20,6 +20,7 @@ def collect():
         gc.collect()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options", [{}, {"use_ema": True, "groups": [{"params": "bias", "lr_scale": 2}]}], ids=str
 )

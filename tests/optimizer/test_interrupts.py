@@ -96,6 +96,7 @@ def at_every_line(prepare, act, check, stride):
 every_line = pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.slow)])
 
 
+@pytest.mark.full
 @every_line
 def test_a_build_from_loaded_state(stride):
     source, trained = halfway()
@@ -111,6 +112,7 @@ def test_a_build_from_loaded_state(stride):
     )
 
 
+@pytest.mark.grid
 @every_line
 @pytest.mark.parametrize("built", [False, True])
 def test_a_load(built, stride):

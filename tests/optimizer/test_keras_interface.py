@@ -157,6 +157,7 @@ def create(library, wrapped):
     return library.LossScaleOptimizer(inner, 4.0) if wrapped else inner
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "loss_scale"])
 @pytest.mark.parametrize("member", MEMBERS)
 def test_each_public_member_works_as_keras_s_or_says_what_to_use(member, wrapped):

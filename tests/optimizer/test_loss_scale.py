@@ -36,6 +36,7 @@ def wrapped(**options):
     return tf_optim.LossScaleOptimizer(tf_optim.Adam(0.02, **options), 2.0**17, 3)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mode", MODES)
 def test_the_scale_falls_on_overflow_and_grows_after_good_steps(mode):
     optimizer, table = (
@@ -200,6 +201,7 @@ def move(source, target, route, folder):
         target.optimizer.set_weights(list(arrays) if route == "built_plain_list" else arrays)
 
 
+@pytest.mark.grid
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "route",

@@ -149,6 +149,7 @@ def case(name, make, full=False):
     return pytest.param(make, id=name, marks=[pytest.mark.full] * full)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "make",
     [
@@ -235,6 +236,7 @@ def test_a_schedule_is_replaced_for_the_trials_and_kept():
 # Advice
 
 
+@pytest.mark.full
 def test_a_negative_loss_gets_the_advice_of_the_same_loss_shifted():
     def shifted(y, predicted):
         return keras.losses.mean_squared_error(y, predicted) - 20
@@ -299,6 +301,7 @@ class Pages(keras.utils.PyDataset):
         return self.x[4 * index : 4 * index + 4], self.y[4 * index : 4 * index + 4]
 
 
+@pytest.mark.full
 def test_every_source_of_the_same_batches_gives_the_same_trials(monkeypatch):
     x, y = line(40)
     pages = Pages(x, y)

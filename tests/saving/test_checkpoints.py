@@ -52,6 +52,7 @@ def advance(run, start, stop):
     return [*values(run.weights), *run.optimizer.get_weights()]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_each_of_a_manager_s_checkpoints_resumes(kind, tmp_path):
     run, options, paths = new_run(), tf.train.CheckpointOptions(**OPTIONS[kind]), {}

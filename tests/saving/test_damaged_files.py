@@ -177,6 +177,7 @@ def assert_loads_or_refuses(optimizer, variables, load):
     return True
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("built", [True, False])
 def test_fuzzed_stores(built):
     (store, manifest), rng, clean = saved_store(), random.Random(built), []
@@ -204,6 +205,7 @@ def test_fuzzed_stores(built):
     assert 0 < sum(clean) < CASES / 2
 
 
+@pytest.mark.full
 def test_fuzzed_checkpoints(tmp_path):
     reader = tf.train.load_checkpoint(
         tf.train.Checkpoint(optimizer=trained()[0]).write(str(tmp_path / "c"))
@@ -233,6 +235,7 @@ def test_fuzzed_checkpoints(tmp_path):
     assert sum(clean) < len(clean) / 2
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_fuzzed_configs(wrapped):
     source, rng, clean = trained()[0], random.Random(wrapped), 0
@@ -367,6 +370,7 @@ def test_an_ordinary_pattern_means_what_it_does_in_python(pattern):
     assert got == [1 if excluded else 0.5 for excluded in found]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("name", "value"),
     [("d", -1), ("d", 0), ("d", np.nan), ("d", np.inf), ("r", np.nan), ("s_norm", -1)],

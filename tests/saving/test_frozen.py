@@ -59,6 +59,7 @@ def assert_resumes(kind, route, folder, **options):
     assert_same(run(kind, reload, **options), run(kind, lambda model, step: model, **options))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_saving_twice_while_frozen_ends_as_the_unbroken_run(kind, tmp_path):
     assert_resumes(kind, "weights", tmp_path)
@@ -149,6 +150,7 @@ def test_restoring_under_a_live_trace_makes_up_for_them_at_once(weights_first):
     assert b.numpy() == -15.5
 
 
+@pytest.mark.full
 def test_building_for_a_frozen_variable_after_the_step_was_traced_warns():
     optimizer, a, b = behind()
     step = tf.function(lambda: optimizer.apply([1.0], [a]))

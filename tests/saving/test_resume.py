@@ -43,6 +43,7 @@ def test_every_format_version_has_fixtures():
     }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("route", saved_runs.ROUTES)
 @pytest.mark.parametrize(
     "folder", FIXTURES, ids=lambda folder: f"{folder.parent.name}-{folder.name}"

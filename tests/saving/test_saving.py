@@ -366,6 +366,7 @@ def test_a_new_head_needs_the_saved_state_to_be_reset(tmp_path):
     assert int(model.optimizer.iterations) == 4
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["excluding", "loading"])
 def test_an_exclusion_that_cannot_reach_a_traced_step_changes_nothing(how):
     """Without decay, Adagrad's sparse step is another kernel."""

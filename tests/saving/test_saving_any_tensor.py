@@ -21,6 +21,7 @@ def cases():
         yield pytest.param(weight_type, state_type, marks=() if usual else pytest.mark.full)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "frozen", [False, True], ids=["trainable", "frozen, beside an empty tensor"]
 )

@@ -50,6 +50,7 @@ def assert_near_keras_s_run(got):
         assert length([a - b]) < 0.02 * length([b - w])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("route", routes.ROUTES)
 @pytest.mark.parametrize(
     "weight_type", ["float32", pytest.param("bfloat16", marks=pytest.mark.full)]

@@ -71,6 +71,7 @@ NAMED = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("case", NAMED)
 def test_a_tree_loads_into_an_optimizer_of_another_name(case):
     source, target = (with_optimizer(create()) for create in NAMED[case])

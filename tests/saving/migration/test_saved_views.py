@@ -36,6 +36,7 @@ def views(model):
     }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("kind", "route"), CASES)
 def test_a_released_run_ends_as_it_did_under_the_release(kind, route, tmp_path):
     if route == "keras" and "input_axes" not in keras.initializers.GlorotUniform().get_config():
@@ -71,6 +72,7 @@ def test_a_new_run_has_the_corrected_views():
     assert views(load("muon", FOLDER / "muon", "weights")) == released
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("route", ["checkpoint", "deferred", "list"])
 def test_an_optimizer_without_the_model_takes_the_saved_views(route, tmp_path):
     model, bare = new_model("soap"), new_model("soap")
@@ -81,6 +83,7 @@ def test_an_optimizer_without_the_model_takes_the_saved_views(route, tmp_path):
     assert_same(advance(saved_runs.read(bare, tmp_path / "run", route), 1), advance(model, 1))
 
 
+@pytest.mark.full
 def test_a_traced_step_cannot_change_its_views_and_says_so():
     model, data = new_model("soap"), (np.ones((4, 3, 4)), np.ones((4, 3, 3)))
     fit(model, data=data)
