@@ -287,3 +287,14 @@ def test_a_group_of_format_2_keeps_a_setting_that_is_named_like_one_of_its_keys(
     loaded = cls.from_config(config)
     for optimizer in (cls.from_config(loaded.get_config()), loaded):
         assert train(optimizer, [named("w", 0.0)], [[1.0]]) == [-3]
+
+
+def test_a_scalar_that_is_named_like_one_of_prodigy_s_comes_before_the_slots():
+    reduction = GlobalReduction(
+        lambda h: {"s_norm": 0.0}, lambda w, g, s, h: [g], lambda sums, h: {}
+    )
+    optimizer, w = optimizer_class(descend, keeps("m"), reduction=reduction)(1.0), named("w", 0.0)
+    optimizer.build([w])
+    optimizer.set_weights([np.array(x) for x in (4, 0.5, 9.0, 3.0)])
+    assert optimizer.get_state(w)["m"] == 3
+    assert optimizer.variables[2].numpy() == 9

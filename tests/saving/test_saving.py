@@ -387,3 +387,11 @@ def test_an_exclusion_that_cannot_reach_a_traced_step_changes_nothing(how):
     assert_same(optimizer.get_weights(), before[1])
     optimizer.epsilon = 1e-5
     assert optimizer.plan()[0]["weight_decay"] == 0.1
+
+
+def test_a_step_count_that_no_load_accepts_does_not_cost_the_weights(tmp_path):
+    fit(model := compiled(small_model(), tf_optim.Adam()))
+    model.optimizer.iterations.assign(-1)
+    model.save_weights(tmp_path / "m.weights.h5")
+    (other := small_model()).load_weights(tmp_path / "m.weights.h5")
+    assert_same(other.get_weights(), model.get_weights())

@@ -45,9 +45,8 @@ def readers(name: str, old: State, new: State, stored: Collection[str]) -> list[
 def _never(step: Tensor, firsts: Iterable[Tensor]) -> Tensor:
     """Returns False, which XLA cannot know until it has computed the `firsts`.
 
-    `step` is not negative.
-
-    `depends_on` would make another pass over them. These are stored, so one element is enough.
+    It relies on `step` not being negative. Unlike `depends_on` it reads only one element of each,
+    which is enough for a result that is stored, and saves a pass over it.
     """
     flag = step < 0
     for first in firsts:
@@ -60,16 +59,9 @@ def _is_stored(x: Tensor) -> bool:
 
     It repeats in them an operation with only one large operand.
     """
-    return (
-        len(
-            {
-                operand.name
-                for operand in x.op.inputs
-                if operand.shape == x.shape and not _is_uniform(operand)
-            }
-        )
-        > 1
-    )
+    operands = [operand for operand in x.op.inputs if operand.shape == x.shape]
+    large = {operand.name for operand in operands if not _is_uniform(operand)}
+    return len(large) > 1
 
 
 def _is_uniform(x: Tensor) -> bool:
@@ -82,8 +74,9 @@ def _is_uniform(x: Tensor) -> bool:
 
 
 def _go_between(x: Tensor, first: Tensor, old: Tensor, stops: Collection[Tensor]) -> Tensor | None:
-    """Returns a value on the way to both `x` and `first`, through which alone `x` reads `old`; the
-    nearest to `x`.
+    """Finds an intermediate value that `x` shares with `first`, and that XLA could keep.
+
+    It is the nearest to `x` that lies on every way from `old` to `x`, or None if there is none.
     """
     of_first = ancestors(first, stops)
     for tensor in ancestors(x, stops).values():

@@ -22,8 +22,8 @@ CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
 # doubles the step's time.
 CATCH_UP_ROWS = 1000
 CATCH_UP_WEIGHTS = 1 << 18  # without XLA; the temporaries stay in the cache
-# Weights. Between steps, TensorFlow optimizes even a shared trace again for each shape, in a tenth
-# of a second.
+# A table with fewer weights catches up eagerly between steps. TensorFlow would take a tenth of a
+# second to optimize even a shared trace for its shape.
 CATCH_UP_TRACED_FROM = 1 << 21
 
 # These run too seldom to repay a program.
@@ -120,8 +120,8 @@ def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
     if spec.gradient is Form.ROWS:
         moves_all_rows = spec.by_rows and not spec.lazy
     large = config.quantized and config.size >= IN_CHUNKS_FROM
+    # `may_use_chunks` comes last, because it may compile a probe.
     if not (loops and large and moves_all_rows and spec.may_use_chunks):
-        # `may_use_chunks` comes last, because it may compile a probe.
         return spec
     return spec.in_chunks_of(_rows_with(CHUNK_WEIGHTS, config))
 

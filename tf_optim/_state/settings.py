@@ -106,7 +106,8 @@ def _needs_other_state(old: Parameter, new: Parameter, what: str) -> bool:
         for name in names_fixed(Fixed.IN_STATE)
     ):
         return True
-    # A slot stays in use once it exists. That is harmless only for a momentum that is set to 0.
+    # A change that makes a slot needless is refused too, because the rule goes on using any slot
+    # that exists. Only a momentum of 0 gives the same result with its slot as without.
     needed_before = Parameter(old.variable, old.info, old.options).config.slots
     return what != "momentum" and needed_before != new.config.slots
 

@@ -229,12 +229,11 @@ class Scalars:
             return {name: variable.numpy().item() for name, variable in self.variables.items()}
 
     def assign(self, values: Mapping[str, Any]) -> None:
-        detached(
-            lambda: [
+        def write() -> None:
+            for name, value in values.items():
                 self[name].assign(tf.constant(value, self[name].dtype))
-                for name, value in values.items()
-            ]
-        )
+
+        detached(write)
 
     def move(self, strategy: Strategy, device: str) -> None:
         """Brings the scalars to a model's device, since a step that XLA compiles whole needs all

@@ -181,12 +181,8 @@ class Graph:
                 by_input = _by_input(layer, call, given) or [sources] * len(layer.inputs)
                 outputs = self._functional(layer, by_input)
                 if len(outputs) == len(call.outputs):
-                    made.update(
-                        {
-                            id(tensor): [node]
-                            for tensor, node in zip(call.outputs, outputs, strict=True)
-                        }
-                    )
+                    for tensor, node in zip(call.outputs, outputs, strict=True):
+                        made[id(tensor)] = [node]
                     continue
             else:
                 outputs = self._call(
@@ -263,10 +259,10 @@ def _by_input(model: Any, call: Any, given: list[list[Node]]) -> list[list[Node]
 
 
 def _owners(container: LayerTree) -> Iterable[tuple[int, LayerTree | None]]:
-    """Returns for each variable's key the layer of one depth that holds it, or None if it is a
-    container's own.
+    """Returns pairs of a variable's key and the layer of one depth that holds the variable.
 
-    Where several hold it, the smallest comes last.
+    The layer is None for a container's own variable. Where several hold it, the smallest comes
+    last.
     """
     pairs: list[tuple[int, LayerTree | None]] = [
         (key(variable), None) for variable in container.own

@@ -51,18 +51,17 @@ def read_layouts(model: LayerTree) -> dict[int, Layout]:
     traced: dict[Any, list[Layout]] = {}
     for tree in owners:
         if unknown := [x for x in tree.own if key(x) not in found]:
-            alike = (
-                type(tree.layer),
-                *_switches(tree.layer),
-                *(
-                    (path_of(x).rsplit("/", 1)[-1].rstrip("_0123456789"), *shape_of(x))
-                    for x in unknown
-                ),
-            )
+            alike = (type(tree.layer), *_switches(tree.layer), *map(_name_and_shape, unknown))
             if alike not in traced:
                 traced[alike] = _by_trace(tree, unknown)
             found.update(zip(map(key, unknown), traced[alike], strict=True))
     return found
+
+
+def _name_and_shape(variable: Any) -> tuple[str, Shape]:
+    """Returns a variable's own name, without an automatic number, and its shape."""
+    name = path_of(variable).rsplit("/", 1)[-1]
+    return name.rstrip("_0123456789"), shape_of(variable)
 
 
 def _switches(layer: Any) -> list[Any]:

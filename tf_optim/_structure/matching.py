@@ -194,11 +194,10 @@ class _Matcher:
 
 
 def match(saved: Sequence[Identity], current: Sequence[Identity]) -> Pairs:
-    """Returns for each index of `current` that has one its index in `saved`.
+    """Returns a dict from indices of `current` to those of the same variables in `saved`.
 
-    Raises where that would be a guess.
-
-    Either side may have variables that the other lacks, since layers get frozen and unfrozen.
+    Either side may have variables that the other lacks, since layers get frozen and unfrozen. It
+    raises where a match would be a guess.
     """
     matcher = _Matcher(saved, current)
 

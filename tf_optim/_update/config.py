@@ -89,9 +89,22 @@ class StaticConfig:
     uneven_blocks: bool = False  # of a pack: the blocks of its int8 slots differ in size
 
     def __post_init__(self) -> None:
-        if any(slot.quantized and not slot.per_row for slot in self.rule_slots):
-            # Its blocks span rows.
+        blocks_span_rows = any(slot.quantized and not slot.per_row for slot in self.rule_slots)
+        if blocks_span_rows or self.mixing_stages:
             object.__setattr__(self, "rowwise", False)
+
+    @property
+    def mixing_stages(self) -> list[str]:
+        """The stages in use that make one weight's update depend on others.
+
+        A variable with any is not updated by rows, in tiles or, as a rule, in a pack.
+        """
+        stages = {
+            "grad_centralization": self.centralize,
+            "adaptive_clip": self.adaptive_clip,
+            "cautious": self.cautious,
+        }
+        return [name for name, is_used in stages.items() if is_used]
 
     @cached_property
     def _hash(self) -> int:
@@ -124,15 +137,10 @@ class StaticConfig:
 
     @cached_property
     def zero_gradient_is_noop(self) -> bool:
-        """Whether, without weight decay, a zero gradient changes nothing, also in the stages around
-        the rule.
-        """
-        mixes_rows = (
-            self.rule.rowwise is False or self.adaptive_clip or self.centralize or self.cautious
-        )
-        return not mixes_rows and self.rule.zero_gradient_is_noop(
-            {slot.name for slot in self.rule_slots}
-        )
+        """Whether, without weight decay, a zero gradient changes nothing in any stage."""
+        if self.rule.rowwise is False or self.mixing_stages:
+            return False
+        return self.rule.zero_gradient_is_noop({slot.name for slot in self.rule_slots})
 
     @cached_property
     def is_elementwise(self) -> bool:
@@ -164,8 +172,7 @@ class StaticConfig:
         One trace then serves all shapes.
         """
         simple = all(slot.shape in (self.shape, ()) and slot.dtype.size >= 4 for slot in self.slots)
-        mixes_weights = self.adaptive_clip or self.centralize or self.cautious
-        if self.shape and simple and self.is_elementwise and not mixes_weights:
+        if self.shape and simple and self.is_elementwise and not self.mixing_stages:
             return self.shapeless
         return None
 
@@ -175,7 +182,8 @@ class StaticConfig:
 
         None if a step needs the variable's shape.
         """
-        if not self.shape or self.catch_up or self.adaptive_clip or self.centralize:
+        # `cautious` takes its mean through `segments`, so it works in a pack.
+        if not self.shape or self.catch_up or set(self.mixing_stages) - {"cautious"}:
             return None
         if not ((self.is_elementwise or self.rule.is_packable) and self.rule.others_are_packable):
             return None
@@ -229,24 +237,20 @@ class StaticConfig:
     def for_any_rows(self) -> StaticConfig:
         """The config `for_any_table` without the history, for a kernel that gets only some rows."""
         table = self.for_any_table
-        return replace(
-            table,
-            other_slots=tuple(
-                x for x in table.other_slots if x.per_row or x.name not in history.SLOTS
-            ),
-        )
+        slots = [
+            slot for slot in table.other_slots if slot.per_row or slot.name not in history.SLOTS
+        ]
+        return replace(table, other_slots=tuple(slots))
 
     @property
     def touches_all_rows(self) -> list[str]:
         """The options in use that make even a lazy step pass over the whole variable."""
-        options = {
-            "its weight average": self.average,
-            "lookahead_steps": self.lookahead,
-            "grad_centralization": self.centralize,
-            "adaptive_clip": self.adaptive_clip,
-            "cautious": self.cautious,
-        }
-        return [name for name, used in options.items() if used]
+        options = []
+        if self.average:
+            options.append("its weight average")
+        if self.lookahead:
+            options.append("lookahead_steps")
+        return options + self.mixing_stages
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
@@ -364,7 +368,7 @@ def make_config(
         dtype=dtype,
         rule_slots=tuple(map(settled, rule_slots)),
         other_slots=tuple(map(settled, other_slots)),
-        rowwise=bool(info.shape) and rowwise and not (adaptive_clip or centralize or h.cautious),
+        rowwise=bool(info.shape) and rowwise,
         clip_value=h.clipvalue is not None,
         adaptive_clip=adaptive_clip,
         l2=h.weight_decay_mode == "l2",

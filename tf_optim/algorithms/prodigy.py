@@ -31,9 +31,8 @@ def _derive(h: Settings) -> State:
     return {
         "corrected_lr": h.lr * h.beta_1.gain * h.beta_2.root,
         "beta_3": tf.sqrt(h.beta_2.rate),
-        "relative_lr": tf.math.divide_no_nan(
-            h.lr, tf.reduce_max(h.lr)
-        ),  # without the schedule that groups share
+        # The rate without the schedule that groups share.
+        "relative_lr": tf.math.divide_no_nan(h.lr, tf.reduce_max(h.lr)),
     }
 
 

@@ -45,7 +45,7 @@ class Argument:
     """Declares one argument of every optimizer.
 
     Attributes:
-        range: Its allowed values.
+        range: Its allowed values. A number takes a schedule unless its range is `constant`.
         default: Its default, unless the class's `defaults` has another.
         doc: What it means. The docstrings add its type and its default.
         per_group: Whether a parameter group can have a value of its own.
@@ -61,7 +61,6 @@ class Argument:
 
 _LIMIT = constant(optional(POSITIVE))
 
-# Keras's arguments come first, in its positional order.
 COMMON: Mapping[str, Argument] = {
     "weight_decay": Argument(
         optional(NON_NEGATIVE),
@@ -257,7 +256,20 @@ COMMON: Mapping[str, Argument] = {
 DEFAULTS: Mapping[str, Any] = {name: argument.default for name, argument in COMMON.items()}
 RANGES: Mapping[str, Range] = {name: argument.range for name, argument in COMMON.items()}
 PER_GROUP = tuple(name for name, argument in COMMON.items() if argument.per_group)
-POSITIONAL = (*list(COMMON)[:9], "name")
+
+# Keras's arguments, in its positional order.
+POSITIONAL = (
+    "weight_decay",
+    "clipnorm",
+    "clipvalue",
+    "global_clipnorm",
+    "use_ema",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+    "loss_scale_factor",
+    "gradient_accumulation_steps",
+    "name",
+)
 
 
 def names_fixed(fixed: Fixed) -> list[str]:

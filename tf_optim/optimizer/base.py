@@ -498,8 +498,6 @@ class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.opti
 
     # Saving
 
-    # Saving
-
     def _config(self, plain: bool) -> dict[str, Any]:
         """Returns the config.
 

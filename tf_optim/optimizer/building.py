@@ -167,7 +167,7 @@ def _with_saved_views(
 ) -> Assignments:
     """Returns `assignments` with the views that the records were saved in.
 
-    These go by a variable's index.
+    The keys of `records` are indices of `variables`.
     """
     changed = []
     for index, record in records.items():

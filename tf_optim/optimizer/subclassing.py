@@ -19,8 +19,9 @@ from tf_optim.saving.manifest import ARRAY_TYPES
 
 
 def atomic_build(build: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a subclass's `build`, so that it runs outside any trace and leaves the optimizer
-    unbuilt unless it ends.
+    """Wraps a subclass's `build` so that it runs outside any trace.
+
+    If it fails or is interrupted, `built` is put back as it was.
     """
 
     @functools.wraps(build)

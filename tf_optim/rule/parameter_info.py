@@ -106,7 +106,6 @@ def _transposed(x: tf.Tensor, order: tuple[int, ...]) -> tf.Tensor:
 class ParameterInfo(NamedTuple):
     """What is known of a variable's place in its model. A rule's `specialize` gets one.
 
-
     Args:
         path: The variable's path.
         shape: Its shape.

@@ -40,13 +40,6 @@ class SavedVariable(SavedLayout):
     stash_checksum: Count | None = None
 
 
-def encode(manifest: Mapping[str, Any]) -> bytes:
-    """Returns a manifest as JSON. It is compact, because Keras must fit it into one shard of a
-    file.
-    """
-    return json.dumps(manifest, separators=(",", ":")).encode()
-
-
 class SavedAddedVariable(SavedIdentity):
     from_reference: Flag
 
@@ -94,3 +87,8 @@ def version_of(manifest: Any) -> int:
     if not isinstance(manifest, Mapping):
         raise ValueError(f"{WHAT} is damaged: it is no dictionary; got {reprlib.repr(manifest)}.")
     return check_version(manifest.get("format_version"), "state")
+
+
+def encode(manifest: Mapping[str, Any]) -> bytes:
+    """Returns a manifest as compact JSON, since Keras must fit it into one shard of a file."""
+    return json.dumps(manifest, separators=(",", ":")).encode()

@@ -7,8 +7,7 @@ saved format.
 from __future__ import annotations
 
 from tf_optim._state.optimizer_state import OptimizerState
-
-_AFTER_THE_SLOTS = ("s_norm",)  # of the algorithms' scalars
+from tf_optim.registry import BUILT_IN
 
 
 def leading_scalars(state: OptimizerState) -> list[str]:
@@ -23,6 +22,9 @@ def leading_scalars(state: OptimizerState) -> list[str]:
 def trailing_scalars(state: OptimizerState) -> list[str]:
     """Returns the names of the scalars that come after the slots."""
     names = ["skipped_steps", "skipped_in_a_row"]
-    for scalars in state.shared_scalars.values():
-        names += [scalars[name].name for name in _AFTER_THE_SLOTS if name in scalars]
+    prodigy = BUILT_IN["prodigy"].cls.rule.reduction
+    for algorithm, scalars in state.shared_scalars.items():
+        # A rule that is derived from Prodigy's has its scalars, and their places.
+        if algorithm.rule.reduction and algorithm.rule.reduction.initial is prodigy.initial:
+            names.append(scalars["s_norm"].name)
     return names

@@ -51,7 +51,7 @@ class Record:
 
     def to_saved(self) -> SavedVariable:
         """Returns its entry in the manifest."""
-        return SavedVariable(
+        return SavedVariable.model_construct(
             **self.identity._asdict(),
             **self.layout._asdict(),
             algorithm=self.algorithm,
@@ -96,8 +96,12 @@ class Snapshot:
         return arrays
 
     def manifest(self) -> dict[str, Any]:
-        """Returns the manifest as plain data."""
-        manifest = Manifest(
+        """Returns the manifest as plain data.
+
+        It is not validated: by now Keras has emptied the old file, so an error would lose the
+        weights too.
+        """
+        manifest = Manifest.model_construct(
             format_version=FORMAT_VERSION,
             optimizer=self.optimizer,
             accumulation=self.accumulation,
@@ -107,7 +111,7 @@ class Snapshot:
             added=[_saved_added(record) for record in self.added],
             window=[_saved_added(record) for record in self.window],
         )
-        return manifest.model_dump(exclude_defaults=True)
+        return manifest.model_dump(mode="json", exclude_defaults=True, warnings=False)
 
     def write(self, store: Any) -> None:
         """Writes it into a Keras weights store, or into a dict."""
@@ -117,4 +121,6 @@ class Snapshot:
 
 
 def _saved_added(record: AddedRecord) -> SavedAddedVariable:
-    return SavedAddedVariable(**record.identity._asdict(), from_reference=record.from_reference)
+    return SavedAddedVariable.model_construct(
+        **record.identity._asdict(), from_reference=record.from_reference
+    )

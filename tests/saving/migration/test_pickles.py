@@ -81,3 +81,17 @@ def test_a_pickle_opens_in_a_program_that_has_not_imported_the_package():
             "'rb'))[0].numpy())"
         )
         assert run_python("-c", code).splitlines()[-1] == "3"
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "expected"),
+    [
+        ("convert", "from_keras", tf_optim.from_keras),
+        ("factory", "create_optimizer", tf_optim.create_optimizer),
+        ("optimizer", "Optimizer", tf_optim.Optimizer),
+        ("parameter_info", "MatrixView", tf_optim.rule.MatrixView),
+        ("parameter_info", "ParameterInfo", tf_optim.rule.ParameterInfo),
+    ],
+)
+def test_a_public_name_is_found_in_the_module_that_a_release_had_it_in(module, name, expected):
+    assert pickle.loads(f"ctf_optim.{module}\n{name}\n.".encode()) is expected

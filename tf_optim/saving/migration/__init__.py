@@ -5,7 +5,11 @@
 | 1 | 0.1.0 | Groups with their own algorithm, layouts read from the model, Prodigy's `s_norm` |
 | 2 | 0.2.0 | The int8 codes, checksums, what a group inherits, a layout for every variable |
 
-A new format raises `FORMAT_VERSION`, changes the schemas, and adds one step to `state` or `groups`.
+- `state` upgrades manifests and values, and `groups` a config's groups. A new format adds a step to
+  these.
+- `configs` upgrades the other arguments of a config.
+- `int8` and `lists` recognize old data in containers that have no version.
+- `layouts` has the layouts of format 1, and `pickles` the modules that have moved.
 """
 
 from tf_optim.saving.migration import pickles

@@ -21,7 +21,8 @@ def upgrade_config(cls: Class, config: Mapping[str, Any]) -> tuple[Class, dict[s
     """Returns the class that a config for `cls` was saved by, and the arguments for it."""
     arguments = dict(config)
     if "unlisted_rows" not in config and config.get("jit_compile") is True:
-        arguments["jit_compile"] = "auto"  # True was format 1's default, and never raised
+        # Until format 3, True fell back on plain operations as "auto" does. It now raises instead.
+        arguments["jit_compile"] = "auto"
     if "catch_up" not in config:
         cls = _class_of_format_1(cls, config)
     return cls, arguments

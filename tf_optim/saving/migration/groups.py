@@ -29,10 +29,18 @@ def upgrade_groups(given: Any, owner: Any, settings: Mapping[str, Any]) -> Any:
         owner: The optimizer that is being constructed.
         settings: Its checked settings.
     """
-    if not is_saved(given) or check_version(given.get("format_version"), "config") > 2:
+    if not is_saved(given):
         return given
+    version = check_version(given.get("format_version"), "config")
+    if version <= 2:  # format 2 only added optional keys to format 1
+        given = _format_2_to_3(given, owner, settings)
+    return given
 
-    old = validated(_OldGroups, given, WHAT)
+
+def _format_2_to_3(
+    config: Mapping[str, Any], owner: Any, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    old = validated(_OldGroups, config, WHAT)
     groups = []
     for index, flat in enumerate(old.groups):
         group = _with_settings_apart({"name": f"group_{index}", **flat}, owner)
@@ -43,7 +51,7 @@ def upgrade_groups(given: Any, owner: Any, settings: Mapping[str, Any]) -> Any:
         "layer_decay_min_scale": None,
         "no_weight_decay": [],
         "restored": False,
-        **given,
+        **config,
         "format_version": 3,
         "groups": groups,
         "roster": [line.with_layout() for line in old.roster],
@@ -51,11 +59,10 @@ def upgrade_groups(given: Any, owner: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def _with_settings_apart(flat: Mapping[str, Any], owner: Any) -> SavedGroup:
-    """Separates a group's own keys from its algorithm's settings, which these formats kept in one
-    dict.
+    """Separates a group's own keys from its settings, which were saved in one dict.
 
-    Where a user's class had a setting named like one of the keys that format 2 added, the setting
-    won.
+    If a user's class has a setting named `optimizer`, `kind`, `axes` or `depth`, that key meant the
+    setting.
     """
     ranges = owner.ranges
     if "optimizer" in flat and "optimizer" not in owner.ranges:

@@ -34,7 +34,7 @@ class _Decoded:
     """The values of old codes. Like any saved array, they are read only when they are needed."""
 
     dtype = "float32"
-    has_negative = False  # a block that had no negative value cannot get one
+    has_negative = False  # spares `check_snapshot` a test that it makes of no int8 slot
 
     def __init__(self, codes: Any, scales: Any) -> None:
         self.codes = codes

@@ -28,15 +28,23 @@ def readings_of_list(
 
     Each is a snapshot to expect instead, and the values for it.
     """
-    slots = values[len(leading_scalars(state)) :]
-    for snapshot in (expected, _in_format_1_views(state, expected, slots)):
-        yield snapshot, values
+    yield from _with_first_steps(expected, values)
+    in_old_views = _in_format_1_views(state, expected, values[len(leading_scalars(state)) :])
+    yield in_old_views, values
+    yield from _with_first_steps(in_old_views, values)
 
-        # That release appended all variables' first steps as one array, unless they were all 0.
-        if values and values[-1].dtype == np.int64 and values[-1].shape == (len(snapshot.records),):
-            pairs = zip(snapshot.records, values[-1].tolist(), strict=True)
-            records = [replace(record, first_step=step) for record, step in pairs]
-            yield replace(snapshot, records=records), values[:-1]
+
+def _with_first_steps(
+    expected: Snapshot, values: list[Any]
+) -> Iterator[tuple[Snapshot, list[Any]]]:
+    """Yields the reading in which the last array has all variables' first steps, if it may.
+
+    That release appended it unless they were all 0.
+    """
+    if values and values[-1].dtype == np.int64 and values[-1].shape == (len(expected.records),):
+        pairs = zip(expected.records, values[-1].tolist(), strict=True)
+        records = [replace(record, first_step=step) for record, step in pairs]
+        yield replace(expected, records=records), values[:-1]
 
 
 def _in_format_1_views(state: OptimizerState, expected: Snapshot, slots: Sequence[Any]) -> Snapshot:

@@ -12,6 +12,7 @@ from tf_optim.rule.parameter_info import HEAD, KERNEL
 from tf_optim.saving.manifest import WHAT, version_of
 from tf_optim.saving.migration import int8
 from tf_optim.saving.migration.layouts import OldVariable
+from tf_optim.saving.order import trailing_scalars
 from tf_optim.saving.snapshot import Snapshot
 
 
@@ -66,8 +67,9 @@ def upgrade_values(snapshot: Snapshot, version: int, reader: OptimizerState) -> 
         # It saved a `first_step` beyond a step count that had been set back.
         for record in snapshot.records:
             record.first_step = min(record.first_step, snapshot.steps)
-        if "s_norm" in reader.initial_shared_scalars:
-            snapshot.scalars.setdefault("s_norm", 0.0)
+        # It may lack any of the scalars after the slots, such as Prodigy's `s_norm`.
+        for name in trailing_scalars(reader):
+            snapshot.scalars.setdefault(name, reader.scalars.initial[name])
     if version == 2:
         _warn_of_inherited_rates(reader)
     int8.decode_saved(snapshot)  # a plain list has no version, but the codes tell
