@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from tf_optim._keras import serving, steps, wrappers
+from tf_optim._keras import lookups, serving, steps, wrappers
 from tf_optim._keras.fitting import Fit
 from tf_optim._keras.multi_optimizer import MULTI_OPTIMIZER
 from tf_optim._keras.optimizers import all_optimizers, compiled_optimizers
@@ -44,6 +45,8 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
         elif isinstance(inner, Optimizer):
             model.optimizer = LossScaleOptimizer(inner, name=added.name)
     _introduce(model)
+    if given is not None:  # without one, the model is compiled to be evaluated
+        lookups.introduce(model, compiled_optimizers(model))
 
 
 def _fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -140,6 +143,10 @@ def _install() -> None:
     on_models("_maybe_symbolic_build", _build_from_a_batch)
     on_models("save", _save)
     on_models("set_state_tree", _set_state_tree)
+
+    wrap(keras.layers.Embedding, "call", lookups.call)
+    wrap(tf.GradientTape, "__enter__", lookups.enter_tape)
+    wrap(tf.GradientTape, "__exit__", lookups.exit_tape)
 
     loss_scale = keras.optimizers.LossScaleOptimizer
     wrap(loss_scale, "build", wrappers.build)

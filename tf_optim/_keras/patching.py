@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import keras
+import tensorflow as tf
 
 Method: TypeAlias = Callable[..., Any]
 
@@ -38,7 +39,9 @@ def _wrapped(method: Method, wrapper: Method) -> Method:
 
 def wrap(cls: type, name: str, wrapper: Method) -> None:
     """Wraps a method of a class for good."""
-    setattr(cls, name, _wrapped(getattr(cls, name), wrapper))
+    wrapped = _wrapped(getattr(cls, name), wrapper)
+    # AutoGraph leaves Keras's code alone, and would otherwise rewrite ours.
+    setattr(cls, name, tf.autograph.experimental.do_not_convert(wrapped))
 
 
 @dataclass

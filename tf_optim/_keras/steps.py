@@ -17,12 +17,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_optim._keras import lookups
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.optimizers import all_optimizers
 from tf_optim._keras.patching import Method, defining_class, patched
 from tf_optim._keras.weigher import Weigher
 from tf_optim._structure.layers import all_layers
 from tf_optim._utils.scopes import spans_workers
+from tf_optim.optimizer import Optimizer
 from tf_optim.rule import Tensor
 
 # The step between replicas' seeds is far from the small differences between the seeds that users
@@ -72,7 +74,13 @@ def corrected(model: keras.Model, name: str) -> Callable[[Any], Any]:
         method(grads, variables, weight, weigher.backward.terms_for(grads))
 
     def run(batch: Any) -> Any:
-        optimizers = all_optimizers(model) if training else []
+        if not training:
+            return weigh_and_run(batch, [])
+        optimizers = all_optimizers(model)
+        with lookups.in_train_step(model, optimizers):
+            return weigh_and_run(batch, optimizers)
+
+    def weigh_and_run(batch: Any, optimizers: Sequence[Optimizer]) -> Any:
         sizes = {optimizer._opt_state.accumulation_steps for optimizer in optimizers}
         if strategy.num_replicas_in_sync == 1 and sizes <= {1}:
             return step(batch)

@@ -53,6 +53,8 @@ def apply_step(
     workers.assert_in_step(replicas, state.scalars["iteration"].value, state.num_replicas)
     bad_rows.record(state, replicas, gradients)
     gradients, new_values = overwrite.separate(replicas, gradients)
+    for table in all_rows.tables_in(gradients):
+        table.lookups.note_step(gradients[table])
 
     # 2. Sum across replicas, which an accumulation leaves to its last micro-batch, and merge
     # repeated rows.

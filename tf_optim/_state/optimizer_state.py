@@ -145,6 +145,12 @@ class OptimizerState:
         )
 
     @property
+    def may_catch_up(self) -> bool:
+        """Whether the optimizer or one of its groups has `catch_up`."""
+        groups = (group.on_top_of(self.settings) for group in self.groups.groups)
+        return any(settings["catch_up"] for settings in (self.settings, *groups))
+
+    @property
     def strategy(self) -> Strategy:
         return self.scalars.strategy
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_optim._groups import ParameterOptions
 from tf_optim._state.listed_rows import LISTED
+from tf_optim._state.lookups import Lookups
 from tf_optim._state.packs import Place
 from tf_optim._state.parameter_state import (
     ACCUMULATOR,
@@ -55,6 +56,7 @@ class Parameter:
         self.shards = [Shard()]
         self.row = -1  # in its algorithm's table of hyperparameters
         self.had_sparse_gradient = False
+        self.lookups = Lookups()
         self.most_ids = 0  # in one sparse gradient so far, repeats included
 
     @property

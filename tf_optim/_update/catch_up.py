@@ -1,13 +1,14 @@
 """`catch_up`: a row makes up for the steps that it has missed, before its own update.
 
-The model has read the row by then, so its gradient would be taken at old weights. Therefore an
-update also moves the row in advance, for as many steps as it has just missed, and the next one
-takes that back.
+An `Embedding` sees the result of those steps already; see `_runtime.lookups`. A table that is read
+in another way would give a gradient at old weights. Therefore an update also moves the row in
+advance, for as many steps as it has just missed, and the next one takes that back.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -29,7 +30,31 @@ def _prepared(config: StaticConfig, sums: Tensor) -> Tensor:
 
 
 def _distance(config: StaticConfig, slots: State, numbers: Sequence[Tensor], w: Tensor) -> Tensor:
+    if not _drift(config).series:  # a lookup has then not read the state
+        return tf.zeros((), w.dtype)
     return _drift(config).distance(rule_state(config, slots), [by_row(x, w) for x in numbers])
+
+
+class _Missed(NamedTuple):
+    """What each row's missed steps come to. Every tensor has one number for each row."""
+
+    shrinkage: Tensor  # by weight decay
+    moved: Sequence[Tensor]  # for `Drift.distance`
+    one_step: Sequence[Tensor]  # likewise, for each step that the row was moved in advance
+    decays: dict[str, Tensor]  # by slot
+
+    @classmethod
+    def of(cls, config: StaticConfig, missed: Tensor) -> _Missed:
+        """Names the columns from `missed_numbers`."""
+        drift = _drift(config)
+        columns = iter(tf.unstack(missed, axis=1))
+        series = history.series_of(drift)
+        return cls(
+            shrinkage=next(columns),
+            moved=[next(columns) for _ in series],
+            one_step=[next(columns) for _ in series],
+            decays={name: next(columns) for name in drift.decays},
+        )
 
 
 def missed_numbers(config: StaticConfig, since: Since) -> Tensor:
@@ -42,20 +67,30 @@ def missed_numbers(config: StaticConfig, since: Since) -> Tensor:
     return tf.cast(numbers, config.compute_dtype)
 
 
-def missed_steps(config: StaticConfig, w: Tensor, slots: State, missed: Tensor) -> Result:
-    """Returns the weights and the rule's state, as if every step so far had updated these rows."""
-    drift = _drift(config)
-    shrinkage, *rest = tf.unstack(missed, axis=1)
-    count = len(history.series_of(drift))
-    moved = rest[:count]
-    paid = rest[count : 2 * count]
-    decays = dict(zip(drift.decays, rest[2 * count :], strict=True))
+def _before_the_advance(config: StaticConfig, w: Tensor, slots: State, missed: _Missed) -> Tensor:
+    return w - by_row(slots[VISITS][:, 1], w) * _distance(config, slots, missed.one_step, w)
 
-    w = w - by_row(slots[VISITS][:, 1], w) * _distance(config, slots, paid, w)
-    w = w + (_distance(config, slots, moved, w) - by_row(shrinkage, w) * w)
-    return w, {
-        name: slots[name] * by_row(x, slots[name]) for name, x in decays.items() if name in slots
-    }
+
+def _movement(
+    config: StaticConfig, w: Tensor, slots: State, moved: Sequence[Tensor], shrinkage: Tensor
+) -> Tensor:
+    return _distance(config, slots, moved, w) - by_row(shrinkage, w) * w
+
+
+def missed_weights(config: StaticConfig, w: Tensor, slots: State, numbers: Tensor) -> Tensor:
+    """Returns the weights, as if every step so far had updated these rows."""
+    missed = _Missed.of(config, numbers)
+    w = _before_the_advance(config, w, slots, missed)
+    return w + _movement(config, w, slots, missed.moved, missed.shrinkage)
+
+
+def missed_steps(config: StaticConfig, w: Tensor, slots: State, numbers: Tensor) -> Result:
+    """Returns the weights and the rule's state, as if every step so far had updated these rows."""
+    state = {}
+    for name, decay in _Missed.of(config, numbers).decays.items():
+        if name in slots:
+            state[name] = slots[name] * by_row(decay, slots[name])
+    return missed_weights(config, w, slots, numbers), state
 
 
 def this_step(config: StaticConfig, h: Settings) -> Step:

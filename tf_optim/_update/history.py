@@ -138,11 +138,25 @@ def visits(place: Tensor, advance: Tensor) -> Tensor:
     return tf.stack([tf.zeros_like(advance) + tf.cast(place, advance.dtype), advance], 1)
 
 
+def entries_for(places: Tensor, products: Tensor, sums: Tensor, blocks: Tensor) -> Entries:
+    """Returns two entries for each place in the ring: its own, and its block's."""
+    indices = tf.stack([places, blocks * blocks + places // blocks], 1)
+    return Entries(
+        *(tf.gather(tf.reshape(x, [-1, *x.shape[2:]]), indices) for x in (products, sums))
+    )
+
+
 class Since(NamedTuple):
     """What the history holds for some places: the entry of each, and the span of its block."""
 
     own: Entries
     block: Span
+
+    @classmethod
+    def of(cls, entries: Entries) -> Since:
+        """Splits the result of `entries_for`."""
+        own = Entries(entries.products[:, 0], entries.sums[:, 0])
+        return cls(own, Entries(entries.products[:, 1], entries.sums[:, 1]).span)
 
     @property
     def span(self) -> Span:
@@ -252,9 +266,8 @@ class History:
 
     def since(self, places: Tensor) -> Since:
         """Returns what has happened since each of these places in the ring."""
-        indices = self.ring.indices(places)
-        blocks = tf.stack([tf.zeros_like(places) + self.ring.blocks, indices[:, 0]], -1)
-        return Since(self._entries(indices), self._entries(blocks).span)
+        slots = self.slots
+        return Since.of(entries_for(places, slots[PRODUCTS], slots[SUMS], self.ring.blocks))
 
     def since_each_place(self) -> Since:
         """Returns `since` for the whole ring.

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tf_optim import algorithms  # noqa: F401  (fills the registry)
+from tf_optim._keras import lookups
 from tf_optim._structure.variables import distinct, is_layer, is_variable, path_of
 from tf_optim._utils.rates import checked_rate
 from tf_optim._utils.scheduled import checked_setting
@@ -270,4 +271,6 @@ def create_optimizer(
         no_weight_decay=no_weight_decay,
         has_default_rate=lr is DEFAULT,
     )
+    if model is not None:
+        lookups.introduce(model, [optimizer])
     return optimizer

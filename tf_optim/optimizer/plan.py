@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_optim._runtime.sharding import shard_bytes
 from tf_optim._state.listed_rows import ID_BYTES, LISTED
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
+from tf_optim._structure.layers import all_layers
+from tf_optim._structure.variables import key
 from tf_optim._utils.scheduled import value_at
 from tf_optim._utils.scopes import local_replicas
 from tf_optim.optimizer import building
@@ -57,11 +60,35 @@ def describe(state: OptimizerState) -> list[dict[str, Any]]:
         parameters = building.preview(state, variables)
     rates = state.learning_rates().numpy().tolist()
     names = state.groups.names
-    return [_line(state, parameter, rates, names) for parameter in parameters]
+    in_embeddings = _in_embeddings(state.groups.model)
+    return [_line(state, parameter, rates, names, in_embeddings) for parameter in parameters]
+
+
+def _in_embeddings(model: Any) -> set[int]:
+    """Returns the keys of the variables of a model's `Embedding` layers."""
+    layers = [] if model is None else all_layers(model)
+    embeddings = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
+    return {key(variable) for layer in embeddings for variable in layer.weights}
+
+
+def _is_exact(parameter: Parameter, in_embeddings: set[int]) -> bool:
+    """Returns whether a variable gets the result of the default mode.
+
+    With `catch_up`, that depends on how it is read, which only a step tells for certain.
+    """
+    if not parameter.config.catch_up:
+        return not parameter.is_set_lazy
+    if parameter.lookups.are_exact is None:
+        return key(parameter.variable) in in_embeddings
+    return parameter.lookups.are_exact
 
 
 def _line(
-    state: OptimizerState, parameter: Parameter, rates: list[float], group_names: list[str]
+    state: OptimizerState,
+    parameter: Parameter,
+    rates: list[float],
+    group_names: list[str],
+    in_embeddings: set[int],
 ) -> dict[str, Any]:
     options = parameter.options
     groups = state.groups.groups
@@ -92,6 +119,7 @@ def _line(
         "weight_decay_mode": options.settings["weight_decay_mode"],
         "lazy": parameter.is_set_lazy,
         "catch_up": parameter.config.catch_up,
+        "exact": _is_exact(parameter, in_embeddings),
         "unlisted_rows": parameter.config.unlisted_rows,
         "state": [slot.name for slot in parameter.specs],
         "split": tuple(split),

@@ -38,7 +38,7 @@ def _rule(line: Mapping[str, Any]) -> str:
     """Names the algorithm, and what it does with a sparse gradient."""
     parts = [line["rule"]]
     if line["catch_up"]:
-        parts.append("catch-up")
+        parts.append("exact catch-up" if line["exact"] else "approximate catch-up")
     elif line["lazy"]:
         parts.append("lazy")
     if line["unlisted_rows"] != "update":

@@ -1,0 +1,179 @@
+"""Lets an `Embedding` see up-to-date rows while an optimizer with `catch_up` trains its table.
+
+Only a lookup that is part of a training step does. Any other trace may be exported, and must not
+hold the optimizer's state.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_optim._keras.multi_optimizer import is_multi_optimizer
+from tf_optim._keras.optimizers import compiled_optimizers, parts_of
+from tf_optim._keras.patching import Method, overrides
+from tf_optim._runtime.lookups import can_look_up, current_rows
+from tf_optim._state.optimizer_state import OptimizerState
+from tf_optim._state.parameter import Parameter
+from tf_optim._structure.layers import all_layers
+from tf_optim._utils.scopes import detached
+from tf_optim.optimizer import Optimizer, building
+from tf_optim.rule import Tensor
+
+# For custom loops: the optimizers that were last given a model with this layer.
+_optimizers = weakref.WeakKeyDictionary[keras.Layer, list[weakref.ref[Optimizer]]]()
+# Inside `fit`: the model whose `train_step` is running, and its optimizers.
+_step = contextvars.ContextVar[tuple[keras.Model, Sequence[Optimizer]] | None]("step", default=None)
+# For each open `GradientTape`, the graph that it records, or None for an eager one.
+_tapes = contextvars.ContextVar[tuple[tf.Graph | None, ...]]("tapes", default=())
+
+
+def introduce(model: Any, optimizers: Sequence[Optimizer]) -> None:
+    """Notes that these optimizers, and no earlier ones, now train the model's tables."""
+    references = [weakref.ref(x) for x in optimizers if x._opt_state.may_catch_up]
+    if not references and not _optimizers:
+        return
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Embedding):
+            _optimizers[layer] = references
+
+
+@contextlib.contextmanager
+def in_train_step(model: keras.Model, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    token = _step.set((model, [x for x in optimizers if x._opt_state.may_catch_up]))
+    try:
+        yield
+    finally:
+        _step.reset(token)
+
+
+def enter_tape(method: Method, tape: tf.GradientTape) -> Any:
+    """Wraps `GradientTape.__enter__`. TensorFlow has no public way to tell that a tape records."""
+    result = method(tape)
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    _tapes.set((*_tapes.get(), graph))
+    return result
+
+
+def exit_tape(method: Method, tape: tf.GradientTape, *error: Any) -> Any:
+    _tapes.set(_tapes.get()[:-1])
+    return method(tape, *error)
+
+
+def call(method: Method, layer: keras.layers.Embedding, inputs: Any) -> Any:
+    """Wraps `Embedding.call`: keeps its gradient, and replaces the values of its rows."""
+    outputs = method(layer, inputs)
+    found = _table_of(layer)
+    if found is None:
+        return outputs
+
+    if isinstance(inputs, tf.RaggedTensor):
+        return outputs.with_flat_values(_replaced(*found, inputs.flat_values, outputs.flat_values))
+    if isinstance(inputs, tf.SparseTensor):  # Keras gives row 0 for a missing id
+        inputs = tf.raw_ops.SparseToDense(
+            sparse_indices=inputs.indices,
+            output_shape=inputs.dense_shape,
+            sparse_values=inputs.values,
+            default_value=tf.zeros((), inputs.dtype),
+            validate_indices=False,
+        )
+    return _replaced(*found, inputs, outputs)
+
+
+def _replaced(state: OptimizerState, table: Parameter, ids: Tensor, stale: Tensor) -> Tensor:
+    ids = tf.reshape(ids, [-1])
+    if ids.dtype not in (tf.int32, tf.int64):
+        ids = tf.cast(ids, tf.int32)
+    # As in Keras, a negative id counts from the end.
+    rows = current_rows(state, table, ids % table.info.shape[0])
+    rows = tf.reshape(tf.cast(rows, stale.dtype), tf.shape(stale))
+    rows.set_shape(stale.shape)
+    return rows + (stale - tf.stop_gradient(stale))
+
+
+def _table_of(layer: keras.layers.Embedding) -> tuple[OptimizerState, Parameter] | None:
+    """Returns the layer's table and its optimizer's state, if this lookup is to catch up."""
+    if step := _step.get():
+        model, optimizers = step
+    else:
+        model = None
+        optimizers = [x for reference in _optimizers.get(layer, ()) if (x := reference())]
+    if not optimizers or not (step or _is_in_custom_step(layer)):
+        return None
+
+    # With LoRA, the table is frozen.
+    variable = None if layer.lora_enabled else layer.embeddings
+    if not isinstance(variable, keras.Variable) or not variable.trainable:
+        return None
+    # Its `value` may be a cast. One that a layer has just declared has none yet.
+    if variable._value is None:
+        return None
+
+    key = id(variable._value)
+    for optimizer in optimizers:
+        state = optimizer._opt_state
+        if key not in state.parameters:
+            _get_state_in_time(optimizer, model or state.groups.model)
+        if key in state.parameters:
+            table = state.parameters[key]
+            return (state, table) if table.config.catch_up and can_look_up(table) else None
+    return None
+
+
+def _is_in_custom_step(layer: keras.Layer) -> bool:
+    """Returns whether a lookup outside `fit` is for training.
+
+    A trace needs both signs: a model may be exported with its dropout, or with a gradient.
+    """
+    if tf.executing_eagerly():
+        return bool(_tapes.get())
+
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and graph not in _tapes.get():
+        graph = getattr(graph, "outer_graph", None)
+    if graph is None:
+        return False
+
+    context = layer._get_call_context()
+    if not hasattr(context, "training"):  # `call` was called directly, so there was no context
+        layer._maybe_reset_call_context()
+    return context.get_value("training") is True
+
+
+def _get_state_in_time(optimizer: Optimizer, model: Any) -> None:
+    """Lets the first step's lookups see the state, which `apply` would create only after them."""
+    if model is None:
+        return
+    state = optimizer._opt_state
+    if _trains_all_of(optimizer, model):
+        detached(building.build, state, model.trainable_variables)
+    elif tf.executing_eagerly():  # only loaded state can have rows that lag
+        detached(building.claim_deferred, state, model.trainable_variables)
+    else:
+        # `tf.function` traces again if its first trace creates a variable. A later one may not,
+        # which the first replica learns from a `ValueError`, and the others from a `RuntimeError`.
+        with contextlib.suppress(ValueError, RuntimeError):
+            tf.Variable(0.0, trainable=False, name="optimizer_state")
+
+
+def _trains_all_of(optimizer: Optimizer, model: Any) -> bool:
+    """Returns whether the model has all its variables, and the optimizer is going to train them."""
+    groups = optimizer._opt_state.groups
+    if any(map(is_multi_optimizer, parts_of(getattr(model, "optimizer", None)))):
+        return False
+    if groups.has_model_from_factory:
+        is_given_all = groups.model is model
+    else:
+        is_given_all = optimizer in compiled_optimizers(model) and not overrides(
+            model, "train_step"
+        )
+
+    # Under a strategy, a model is built before its first step.
+    layers = [layer for layer in all_layers(model) if isinstance(layer, keras.Layer)]
+    return is_given_all and (tf.distribute.has_strategy() or all(x.built for x in layers))
