@@ -12,6 +12,7 @@ from tf_optim.loss_scale import LossScaleOptimizer
 from tf_optim.optimizer import Optimizer
 from tf_optim.rate_finder import find_learning_rate
 from tf_optim.registry import list_optimizers
+from tf_optim.warm_starting import warm_start
 
 __version__ = "0.2.0"
 
@@ -26,5 +27,6 @@ __all__ = [
     "list_optimizers",
     "ops",
     "schedules",
+    "warm_start",
 ]
 __all__ += algorithms.__all__

@@ -3,24 +3,18 @@
 The default mode updates every row in every step, and shares no code with catching up.
 """
 
+import catch_up_runs
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from catch_up_runs import ROWS, ids_and_targets
 from helpers import assert_close, assert_same, fit, seeded
 
 import tf_optim
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error::UserWarning")]
-ROWS = 700
 layers = keras.layers
-
-
-def ids_and_targets(count=126, seed=0):
-    """A few ids come in most batches, and the others seldom. The last batch is short."""
-    rng = np.random.default_rng(seed)
-    ids = (rng.zipf(1.3, (count, 3)) * 37 % ROWS).astype("int32")
-    return ids, rng.normal(size=ROWS)[ids].sum(1, keepdims=True).astype("float32")
 
 
 def head(vectors):
@@ -169,6 +163,15 @@ def test_fit_gives_the_default_mode_s_table(name):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("seed", catch_up_runs.SEEDS)
+@pytest.mark.parametrize("name", tf_optim.list_optimizers(catch_up=True))
+def test_every_algorithm_with_random_settings(name, seed):
+    catch_up_runs.check(
+        name, catch_up_runs.drawn_settings(name, seed), tf.distribute.get_strategy()
+    )
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["shared and nested", "subclassed", "compiled"])
 @pytest.mark.parametrize(
     "options", [{"jit_compile": True}, {"run_eagerly": True}, {"steps_per_execution": 5}], ids=str
@@ -277,7 +280,7 @@ def test_nothing_that_is_exported_holds_the_optimizer_s_state(tmp_path):
     archive = keras.export.ExportArchive()
     archive.track(model)
     endpoints = {
-        "plain": lambda ids: model(ids),  # noqa: PLW0108
+        "plain": lambda ids: model(ids),
         "with_dropout": lambda ids: model(ids, training=True),
         "with_gradient": with_gradient,
     }

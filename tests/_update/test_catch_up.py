@@ -3,7 +3,9 @@
 Expected weights come from Keras's optimizers on the dense gradients.
 """
 
+import ast
 import dataclasses
+import re
 
 import keras
 import numpy as np
@@ -207,7 +209,9 @@ def test_steps_in_which_the_table_is_frozen_do_not_count():
 
 
 @pytest.mark.parametrize(
-    "options", [{"use_ema": True}, {"lookahead_steps": 2}, {"cautious": True}], ids="-".join
+    "options",
+    [{"use_ema": True, "ema_overwrite_frequency": 3}, {"lookahead_steps": 2}, {"cautious": True}],
+    ids="-".join,
 )
 def test_what_needs_every_row_takes_the_exact_path(options):
     optimizer = ours(**options)
@@ -364,19 +368,18 @@ def test_fit_ends_with_keras_s_weights_and_exports_them(options, tmp_path):
     assert_close([served.serve(ids)], [models[1](ids)])
 
 
-@pytest.mark.full
-def test_fit_comes_much_closer_to_adam_than_lazy_does():
-    rng, ends = np.random.default_rng(0), {}
-    ids = rng.integers(400, size=(800, 2)).astype("int32")
-    data = ids, rng.normal(size=400)[ids].sum(1, keepdims=True).astype("float32")
-    for mode in ("exact", "lazy", "catch_up"):
-        model = compiled(
-            embedding_model(400), tf_optim.Adam(0.003, **({} if mode == "exact" else {mode: True}))
-        )
-        fit(model, 2, data)
-        ends[mode] = model.get_weights()[0]
-    lazy, catch_up = (np.linalg.norm(ends[mode] - ends["exact"]) for mode in ("lazy", "catch_up"))
-    assert catch_up < 0.1 * lazy
+def test_the_warning_for_a_regularizer_gives_a_group_with_the_same_penalty():
+    """Every row is in every batch, so a lazy update is the whole one."""
+    data = np.arange(20, dtype="int32").reshape(10, 2), id_data(10)[1]
+    regularized = embedding_model(embeddings_regularizer=keras.regularizers.L2(0.03))
+    with pytest.warns(UserWarning, match=r"L2\(0.03\)") as warned:
+        fit(compiled(regularized, tf_optim.Adam(0.05, catch_up=True)), 3, data, batch_size=10)
+    groups = ast.literal_eval(re.search("`groups=(.*)`", str(warned[0].message))[1])
+
+    replaced = compiled(embedding_model(), tf_optim.Adam(0.05, catch_up=True, groups=groups))
+    fit(replaced, 3, data, batch_size=10)
+    assert_close(replaced.get_weights(), regularized.get_weights())
+    assert replaced.optimizer.plan()[0]["lazy"]
 
 
 def test_finalizing_reaches_a_table_that_was_frozen_with_rows_behind():

@@ -4,6 +4,7 @@ import tensorflow as tf
 from helpers import (
     TABLE,
     assert_close,
+    assert_same,
     compiled,
     densified,
     fit,
@@ -12,7 +13,9 @@ from helpers import (
     small_model,
     sparse_gradients,
     train,
+    values,
 )
+from problems import NAMES, make
 
 import tf_optim
 
@@ -90,3 +93,74 @@ def test_what_has_no_state_is_refused():
         optimizer.get_state([w])
     with pytest.raises(ValueError, match=r"inside a `tf\.function`"):
         tf.function(lambda: optimizer.get_state(w))()
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"Prodigy"}))  # whose scalars are no slots
+def test_another_optimizer_goes_on_from_the_state_that_it_is_given(name, state_dtype):
+    options = {} if name == "Ftrl" else {"state_dtype": state_dtype}  # it takes none
+    first, second = (make(name, **options) for _ in range(2))
+    steps = make_gradients(5, WIDE)
+    (w,), (twin,) = make_variables(WIDE), make_variables(WIDE)
+    train(first, [w], steps[:3])
+    twin.assign(w)
+    second.build([twin])
+    second.set_state(twin, first.get_state(w))
+    second.iterations.assign(3)
+    assert_same(train(second, [twin], steps[3:]), train(first, [w], steps[3:]))
+
+
+@pytest.mark.parametrize(("state_dtype", "error"), [(None, 0), ("int8", 2**-5)])
+def test_the_other_slots_stay(state_dtype, error):
+    optimizer, (w,) = tf_optim.Adam(state_dtype=state_dtype), make_variables(WIDE)
+    train(optimizer, [w], make_gradients(2, WIDE))
+    velocity = optimizer.get_state(w)["velocity"]
+    momentum = np.linspace(-1, 1, 512, dtype="float32").reshape(8, 64)
+    optimizer.set_state(w, {"momentum": momentum.tolist()})
+    assert np.abs(optimizer.get_state(w)["momentum"] - momentum).max() <= error
+    assert_same([optimizer.get_state(w)["velocity"]], [velocity])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_ema": True}, {"gradient_accumulation_steps": 5}], ids="-".join
+)
+def test_state_that_is_set_counts_from_now_though_rows_lag(options):
+    ends = []
+    steps = sparse_gradients(12)
+    for catch_up in (True, False):
+        optimizer = tf_optim.AdamW(0.05, 0.1, catch_up=catch_up, **options)
+        (table,) = make_variables(TABLE)
+        train(optimizer, [table], steps[:7])
+        names = optimizer.get_state(table).keys() & {"momentum", "average", "gradient_accumulator"}
+        optimizer.set_state(table, dict.fromkeys(names, np.full((6, 3), 1e-6)))
+        train(optimizer, [table], steps[7:])
+        optimizer.finalize_variable_values([table])
+        ends += values([table])
+    assert_close(ends[:1], ends[1:])
+
+
+def test_state_can_be_set_before_the_first_fit():
+    model = compiled(small_model(), tf_optim.SGD(0.0, use_ema=True, ema_momentum=0.5))
+    bias = model.trainable_variables[-1]
+    start = bias.numpy()
+    model.optimizer.set_state(bias, {"average": start + 16})
+    fit(model)  # four steps
+    assert_close([bias], [start + 1])
+
+
+@pytest.mark.parametrize(
+    ("slots", "error", "message"),
+    [
+        ({"momentun": 0}, ValueError, "slot of dense/kernel: 'momentun'. Did you mean 'momentum'"),
+        ({"velocity": np.ones(64)}, ValueError, r"has shape \(8, 64\); got \(64,\)"),
+        ({"velocity": -np.ones((8, 64))}, ValueError, "'velocity' .* has a negative value"),
+        ({"velocity": "ones"}, TypeError, "array of real numbers"),
+    ],
+)
+def test_state_that_does_not_fit_changes_nothing(slots, error, message):
+    optimizer, (w,) = tf_optim.Adam(), make_variables(WIDE)
+    optimizer.build([w])
+    with pytest.raises(error, match=message):
+        optimizer.set_state(w, {"momentum": np.ones((8, 64)), **slots})
+    assert not optimizer.get_state(w)["momentum"].any()

@@ -133,6 +133,8 @@ class Group:
             settings = self.own.inherit(settings, self.settings)
         if self.settings.get("lazy") is False:  # which `catch_up` would imply
             settings = {**settings, "catch_up": False}
+        if self.settings.get("use_ema") is False:
+            settings = {**settings, "swa_start": None}
         return {**settings, **self.settings}
 
     def start_at_own_rate(self, rate: rates.Rate) -> None:
@@ -157,7 +159,8 @@ def _ranges(owner: Any, own_class: OptimizerClass | None) -> dict[str, Range]:
     """Returns the settings that a group may have, with a class of its own or with
     the optimizer's.
     """
-    ranges = {name: RANGES[name] for name in PER_GROUP}
+    # The average is the whole optimizer's, but a group can stay out of it.
+    ranges = {name: RANGES[name] for name in (*PER_GROUP, "use_ema")}
     ranges.update((own_class or owner).ranges)
     if own_class is None and owner.rule.reduction:  # all its variables must share these
         for name in owner.rule.reduction.settings:

@@ -121,6 +121,11 @@ class ParameterGroups:
         """
         for group in self.groups:
             with naming(group.name):
+                if group.settings.get("use_ema") and not settings["use_ema"]:
+                    raise ValueError(
+                        "`use_ema` can only leave a group out of the average. Pass `use_ema=True` "
+                        "to the optimizer, and False in the other groups."
+                    )
                 check_group = group.own.check_settings if group.own else check
                 check_group(Settings(**group.on_top_of(settings)))
 

@@ -20,8 +20,10 @@ from tf_optim._keras.multi_optimizer import MULTI_OPTIMIZER
 from tf_optim._keras.optimizers import all_optimizers, compiled_optimizers
 from tf_optim._keras.patching import Method, defining_class, patched, wrap
 from tf_optim._keras.state_tree import renamed
+from tf_optim._structure.matching import differ_in_rows
 from tf_optim.loss_scale import LossScaleOptimizer
 from tf_optim.optimizer import Optimizer
+from tf_optim.saving.validation import WARM_START
 
 
 def _introduce(model: keras.Model) -> None:
@@ -121,6 +123,24 @@ def _save(method: Method, model: keras.Model, filepath: Any, *args: Any, **kwarg
     return method(model, filepath, *args, **kwargs)
 
 
+def _load_weights(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `load_weights`: the error for a table of another size says what to do."""
+    if getattr(model, "optimizer", None) is not None and not all_optimizers(model):
+        return method(model, *args, **kwargs)
+
+    def load_table(load: Method, layer: keras.layers.Embedding, store: Any) -> None:
+        try:
+            load(layer, store)
+        except ValueError as error:
+            shape = (layer.input_dim, layer.output_dim)
+            if "0" in store.keys() and differ_in_rows(store["0"].shape, shape):  # noqa: SIM118
+                raise ValueError(f"{error}\n{WARM_START}") from None
+            raise
+
+    with patched(keras.layers.Embedding, "load_own_variables", load_table):
+        return method(model, *args, **kwargs)
+
+
 def _set_state_tree(method: Method, model: keras.Model, state_tree: Mapping[str, Any]) -> None:
     if compiled_optimizers(model) and "optimizer_variables" in state_tree:
         state_tree = {
@@ -142,6 +162,7 @@ def _install() -> None:
     on_models("test_on_batch", _on_batch)
     on_models("_maybe_symbolic_build", _build_from_a_batch)
     on_models("save", _save)
+    on_models("load_weights", _load_weights)
     on_models("set_state_tree", _set_state_tree)
 
     wrap(keras.layers.Embedding, "call", lookups.call)

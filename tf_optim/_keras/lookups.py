@@ -53,11 +53,14 @@ def in_train_step(model: keras.Model, optimizers: Sequence[Optimizer]) -> Iterat
         _step.reset(token)
 
 
+def _present_graph() -> tf.Graph | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
 def enter_tape(method: Method, tape: tf.GradientTape) -> Any:
     """Wraps `GradientTape.__enter__`. TensorFlow has no public way to tell that a tape records."""
     result = method(tape)
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    _tapes.set((*_tapes.get(), graph))
+    _tapes.set((*_tapes.get(), _present_graph()))
     return result
 
 
@@ -129,16 +132,13 @@ def _table_of(layer: keras.layers.Embedding) -> tuple[OptimizerState, Parameter]
 def _is_in_custom_step(layer: keras.Layer) -> bool:
     """Returns whether a lookup outside `fit` is for training.
 
-    A trace needs both signs: a model may be exported with its dropout, or with a gradient.
+    That takes a tape and `training=True`: a model may be exported with either of the two.
     """
-    if tf.executing_eagerly():
-        return bool(_tapes.get())
-
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None and graph not in _tapes.get():
+    graph = _present_graph()
+    while graph not in _tapes.get():  # a branch or a loop has a graph inside the tape's
         graph = getattr(graph, "outer_graph", None)
-    if graph is None:
-        return False
+        if graph is None:
+            return False
 
     context = layer._get_call_context()
     if not hasattr(context, "training"):  # `call` was called directly, so there was no context

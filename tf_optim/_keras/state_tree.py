@@ -12,8 +12,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from tf_optim._keras.optimizers import parts_of
+from tf_optim._keras.optimizers import ours_in, parts_of
+from tf_optim._runtime.all_rows import tables_in
+from tf_optim._update import history
 from tf_optim.optimizer import Optimizer
 from tf_optim.registry import REGISTRY
 from tf_optim.saving.loader import warn_of_other_state
@@ -50,7 +53,25 @@ def _may_be_for(name: str, branch: Mapping[str, Any], optimizer: Optimizer) -> b
         if entry.endswith("_first_step")
     ]
     prefixes = tuple(prefix.replace("_in_int8", "") for prefix in shared)
-    return not any(entry.startswith(prefixes) for entry in names ^ branch.keys())
+    differing = names ^ _with_histories(branch, optimizer).keys()
+    return not any(entry.startswith(prefixes) for entry in differing)
+
+
+def _with_histories(branch: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """Adds an empty history for each table that was saved without one, so had no row behind.
+
+    Keras would leave the present one in place.
+    """
+    histories = {}
+    for table in tables_in(optimizer._opt_state.parameters.values()):
+        for slots in table.state.shards.values():
+            saved = {name for name, variable in slots.items() if variable.name in branch}
+            if saved != slots.keys() - set(history.SLOTS):
+                continue
+            for name in history.SLOTS:
+                initial = table.state.specs[name].initial
+                histories[slots[name].name] = np.full(slots[name].shape, initial, slots[name].dtype)
+    return {**histories, **branch}
 
 
 def _new_names(branches: Mapping[str, Any], parts: Sequence[Any]) -> dict[str, str]:
@@ -88,4 +109,8 @@ def renamed(branches: Mapping[str, Any], optimizer: Any) -> Mapping[str, Any]:
     if not all(isinstance(branch, Mapping) for branch in branches.values()):
         return branches
     new_names = _new_names(branches, list(parts_of(optimizer)))
-    return {new_names.get(name, name): branch for name, branch in branches.items()}
+    branches = {new_names.get(name, name): branch for name, branch in branches.items()}
+    for part in ours_in([optimizer]):
+        if part.name in branches:
+            branches[part.name] = _with_histories(branches[part.name], part)
+    return branches

@@ -138,7 +138,7 @@ def update_and_clear(
         update(_totals(replicas, [*last, *possibly_unused], lazy), mean, None, possibly_unused)
 
     whole = [parameter for parameter in (*last, *possibly_unused) if parameter not in capacities]
-    all_rows.catch_up(state, replicas, whole, due)
+    all_rows.catch_up(state, replicas, whole + all_rows.idle_averages(state, last), due)
 
     # Under XLA the capacities are fixed. A step with more rows falls back on a pass over the
     # tables.

@@ -4,7 +4,7 @@ every row.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import tensorflow as tf
 
@@ -21,6 +21,12 @@ from tf_optim.rule import Tensor
 def tables_in(parameters: Iterable[Parameter]) -> list[Parameter]:
     """Returns the parameters whose rows can fall behind."""
     return [parameter for parameter in dict.fromkeys(parameters) if parameter.config.catch_up]
+
+
+def idle_averages(state: OptimizerState, stepped: Collection[Parameter]) -> list[Parameter]:
+    """Returns the tables that have no gradient in a step, but whose average moves in all rows."""
+    tables = tables_in(state.parameters.values())
+    return [table for table in tables if table.config.average and table not in stepped]
 
 
 def catch_up(

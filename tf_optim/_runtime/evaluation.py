@@ -54,7 +54,7 @@ def serve(
     for parameter in unserved:
         _end_backup(state, parameter, keeps_edits=with_average)
     replacement.restart_replaced(state, unserved, with_average)
-    _catch_up(state, unserved)
+    catch_up(state, unserved)
     replacement.mark(state, unserved, with_average, final)
     state.needs_resume = True
     if with_average:
@@ -67,7 +67,7 @@ def finalize(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
     frozen = [
         parameter for parameter in state.parameters.values() if not parameter.variable.trainable
     ]
-    _catch_up(state, [*parameters, *frozen])
+    catch_up(state, [*parameters, *frozen])
     if state.settings["keep_training_weights"]:
         return
     # Weights that differ from their mark are being served already, or are the user's choice.
@@ -105,6 +105,7 @@ def swap_in(state: OptimizerState, parameters: Sequence[Parameter] | None = None
     if is_swapped(state, parameters):
         return False
     averaged = _averaged(state, _unfrozen(state) if parameters is None else parameters)
+    catch_up(state, averaged)
     steps = state.steps
 
     def write() -> None:
@@ -238,7 +239,9 @@ def _unfrozen(state: OptimizerState) -> list[Parameter]:
     return [parameter for parameter in parameters if parameter.variable.trainable] or parameters
 
 
-def _catch_up(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
+def catch_up(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
+    """Brings the parameters' weights and state up to the present step."""
+
     def write() -> None:
         with scope(state.strategy):
             for table in tables:

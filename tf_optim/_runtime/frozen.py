@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tf_optim._runtime import accumulation, kernels
+from tf_optim._runtime import accumulation, all_rows, kernels
 from tf_optim._runtime.dispatch import run_without_gradients
 from tf_optim._runtime.replicas import all_replicas
 from tf_optim._state.optimizer_state import OptimizerState
@@ -63,6 +63,8 @@ def _replay(state: OptimizerState, parameters: Sequence[Parameter], missed: rang
         with scope(state.strategy):
             if part.start == missed.start and state.accumulation_steps > 1:
                 accumulation.clear(state, replicas, parameters)
+            if part.start == missed.start:
+                all_rows.catch_up(state, replicas, averaged)
             for steps in part:
                 if averaged:
                     move_averages(tf.constant(steps, tf.int64))

@@ -105,9 +105,8 @@ def _catch_up_and_update(spec: KernelSpec, inputs: KernelInputs) -> KernelOutput
     (ids, g), swept = sparse.with_range(inputs.gradient, past.swept_rows(), config.shape[0])
     rows = View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
     missed = catch_up.missed_numbers(config, past.since(history.places(rows.slots[history.VISITS])))
-    step = catch_up.this_step(
-        config, coefficients.in_float64(config, inputs.coefficients, spec.shared)
-    )
+    in_float64 = coefficients.in_float64(config, inputs.coefficients, spec.shared)
+    step = catch_up.this_step(config, rows.slots, rows.coefficients, in_float64)
     w, changed = catch_up.update(
         config,
         rows.w,
@@ -137,7 +136,7 @@ def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:
         """Returns the weights of a shard, and one new weight that later writes can wait for."""
         view = View(spec, inputs, ids, numbers)
         missed = tf.gather(by_place, history.places(view.slots[history.VISITS]))
-        w, state = catch_up.missed_steps(config, view.w, view.slots, missed)
+        w, state = catch_up.missed_steps(config, view.w, view.slots, missed, view.coefficients.t)
         return view.store(*view.rounded(w, state)), tf.reshape(w, [-1])[0]
 
     def catch_up_chunk(ids: Tensor, is_last: Tensor) -> list[Tensor]:

@@ -105,7 +105,8 @@ def apply_step(
         dense = [
             parameter for parameter, copies in gradients.items() if not isinstance(copies[0], Rows)
         ]
-        all_rows.catch_up(state, replicas, dense, True if finite is None else finite)
+        whole = dense + all_rows.idle_averages(state, gradients)
+        all_rows.catch_up(state, replicas, whole, True if finite is None else finite)
         run_if(finite, update, gradients, unscale, norms)
     overwrite.assign(state, replicas, new_values, finite, due)
 

@@ -213,9 +213,8 @@ def _update_chunk(
     if config.catch_up:
         since, ring, swept = rows.past
         missed = catch_up.missed_numbers(config, since)
-        step = catch_up.this_step(
-            config, coefficients.in_float64(config, table.coefficients, spec.shared)
-        )
+        in_float64 = coefficients.in_float64(config, table.coefficients, spec.shared)
+        step = catch_up.this_step(config, values.slots, c, in_float64)
         w, changed = catch_up.update(
             config, values.w, rows.g, values.slots, c, h, missed, step, ring, swept
         )

@@ -8,11 +8,11 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tf_optim._runtime import kernels
+from tf_optim._runtime.dense_causes import warn_if_all_rows_are_touched
 from tf_optim._runtime.dispatch import Dispatcher, Sums, Task, run_without_gradients
 from tf_optim._runtime.frozen import frozen_config
 from tf_optim._runtime.launch import Job, launch_all, read, run_if
 from tf_optim._runtime.replicas import Gradients, Replicas
-from tf_optim._runtime.sparse import Masked, Rows
 from tf_optim._runtime.spec import Form, KernelInputs
 from tf_optim._runtime.step_numbers import StepNumbers
 from tf_optim._runtime.tuning import Workload
@@ -128,7 +128,8 @@ class UpdateStep:
             # comes later.
             if config.average:
                 spec = dispatcher.task(parameter, gradients).spec
-                if parameter in self._used or parameter.constraint or (spec.lazy and spec.by_rows):
+                skips_rows = spec.lazy and spec.by_rows and not config.catch_up
+                if parameter in self._used or parameter.constraint or skips_rows:
                     self._remaining[parameter] = replace(config, lookahead=False)
                     config = replace(config, average=False)
                     if config.average_from_initial:  # by then, the initial weights would be gone
@@ -137,7 +138,7 @@ class UpdateStep:
                 unused[parameter] = config
                 continue
             if parameter.options.settings["lazy"] or parameter.options.settings["catch_up"]:
-                self._warn_if_all_rows_are_touched(parameter)
+                warn_if_all_rows_are_touched(self.state, parameter, gradients[0])
             tasks.append(
                 dispatcher.task(parameter, gradients, config, self.state.monitor is not None)
             )
@@ -177,24 +178,6 @@ class UpdateStep:
                     config if parameter.variable.trainable else frozen_config(parameter)
                 )
         run_without_gradients(self.state, self.replicas, kernels.update, idle, idle.get)
-
-    def _warn_if_all_rows_are_touched(self, parameter: Parameter) -> None:
-        causes = [f"of {cause}" for cause in parameter.config.touches_all_rows]
-        if parameter.constraint:
-            causes.append("of its constraint")
-        if not isinstance(self.gradients[parameter][0], Rows | Masked):
-            if not parameter.info.is_embedding or parameter.info.is_position:
-                return
-            causes.append(
-                "its gradient is dense (from a regularizer, or from output weights tied to it)"
-            )
-        elif parameter.options.settings["catch_up"] and not parameter.info.may_be_table:
-            causes.append("it has the name of a layer's dense weight. Give it another name")
-        for cause in causes:
-            self.state.warn_once(
-                f"{parameter.info.path} is lazy, but every step touches all its rows because "
-                f"{cause}."
-            )
 
 
 def _refresh(refreshes: Iterable[tuple[Tensor, Job]]) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from tf_optim._structure.identity import Identity
-from tf_optim._structure.matching import Pairs, match
+from tf_optim._structure.matching import OtherRowsError, Pairs, differ_in_rows, match
 
 
 class _Identified(Protocol):
@@ -58,7 +58,8 @@ def claim(
     unmatched = [identity for index, identity in enumerate(current) if index not in pairs]
     lost = [item.identity for item in left if item.identity.trainable]
     if strict and unmatched and lost:
-        raise ValueError(
+        has_grown = differ_in_rows(unmatched[0].shape, lost[0].shape)
+        raise (OtherRowsError if has_grown else ValueError)(
             f"The variable {unmatched[0]} has no saved state, and the saved {lost[0]} no variable."
         )
     return Claim({index: waiting[place] for index, place in pairs.items()}, left)

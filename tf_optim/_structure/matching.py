@@ -18,6 +18,15 @@ Pairs = dict[int, int]
 Parts = list[tuple[str, int]]
 
 
+class OtherRowsError(ValueError):
+    """A variable was saved with another number of rows."""
+
+
+def differ_in_rows(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Returns whether two shapes of a table differ in their first axis, and in no other."""
+    return len(a) == len(b) > 1 and a[0] != b[0] and tuple(a[1:]) == tuple(b[1:])
+
+
 def _automatic_stems() -> set[str]:
     """Returns the names that Keras gives layers by itself, without underscores, which its versions
     place differently.
@@ -226,5 +235,6 @@ def match(saved: Sequence[Identity], current: Sequence[Identity]) -> Pairs:
 
     # What still has the same path has another shape or type.
     for i, j in matcher.by_path(*unpaired()).items():
-        raise ValueError(f"The variable {current[i]} does not match the saved {saved[j]}.")
+        error = OtherRowsError if differ_in_rows(current[i].shape, saved[j].shape) else ValueError
+        raise error(f"The variable {current[i]} does not match the saved {saved[j]}.")
     return pairs

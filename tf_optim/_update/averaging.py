@@ -59,26 +59,43 @@ def start(w: Tensor, slots: State) -> State:
     return {AVERAGE: average, STARTED: tf.ones_like(slots[STARTED])}
 
 
+def moved(
+    average: Tensor, w: Tensor, weight: Tensor, t: Tensor, further: Tensor | None = None
+) -> Tensor:
+    """Returns the average moved by the share `weight` toward `w`, and then by `further`."""
+    increment = weight * (w - average)
+    if further is not None:
+        increment += further
+        w += further
+    return tf.where(weight < 1, add_unbiased(average, increment, t), w)
+
+
 def update(w: Tensor, slots: State, weight: Tensor, overwrite: Tensor | None, t: Tensor) -> Result:
     """Moves the average by the share `weight` toward `w`.
 
     Where `overwrite` is positive, it then replaces `w`.
     """
-    average = add_unbiased(slots[AVERAGE], weight * (w - slots[AVERAGE]), t)
-    average = tf.where((weight < 1) & (slots[STARTED] > 0), average, w)
+    average = tf.where(slots[STARTED] > 0, moved(slots[AVERAGE], w, weight, t), w)
     if overwrite is not None:
         w = tf.where(overwrite > 0, average, w)
     return w, {AVERAGE: average, STARTED: tf.ones_like(weight)}
 
 
-def update_swa(w: Tensor, slots: State, weight: Tensor, t: Tensor) -> Result:
-    """Does what `update` does for SWA, whose `weight` is 1/n at the n-th sample and 0 between
-    samples.
+def since_restart(started: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns SWA's weight for this step, and the number of the first sample in its average.
+
+    The given `weight` is 1/n at the n-th sample, and 0 between samples.
     """
     sample = tf.round(tf.math.reciprocal_no_nan(weight))
-    goes_on = (slots[STARTED] > 0) & ((slots[STARTED] <= sample) | (weight <= 0))
-    first = tf.where(goes_on, slots[STARTED], sample)
+    goes_on = (started > 0) & ((started <= sample) | (weight <= 0))
+    first = tf.where(goes_on, started, sample)
     weight = tf.where(goes_on, weight / (1.0 - (first - 1.0) * weight), weight)  # 1/(n - first + 1)
+    return weight, first
+
+
+def update_swa(w: Tensor, slots: State, weight: Tensor, t: Tensor) -> Result:
+    """Does what `update` does for SWA."""
+    weight, first = since_restart(slots[STARTED], weight)
     w, state = update(w, slots, weight, None, t)
     return w, {**state, STARTED: first}
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._update import history
+from tf_optim._update import averaging, history
+from tf_optim._update.averaging import AVERAGE, STARTED
 from tf_optim._update.coefficients import Coefficients
 from tf_optim._update.config import StaticConfig
 from tf_optim._update.history import VISITS, Ring, Since, Span, Step
@@ -42,6 +43,8 @@ class _Missed(NamedTuple):
     moved: Sequence[Tensor]  # for `Drift.distance`
     one_step: Sequence[Tensor]  # likewise, for each step that the row was moved in advance
     decays: dict[str, Tensor]  # by slot
+    # With a weight average: the share that the steps replace, then its `shrinkage` and `moved`.
+    of_average: Sequence[Tensor]
 
     @classmethod
     def of(cls, config: StaticConfig, missed: Tensor) -> _Missed:
@@ -54,6 +57,7 @@ class _Missed(NamedTuple):
             moved=[next(columns) for _ in series],
             one_step=[next(columns) for _ in series],
             decays={name: next(columns) for name in drift.decays},
+            of_average=list(columns),
         )
 
 
@@ -62,9 +66,12 @@ def missed_numbers(config: StaticConfig, since: Since) -> Tensor:
     span = since.span
     one_step = since.one_step
     shrinkage = 1.0 - span.products[:, :1]
-    decays = span.products[:, 1 + one_step.shape[-1] :]
-    numbers = tf.concat([shrinkage, _prepared(config, span.sums), one_step, decays], 1)
-    return tf.cast(numbers, config.compute_dtype)
+    first_decay = 1 + one_step.shape[-1]
+    decays = span.products[:, first_decay : first_decay + len(_drift(config).decays)]
+    numbers = [shrinkage, _prepared(config, span.sums), one_step, decays]
+    if span.has_average:
+        numbers += [1.0 - span.products[:, -2:], _prepared(config, span.averaged)]
+    return tf.cast(tf.concat(numbers, 1), config.compute_dtype)
 
 
 def _before_the_advance(config: StaticConfig, w: Tensor, slots: State, missed: _Missed) -> Tensor:
@@ -84,22 +91,49 @@ def missed_weights(config: StaticConfig, w: Tensor, slots: State, numbers: Tenso
     return w + _movement(config, w, slots, missed.moved, missed.shrinkage)
 
 
-def missed_steps(config: StaticConfig, w: Tensor, slots: State, numbers: Tensor) -> Result:
-    """Returns the weights and the rule's state, as if every step so far had updated these rows."""
+def missed_steps(
+    config: StaticConfig, w: Tensor, slots: State, numbers: Tensor, t: Tensor
+) -> Result:
+    """Returns the weights and the state, as if every step so far had updated these rows.
+
+    `t` is the present step, by which the average is rounded.
+    """
+    missed = _Missed.of(config, numbers)
     state = {}
-    for name, decay in _Missed.of(config, numbers).decays.items():
+    for name, decay in missed.decays.items():
         if name in slots:
             state[name] = slots[name] * by_row(decay, slots[name])
-    return missed_weights(config, w, slots, numbers), state
+
+    w = _before_the_advance(config, w, slots, missed)
+    if config.average:
+        weight, shrinkage, *moved = missed.of_average
+        movement = _movement(config, w, slots, moved, shrinkage)
+        state[AVERAGE] = averaging.moved(slots[AVERAGE], w, by_row(weight, w), t, movement)
+    return w + _movement(config, w, slots, missed.moved, missed.shrinkage), state
 
 
-def this_step(config: StaticConfig, h: Settings) -> Step:
+def this_step(config: StaticConfig, slots: State, coefficients: Coefficients, h: Settings) -> Step:
     """Returns what the present step does to a row without a gradient. `h` is in float64."""
     shrinkage = decay_fraction(config, h)
     if config.unlisted_rows == "skip_decay":
         shrinkage = tf.zeros_like(shrinkage)
     span = Span.of_step(_drift(config), h, shrinkage)
+    if config.average:
+        span = span.with_average(*_shares_in_average(config, slots, coefficients))
     return Step(span, _prepared(config, span.sums))
+
+
+def _shares_in_average(
+    config: StaticConfig, slots: State, coefficients: Coefficients
+) -> tuple[Tensor, Tensor]:
+    """Returns the shares of the old average and of this step's weights in the new average."""
+    weight = coefficients.average_weight
+    if config.swa:
+        weight, _ = averaging.since_restart(slots[STARTED], weight)
+    weight = tf.cast(weight, tf.float64)
+    has_started = slots[STARTED] > 0
+    kept = tf.where(has_started, 1.0 - weight, tf.zeros_like(weight))
+    return kept, weight if config.average_from_initial else 1.0 - kept
 
 
 def update(
@@ -118,7 +152,7 @@ def update(
 
     `swept` marks the rows that are not in the batch.
     """
-    w, state = missed_steps(config, w, slots, missed)
+    w, state = missed_steps(config, w, slots, missed, coefficients.t)
     listed = None if config.unlisted_rows == "update" else ~swept
     w, changed = update_parameter(config, w, g, {**slots, **state}, coefficients, h, listed)
     changed = {**state, **changed}

@@ -244,10 +244,10 @@ class StaticConfig:
 
     @property
     def touches_all_rows(self) -> list[str]:
-        """The options in use that make even a lazy step pass over the whole variable."""
+        """The options in use that need all rows in a step, even with `catch_up`."""
         options = []
-        if self.average:
-            options.append("its weight average")
+        if self.ema_overwrite:
+            options.append("ema_overwrite_frequency")
         if self.lookahead:
             options.append("lookahead_steps")
         return options + self.mixing_stages
@@ -394,24 +394,23 @@ def make_config(
         return replace(
             config,
             catch_up=True,
-            other_slots=config.other_slots + _catch_up_slots(rule, info.shape[0]),
+            other_slots=config.other_slots + _catch_up_slots(rule, info.shape[0], average),
         )
     return config
 
 
-def _catch_up_slots(rule: Rule, rows: int) -> tuple[SlotSpec, ...]:
+def _catch_up_slots(rule: Rule, rows: int, average: bool) -> tuple[SlotSpec, ...]:
     assert rule.drift
     series = len(history.series_of(rule.drift))
+    products = 1 + series + len(rule.drift.decays)
+    sums = 2
+    if average:
+        products += 2
+        sums += 1
     entries = history.Size.of(rows).shape
     return (
         SlotSpec(history.VISITS, 0.0, (rows, 2), True, tf.float32),
         SlotSpec(history.CLOCK, 0.0, (), False, tf.float64),
-        SlotSpec(
-            history.PRODUCTS,
-            1.0,
-            (*entries, 1 + series + len(rule.drift.decays)),
-            False,
-            tf.float64,
-        ),
-        SlotSpec(history.SUMS, 0.0, (*entries, 2, series), False, tf.float64),
+        SlotSpec(history.PRODUCTS, 1.0, (*entries, products), False, tf.float64),
+        SlotSpec(history.SUMS, 0.0, (*entries, sums, series), False, tf.float64),
     )

@@ -26,7 +26,8 @@ from tf_optim.rule import Drift, Settings, State, Tensor
 VISITS = "catch_up_visits"
 # The steps that rows could miss, which are those in which this variable had a sparse gradient.
 CLOCK = "catch_up_clock"
-# The spans, by block, with the blocks' own in the last. SUMS also has each step's `one_step`.
+# The spans, by block, with the blocks' own in the last. SUMS has the `sums`, each step's
+# `one_step`, and with a weight average the `averaged` sums.
 PRODUCTS = "catch_up_products"
 SUMS = "catch_up_sums"
 SLOTS = (VISITS, CLOCK, PRODUCTS, SUMS)
@@ -83,12 +84,16 @@ def series_of(drift: Drift) -> Sequence[Callable[[Settings], tuple[Tensor, Tenso
 class Span(NamedTuple):
     """What some steps in a row do to a row of the table that has no gradient.
 
-    The last axis of `products` has weight decay's factor, each series' ratio, and each slot's
-    decay.
+    They turn the weights `w` into `p·w + distance(sums)`. The last axis of `products` has that `p`,
+    which is weight decay's factor, then each series' ratio, and each slot's decay.
+
+    They turn a weight average `e` into `k·e + (t - k)·w + distance(averaged)`. If there is one,
+    `products` ends with `k` and `t`.
     """
 
     products: Tensor
     sums: Tensor  # of each series
+    averaged: Tensor | tuple[()] = ()  # of the sums after each step, as the average weighs them
 
     @classmethod
     def of_step(cls, drift: Drift, h: Settings, shrinkage: Tensor) -> Span:
@@ -98,16 +103,34 @@ class Span(NamedTuple):
         products = [1.0 - shrinkage, *ratios, *(getattr(decay, "rate", decay) for decay in decays)]
         return cls(tf.stack(products), tf.stack(gains) * tf.stack(ratios))
 
+    def with_average(self, kept: Tensor, share: Tensor) -> Span:
+        """Returns the span of this one step, after which the average takes a `share` of the row.
+
+        The rest is the old average, as far as that is `kept`, and else the row before the step.
+        """
+        total = 1.0 - share + share * self.products[0]
+        return Span(tf.concat([self.products, [kept, total]], 0), self.sums, share * self.sums)
+
+    @property
+    def has_average(self) -> bool:
+        return not isinstance(self.averaged, tuple)
+
     @property
     def ratios(self) -> Tensor:
         return self.products[..., 1 : 1 + self.sums.shape[-1]]
 
     def then(self, later: Span) -> Span:
         """Returns the span of these steps and the `later` ones together."""
-        return Span(
-            self.products * later.products,
-            self.sums * later.products[..., :1] + self.ratios * later.sums,
-        )
+        products = self.products * later.products
+        sums = self.sums * later.products[..., :1] + self.ratios * later.sums
+        if not self.has_average:
+            return Span(products, sums)
+
+        kept, total = tf.split(later.products[..., -2:], 2, axis=-1)
+        from_weights = total - kept
+        total = self.products[..., -1:] * kept + self.products[..., :1] * from_weights
+        averaged = self.averaged * kept + self.sums * from_weights + self.ratios * later.averaged
+        return Span(tf.concat([products[..., :-1], total], -1), sums, averaged)
 
 
 class Step(NamedTuple):
@@ -125,7 +148,9 @@ class Entries(NamedTuple):
 
     @property
     def span(self) -> Span:
-        return Span(self.products, self.sums[..., 0, :])
+        if self.sums.shape[-2] == 2:
+            return Span(self.products, self.sums[..., 0, :])
+        return Span(self.products, self.sums[..., 0, :], self.sums[..., 2, :])
 
 
 def places(visits: Tensor) -> Tensor:
@@ -216,17 +241,20 @@ class Ring(NamedTuple):
         is_block = tf.equal(block, self.blocks)
         # The present block's steps and the earlier blocks grow by the step.
         grows = ~(is_block & tf.equal(position, self.now // self.blocks))[:, None]
-        grown = old.span.then(step.span)
-        products = tf.where(grows, grown.products, old.products)
-        sums = tf.where(grows, grown.sums, old.span.sums)
         # The next place and its block start empty.
         is_next_block = is_block & tf.equal(position, self.next // self.blocks)
         is_empty = (is_next_block | tf.equal(block * self.blocks + position, self.next))[:, None]
-        products = tf.where(is_empty, tf.ones_like(products), products)
-        sums = tf.where(is_empty, tf.zeros_like(sums), sums)
-        return Entries(
-            products, tf.stack([sums, tf.where(is_empty, step.one_step, old.sums[:, 1])], 1)
-        )
+
+        def new(grown: Tensor, before: Tensor, empty: float) -> Tensor:
+            empty = tf.constant(empty, before.dtype)
+            return tf.where(is_empty, empty, tf.where(grows, grown, before))
+
+        before = old.span
+        grown = before.then(step.span)
+        sums = [new(grown.sums, before.sums, 0), tf.where(is_empty, step.one_step, old.sums[:, 1])]
+        if before.has_average:
+            sums.append(new(grown.averaged, before.averaged, 0))
+        return Entries(new(grown.products, before.products, 1), tf.stack(sums, 1))
 
 
 class History:

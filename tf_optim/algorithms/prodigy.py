@@ -183,6 +183,7 @@ class Prodigy(Optimizer):
         rowwise=False,
         decays_inside=True,
         restarts=("started",),
+        weight_copies=("origin",),
         reduction=GlobalReduction(
             lambda h: {"d": h.d0, "r": 0.0, "s_norm": 0.0},
             _measure,

@@ -122,6 +122,31 @@ def _refresh(g: Tensor, s: State, h: Settings) -> State:
     return {**state, "velocity": h.matrix.undo(v)}
 
 
+def _move_rows(s: State, rows: Tensor, h: Settings) -> State:
+    """Gives each new row a direction of its own, after the old ones.
+
+    A basis would not stay orthogonal if it lost a row, or had one twice.
+    """
+    if "left" not in s or h.matrix.order != (0, 1):
+        return {}
+    count = h.matrix.sides[0]
+    is_new = rows < 0
+    if sorted(rows[~is_new].numpy()) != list(range(count)):
+        return {}
+
+    added = len(rows) - count
+    places = tf.where(is_new, count - 1 + tf.cumsum(tf.cast(is_new, rows.dtype)), rows)
+    factor = tf.pad(s["left"], [[0, added], [0, added]])
+    basis = tf.pad(s["left_basis"], [[0, added], [0, added]])
+    if tf.reduce_any(basis != 0):  # zeros stand for no basis yet
+        basis += tf.linalg.diag(tf.cast(tf.range(len(rows)) >= count, basis.dtype))
+    return {
+        "left": tf.gather(tf.gather(factor, places), places, axis=1),
+        "left_basis": tf.gather(basis, places),
+        "velocity": tf.pad(s["velocity"], [[0, added], [0, 0]]),  # its rows are the directions'
+    }
+
+
 def _choose(h: Settings, info: ParameterInfo) -> dict[str, Any]:
     if not (info.is_bias_or_norm or info.is_position) and all(info.shape):
         matrix = info.matrix(h.input_axes)
@@ -213,7 +238,9 @@ class Soap(Optimizer):
           <https://arxiv.org/abs/2409.11321>
     """
 
-    rule = Rule(soap, _slots, specialize=_choose, rowwise=False, refresh=_refresh)
+    rule = Rule(
+        soap, _slots, specialize=_choose, rowwise=False, refresh=_refresh, move_rows=_move_rows
+    )
     ranges = {
         **MOMENT_RANGES,
         "precondition_frequency": COUNT,

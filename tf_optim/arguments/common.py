@@ -92,7 +92,8 @@ COMMON: Mapping[str, Argument] = {
         default=False,
         doc="""Whether to keep an exponential moving average (EMA) of the weights. `fit` leaves the
         average in the model when it ends; `tf_optim.callbacks.AveragedWeights` uses it for
-        validation and checkpoints too.""",
+        validation and checkpoints too. In a group, `False` leaves the group out of this average, or
+        out of that of `swa_start`.""",
     ),
     "ema_momentum": Argument(
         constant(FRACTION),

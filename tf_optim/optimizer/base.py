@@ -35,6 +35,7 @@ from tf_optim.arguments.messages import unknown
 from tf_optim.optimizer import attributes, building
 from tf_optim.optimizer.averages import AveragesWeights
 from tf_optim.optimizer.inspection import Inspects
+from tf_optim.optimizer.slots import ExposesSlots
 from tf_optim.optimizer.subclassing import AddsVariables, atomic_build
 from tf_optim.rule import Rule, Settings
 from tf_optim.saving import migration
@@ -45,7 +46,9 @@ from tf_optim.saving.saver import PARTLY_RESTORED
 KERAS_S_NAMES = ("_iterations", "_learning_rate")
 
 
-class Optimizer(SavesState, AddsVariables, AveragesWeights, Inspects, keras.optimizers.Optimizer):
+class Optimizer(
+    SavesState, AddsVariables, AveragesWeights, ExposesSlots, Inspects, keras.optimizers.Optimizer
+):
     """The base class of all tf_optim optimizers: a Keras optimizer that runs its class's `rule`.
 
     Use one of its subclasses, such as `tf_optim.AdamW`, or `tf_optim.create_optimizer`. They all

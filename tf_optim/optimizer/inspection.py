@@ -6,33 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
-import tensorflow as tf
 
-from tf_optim._runtime.frozen import replay_missed_steps
-from tf_optim._state.listed_rows import LISTED
 from tf_optim._state.optimizer_state import OptimizerState
-from tf_optim._state.parameter import Parameter
 from tf_optim._structure.layers import all_layers
-from tf_optim._structure.variables import distinct, is_variable, key, path_of
-from tf_optim._update import catch_up, history, storage
-from tf_optim._utils import devices
-from tf_optim.optimizer import building, plan, summary
-from tf_optim.rule import State
-
-_BOOKKEEPING = (LISTED, history.VISITS, history.CLOCK, history.PRODUCTS, history.SUMS)
-
-
-def _full_precision_slots(parameter: Parameter) -> State:
-    stored = {name: parameter.state.read(name) for name in parameter.state.specs}
-    with tf.device(devices.HOST):  # the temporaries may not fit on an accelerator
-        w, slots = storage.widened(parameter.config, tf.convert_to_tensor(parameter.value), stored)
-        if parameter.config.catch_up:
-            past = history.History(parameter.info.shape[0], slots)
-            by_place = catch_up.missed_numbers(parameter.config, past.since_each_place())
-            missed = tf.gather(by_place, history.places(slots[history.VISITS]))
-            slots = {**slots, **catch_up.missed_steps(parameter.config, w, slots, missed)[1]}
-    return {name: value for name, value in slots.items() if name not in _BOOKKEEPING}
+from tf_optim._structure.variables import key
+from tf_optim.optimizer import plan, summary
 
 
 def _notes(state: OptimizerState) -> Iterator[str]:
@@ -57,53 +35,6 @@ class Inspects:
     """Comes before Keras's optimizer among the bases of `Optimizer`."""
 
     _opt_state: OptimizerState
-
-    def get_state(self, variable: Any) -> dict[str, np.ndarray[Any, Any]]:
-        """Returns a copy of one variable's optimizer state, like `optimizer.state[p]` in torch.
-
-        The result does not depend on how the state is stored. Shards are joined, `"bfloat16"` and
-        `"int8"` state is converted to full precision, and under `catch_up` all rows are shown up to
-        date. With sharded or accumulated state on several machines, every worker must call this.
-
-        Args:
-            variable: A variable that this optimizer trains.
-
-        Returns:
-            A dict from slot name, such as `"momentum"` or `"velocity"`, to a NumPy array. Weight
-            averages and the sum of accumulated gradients are among the slots. Changing the arrays
-            does not change the optimizer.
-
-        Raises:
-            ValueError: If the optimizer has not been built for the variable.
-
-        Example:
-            ```python
-            model.compile(optimizer=tf_optim.Adam(), loss="mse")
-            model.fit(x, y)
-            momentum = model.optimizer.get_state(model.trainable_variables[-1])["momentum"]
-            ```
-        """
-        state = self._opt_state
-        if not is_variable(variable):
-            raise TypeError(
-                f"`get_state` takes one variable, such as `layer.kernel`; got {variable!r}."
-            )
-        if not tf.executing_eagerly():
-            raise ValueError(
-                "`get_state` returns NumPy arrays, so it cannot be called inside a `tf.function`."
-            )
-        if key(variable) not in state.parameters and key(variable) in map(
-            key, state.groups.known()
-        ):
-            building.claim_deferred(state, distinct([*state.default_variables(), variable]))
-        if key(variable) not in state.parameters:
-            raise ValueError(
-                f"This optimizer has no state for {path_of(variable)}. It creates a variable's "
-                "state in `build`, or in the first step that is given the variable."
-            )
-        replay_missed_steps(state)
-        slots = _full_precision_slots(state.parameters[key(variable)])
-        return {name: np.array(value.numpy()) for name, value in slots.items()}
 
     def plan(self) -> list[dict[str, Any]]:
         """Returns a dict for each variable, with its group, its settings, and how and where its

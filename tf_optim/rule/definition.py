@@ -148,7 +148,8 @@ class Drift:
             changing settings and for weight decay.
         prepare: `sums -> numbers`. Turns a row's sums into as many numbers for `distance`.
         distance: `(state, numbers) -> change of w`, from the state before those steps. Numbers that
-            are all zero must give zero.
+            are all zero must give zero. A weight average passes weighted means of the sums through
+            these two functions, and needs the same mean of the changes.
     """
 
     decays: Mapping[str, str] = field(default_factory=dict)
@@ -257,6 +258,11 @@ class Rule:
             has no gradient. Those that it does not return change as for a zero gradient.
         restarts: The names of slots that go back to their initial values when the user replaces the
             weights, because they would pull the new weights toward the old ones.
+        weight_copies: The names of slots that hold earlier weights. In a row that `warm_start`
+            adds, they get that row's weights instead of their initial value.
+        move_rows: `(state, rows, h) -> state`. For `warm_start`, the new values of the slots that
+            mix a table's rows. `rows` has each new row's old row or -1, and `h` the Python values.
+            Without it, or if it returns none, such a table is refused.
     """
 
     update: Callable[[Tensor, Tensor, State, Settings], Result]
@@ -276,6 +282,8 @@ class Rule:
     drift: Drift | None = None
     fade: Callable[[State, Settings], State] | None = None
     restarts: tuple[str, ...] = ()
+    weight_copies: tuple[str, ...] = ()
+    move_rows: Callable[[State, Tensor, Settings], State] | None = None
 
     @property
     def is_elementwise(self) -> bool:

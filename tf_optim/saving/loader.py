@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -75,10 +75,25 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
     snapshot = read_snapshot(state, saved)
     if snapshot is None:
         return
+    matched, unmatched = _match(state, snapshot, strict=True)
+    detached(checked_restore(state, snapshot, matched, unmatched, extra))
+    _replay_under_a_trace(state, matched)
+
+
+def checked_restore(
+    state: OptimizerState,
+    snapshot: Snapshot,
+    matched: Mapping[Parameter, Record],
+    unmatched: Sequence[Record] = (),
+    extra: Snapshot | None = None,
+) -> Callable[[], None]:
+    """Checks that a snapshot fits, and returns the function that writes it. Call that detached.
+
+    `matched` and `unmatched` divide the snapshot's records.
+    """
     steps = snapshot.steps
 
-    # 1. Match the records to the variables, and check that they fit.
-    matched, unmatched = _match(state, snapshot, strict=True)
+    # 1. Check that the records fit their variables.
     added = claim_added(state.added, snapshot.added)
     window = claim_added(state.window, snapshot.window)
     saved_views = views.saved_views(state, matched)
@@ -98,7 +113,7 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
     assignments = state.groups.with_saved_exclusions(state.groups.assignments, excluded)
     _warn_of_differences(state, snapshot)
 
-    # 3. Write it, in a thread that Ctrl-C does not stop.
+    # 3. Write it.
     def write() -> None:
         # The last thing that can refuse.
         change_settings(state, "weight_decay", state.settings, assignments)
@@ -121,8 +136,7 @@ def restore(state: OptimizerState, saved: SavedState, extra: Snapshot | None = N
             write_extra()
         state.partly_restored = False
 
-    detached(write)
-    _replay_under_a_trace(state, matched)
+    return write
 
 
 def restore_extra(state: OptimizerState, extra: Snapshot | None) -> list[ParameterState]:

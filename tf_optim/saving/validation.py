@@ -18,15 +18,21 @@ from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
 from tf_optim._structure.claims import Claim, Item, claim
 from tf_optim._structure.identity import identify
+from tf_optim._structure.matching import OtherRowsError
 from tf_optim._update import averaging, history, lookahead
 from tf_optim._update.algorithm import CUSTOM
 from tf_optim._update.quantization import is_quantized, without_scales
 from tf_optim.rule import REFRESH_IN, Shape
+from tf_optim.saving.reading import StoredArray
 from tf_optim.saving.snapshot import Record, Snapshot
 
 AFRESH = (
     "To start afresh from these weights, load them before `compile`, or call "
     "`optimizer.reset_state()`."
+)
+WARM_START = (
+    "To go on with a table that has another number of rows, load into a model of the saved size, "
+    "and call `tf_optim.warm_start(new_model, loaded_model)`."
 )
 # The built-in algorithms' slots that hold magnitudes, and those that do not depend on any gradient.
 _SQUARES = (
@@ -105,6 +111,8 @@ def claim_state(saved: Sequence[Item], variables: Sequence[Any], strict: bool) -
         return Claim({}, [])
     try:
         return claim(saved, identify(variables, fingerprints=True), strict)
+    except OtherRowsError as error:
+        raise _mismatch(f"{error} {WARM_START}") from None
     except ValueError as error:
         raise _mismatch(error) from None
 
@@ -157,19 +165,23 @@ def check_shared_scalars(
 
 def _check_values(record: Record) -> None:
     """Refuses values that no run of a built-in algorithm can have saved."""
-    if record.algorithm.startswith(CUSTOM):
-        return
     for name, value in record.slots.items():
-        if name in _SQUARES and not is_quantized(value) and value.has_negative:
-            cause = "has a negative value"
-        elif name in _COUNTS and not np.isfinite(np.asarray(value)).all():
-            cause = "is not finite"
-        else:
-            continue
-        raise ValueError(
-            f"The saved optimizer state is damaged: the slot {name!r} of {record.identity.path} "
-            f"{cause}."
-        )
+        if fault := fault_of_slot(record.algorithm, name, value):
+            raise ValueError(
+                f"The saved optimizer state is damaged: the slot {name!r} of "
+                f"{record.identity.path} {fault}."
+            )
+
+
+def fault_of_slot(algorithm: str, name: str, value: StoredArray) -> str | None:
+    """Says what is wrong with a slot's value, if no run of a built-in algorithm can have it."""
+    if algorithm.startswith(CUSTOM):
+        return None
+    if name in _SQUARES and not is_quantized(value) and value.has_negative:
+        return "has a negative value"
+    if name in _COUNTS and not np.isfinite(np.asarray(value)).all():
+        return "is not finite"
+    return None
 
 
 def check_backup(parameter: Parameter, record: Record) -> None:

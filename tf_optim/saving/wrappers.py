@@ -15,8 +15,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -159,6 +160,10 @@ def scale_in_checkpoint(child: str, assign: Callable[[Scale], None]) -> Checkpoi
 # Lists
 
 
+def _leading_scalars(shapes: Iterable[Sequence[int]]) -> int:
+    return len(list(itertools.takewhile(lambda shape: len(shape) == 0, shapes)))
+
+
 def split_list(variables: Sequence[Any], weights: Sequence[Any]) -> tuple[Sequence[Any], Scale]:
     """Returns the inner optimizer's arrays and the scale, if any.
 
@@ -175,9 +180,8 @@ def split_list(variables: Sequence[Any], weights: Sequence[Any]) -> tuple[Sequen
     if isinstance(inner, Weights):
         return inner, {}
     # In `variables`, a wrapper's scalars come first. The last entry may or may not be a scalar.
-    given_scalars = sum(np.ndim(value) == 0 for value in inner[:-1])
-    own_scalars = sum(len(variable.shape) == 0 for variable in variables[:-1])
-    surplus = given_scalars - own_scalars
+    given_scalars = _leading_scalars(np.shape(value) for value in inner[:-1])
+    surplus = given_scalars - _leading_scalars(variable.shape for variable in variables[:-1])
     for names in (SCALE, _KERAS_S_VARIABLES):
         if surplus == len(names) and _are_counters_and_floats(inner[:surplus]):
             return inner[surplus:], checked_scale(

@@ -3,9 +3,11 @@
 Expected values come from the same steps on one device, outside the strategy.
 """
 
+import contextlib
 import os
 from pathlib import Path
 
+import catch_up_runs
 import keras
 import numpy as np
 import pytest
@@ -116,6 +118,33 @@ def test_catch_up_ends_with_keras_s_weights(accumulation, shard):
     assert_close(
         variables, train(theirs, make_variables(TABLE), [[densified(g)] for (g,) in totals])
     )
+
+
+@pytest.mark.parametrize("name", tf_optim.list_optimizers(catch_up=True))
+def test_fit_with_catch_up_ends_where_the_default_mode_does(name):
+    shard = tf_optim.list_optimizers(catch_up=True).index(name) % 2 == 1
+    settings = {**catch_up_runs.drawn_settings(name, seed=100), "shard_state": shard}
+    catch_up_runs.check(name, settings, strategy)
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_warm_start_and_set_state_with_sharded_state(state_dtype):
+    def two_days(scope, shard):
+        models = []
+        for rows in (10, 13):
+            options = {"catch_up": True, "use_ema": True, "state_dtype": state_dtype}
+            with scope():
+                optimizer = tf_optim.Adam(0.05, shard_state=shard, **options)
+                models.append(compiled(embedding_model(rows), optimizer))
+        source, model = models
+        fit(source, 1, id_data(16))
+        tf_optim.warm_start(model, source, {"table": [-1, *range(9, -1, -1), -1, -1]})
+        table = model.get_layer("table").embeddings
+        model.optimizer.set_state(table, {"momentum": np.linspace(-1, 1, 39).reshape(13, 3)})
+        fit(model, 1, id_data(16))
+        return model.get_weights()
+
+    assert_close(two_days(strategy.scope, True), two_days(contextlib.nullcontext, False))
 
 
 def test_constraints_in_an_eager_loop():

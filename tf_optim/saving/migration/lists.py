@@ -1,4 +1,4 @@
-"""Reads a plain list of arrays from release 0.1.0.
+"""Reads a plain list of arrays from an earlier release.
 
 Such a list has no version, so only its shapes tell.
 """
@@ -14,6 +14,7 @@ import numpy as np
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
 from tf_optim._structure.names import Layout
+from tf_optim._update import averaging, history
 from tf_optim._update.quantization import without_scales
 from tf_optim.saving import views
 from tf_optim.saving.migration.layouts import format_1_layout
@@ -28,10 +29,21 @@ def readings_of_list(
 
     Each is a snapshot to expect instead, and the values for it.
     """
+    yield _without_history_of_averages(expected), values
     yield from _with_first_steps(expected, values)
     in_old_views = _in_format_1_views(state, expected, values[len(leading_scalars(state)) :])
     yield in_old_views, values
     yield from _with_first_steps(in_old_views, values)
+
+
+def _without_history_of_averages(expected: Snapshot) -> Snapshot:
+    """Returns `expected` for release 0.2.0, in which a table with an average did not catch up."""
+    records = []
+    for record in expected.records:
+        dropped = history.SLOTS if averaging.AVERAGE in record.slots else ()
+        slots = {name: value for name, value in record.slots.items() if name not in dropped}
+        records.append(replace(record, slots=slots))
+    return replace(expected, records=records)
 
 
 def _with_first_steps(
