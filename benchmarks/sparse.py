@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import timing  # isort: skip  (first: it quiets TensorFlow)
@@ -17,7 +20,7 @@ BATCH, LENGTH, WIDTH = 128, 32, 64
 ROWS = 1_000_000
 SETTINGS = {"weight_decay": 0.01, "global_clipnorm": 1.0}
 CONDITIONS = (
-    *("plain", "jit_compile", "accumulation", "accumulation, jit_compile"),
+    *("plain", "use_ema", "jit_compile", "accumulation", "accumulation, jit_compile"),
     *("MirroredStrategy", "mixed_float16", "mixed_float16, jit_compile"),
 )
 
@@ -40,7 +43,8 @@ def batches(rows: int, steps: int) -> tf.data.Dataset:
 
 def sparse_model(rows: int, mode: str, condition: str) -> keras.Model:
     steps = 2 if "accumulation" in condition else None
-    optimizer: Any = tf_optim.AdamW(gradient_accumulation_steps=steps, **{mode: True}, **SETTINGS)
+    options = {mode: True, "use_ema": condition == "use_ema" and mode == "catch_up"}
+    optimizer: Any = tf_optim.AdamW(gradient_accumulation_steps=steps, **options, **SETTINGS)
     if "mixed_float16" in condition:
         keras.mixed_precision.set_global_policy("mixed_float16")
         optimizer = tf_optim.LossScaleOptimizer(optimizer, initial_scale=128)
@@ -56,7 +60,6 @@ def growth(condition: str) -> dict[str, float]:
     )
     models = {}
     for mode, rows in (
-        ("lazy", ROWS // 10),
         ("lazy", ROWS),
         *(("catch_up", x) for x in (ROWS // 10, ROWS, 4 * ROWS)),
     ):
@@ -71,27 +74,54 @@ def growth(condition: str) -> dict[str, float]:
     return {**times, "memory": (timing.resident_bytes(peak=True) - baseline) / needed}
 
 
-def against_keras() -> None:
-    optimizers = {
-        "keras.optimizers.AdamW": keras.optimizers.AdamW(**SETTINGS),
-        "AdamW(lazy=True)": tf_optim.AdamW(lazy=True, **SETTINGS),
-        "AdamW(catch_up=True)": tf_optim.AdamW(catch_up=True, **SETTINGS),
-        "AdamW, exact": tf_optim.AdamW(**SETTINGS),
-        "keras.optimizers.Adam, no decay or clipping": keras.optimizers.Adam(),
-        "Adam, exact, no decay or clipping": tf_optim.Adam(),
-    }
-    models = {name: table_model(ROWS, optimizer) for name, optimizer in optimizers.items()}
-    times = timing.race_fits(
-        models, lambda name: batches(ROWS, 40 if "=True" in name else 8), rounds=5
+def against_keras(name: str, settings: dict[str, Any], modes: Sequence[str]) -> list[list[Any]]:
+    """Returns a row for Keras's optimizer, and one for ours in each mode."""
+    models = {"Keras": table_model(ROWS, getattr(keras.optimizers, name)(**settings))}
+    for mode in modes:
+        switch = {} if mode == "default" else {mode: True}
+        models[mode] = table_model(ROWS, getattr(tf_optim, name)(**switch, **settings))
+
+    def data(mode: str) -> tf.data.Dataset:
+        return batches(ROWS, 8 if mode in ("Keras", "default") else 40)
+
+    times = timing.race_fits(models, data, rounds=5)
+    label = ", ".join([name, *settings])
+    return [[label, mode, time, times["Keras"] / time] for mode, time in times.items()]
+
+
+def steps_against_torch() -> None:
+    """The same model in torch has a sparse `Embedding` under SparseAdam, which is a lazy Adam."""
+    import torch  # noqa: PLC0415
+
+    table = torch.nn.Embedding(ROWS, WIDTH, sparse=True)
+    dense = torch.nn.Linear(WIDTH, 1)
+    optimizers = [torch.optim.SparseAdam(table.parameters()), torch.optim.Adam(dense.parameters())]
+    data = batches(ROWS, 40)
+    tensors = [[torch.tensor(x) for x in batch] for batch in data.as_numpy_iterator()]
+
+    def torch_step(ids: Any, targets: Any) -> None:
+        torch.nn.functional.mse_loss(dense(table(ids).mean(1)), targets).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    modes = ("lazy", "catch_up")
+    models = {mode: table_model(ROWS, tf_optim.Adam(**{mode: True})) for mode in modes}
+    times: dict[str, list[float]] = {name: [] for name in ("torch", *modes)}
+    for _ in range(7):
+        seconds = [timing.seconds(functools.partial(torch_step, *batch)) for batch in tensors]
+        times["torch"].append(1000 * statistics.median(seconds))
+        for mode, time in timing.race_fits(models, lambda _: data, rounds=1).items():
+            times[mode].append(time)
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    timing.print_table(
+        "A whole step with Adam, beside torch's sparse `Embedding` with SparseAdam.",
+        ["Step", "ms", "torch ÷ this"],
+        [[name, time, medians["torch"] / time] for name, time in medians.items()],
     )
-    rows, theirs = [], 0.0
-    for name, time in times.items():
-        theirs = time if name.startswith("keras") else theirs
-        rows.append([name, time, theirs / time])
-    timing.print_table("A `fit` step at 1 M rows.", ["Optimizer", "ms", "keras ÷ this"], rows)
 
 
-def against_torch() -> None:
+def update_against_torch() -> None:
     import torch  # noqa: PLC0415
 
     rng, rows = np.random.default_rng(0), []
@@ -122,39 +152,38 @@ def against_torch() -> None:
     )
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    timing.print_machine()
+def print_growth() -> None:
     rows = []
     for condition in CONDITIONS:
-        lazy_small, lazy, small, middle, large, memory = timing.in_new_process(
-            growth, condition
-        ).values()
-        rows.append(
-            [
-                condition,
-                middle,
-                middle / lazy,
-                lazy / lazy_small,
-                middle / small,
-                large / small,
-                memory,
-            ]
-        )
-    header = [
-        "Condition",
-        "ms at 1 M rows",
-        "÷ lazy",
-        "Lazy: 1 M ÷ 100 k",
-        "1 M ÷ 100 k",
-        "4 M ÷ 100 k",
-    ]
+        lazy, small, middle, large, memory = timing.in_new_process(growth, condition).values()
+        rows.append([condition, middle, middle / lazy, middle / small, large / small, memory])
+    header = ["Condition", "ms at 1 M rows", "÷ lazy", "1 M ÷ 100 k", "4 M ÷ 100 k"]
     timing.print_table(
         "AdamW's `fit` step with catch-up.", [*header, "Peak ÷ (table + state) at 4 M"], rows
     )
-    against_keras()
-    if importlib.util.find_spec("torch"):
-        against_torch()
+
+
+def print_against_keras() -> None:
+    rows = against_keras("AdamW", SETTINGS, ["catch_up", "lazy", "default"])
+    rows += against_keras("AdamW", {**SETTINGS, "use_ema": True}, ["catch_up"])
+    rows += against_keras("Adam", {}, ["catch_up", "default"])
+    header = ["Optimizer", "Mode", "ms", "Keras ÷ this"]
+    timing.print_table("A `fit` step at 1 M rows.", header, rows)
+
+
+def main() -> None:
+    parts = ("growth", "keras", "torch")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    chosen = parser.parse_args().parts
+    timing.print_machine()
+    if "growth" in chosen:
+        print_growth()
+    if "keras" in chosen:
+        print_against_keras()
+    if "torch" in chosen and importlib.util.find_spec("torch"):
+        steps_against_torch()
+        update_against_torch()
 
 
 if __name__ == "__main__":

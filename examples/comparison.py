@@ -21,7 +21,6 @@ class Run(NamedTuple):
     name: str
     step_ms: float
     state_mb: float
-    in_fit: float  # from the last validation inside `fit`, when rows may still be behind
     final: float
 
 
@@ -54,28 +53,19 @@ def train(
     name: str, model: keras.Model, data: Any, held_out: Any, batch: int, epochs: int, metric: str
 ) -> Run:
     print(f"Training with {name}.", flush=True)
-    timer, options = (
-        StepTimer(),
-        {"validation_data": held_out, "validation_batch_size": 1024, "verbose": 0},
-    )
-    history = model.fit(*data, batch, epochs, callbacks=[timer], **options).history
+    timer = StepTimer()
+    model.fit(*data, batch, epochs, callbacks=[timer], verbose=0)
     final = model.evaluate(*held_out, 1024, verbose=0, return_dict=True)[metric]
     state = sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in model.optimizer.variables)
-    return Run(
-        name,
-        1000 * np.median(np.diff(timer.ends)),
-        state / 1e6,
-        history[f"val_{metric}"][-1],
-        final,
-    )
+    return Run(name, 1000 * np.median(np.diff(timer.ends)), state / 1e6, final)
 
 
 def print_runs(runs: Sequence[Run], metric: str, style: str) -> None:
     for name in dict.fromkeys(run.name for run in runs):
         own = [run for run in runs if run.name == name]
-        step, state, in_fit, final = np.mean([run[1:] for run in own], axis=0)
+        step, state, final = np.mean([run[1:] for run in own], axis=0)
         seeds = f" ({', '.join(format(run.final, style) for run in own)})" * (len(own) > 1)
         print(
             f"{name:16} {step:6.1f} ms a step, {state:4.0f} MB of state, "
-            f"{metric} {final:{style}}{seeds}; inside fit {in_fit:{style}}"
+            f"{metric} {final:{style}}{seeds}"
         )

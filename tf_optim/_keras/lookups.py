@@ -18,7 +18,7 @@ import tensorflow as tf
 from tf_optim._keras.multi_optimizer import is_multi_optimizer
 from tf_optim._keras.optimizers import compiled_optimizers, parts_of
 from tf_optim._keras.patching import Method, overrides
-from tf_optim._runtime.lookups import can_look_up, current_rows
+from tf_optim._runtime.lookups import can_look_up, missed_changes
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
 from tf_optim._structure.layers import all_layers
@@ -70,14 +70,16 @@ def exit_tape(method: Method, tape: tf.GradientTape, *error: Any) -> Any:
 
 
 def call(method: Method, layer: keras.layers.Embedding, inputs: Any) -> Any:
-    """Wraps `Embedding.call`: keeps its gradient, and replaces the values of its rows."""
+    """Wraps `Embedding.call`: adds the missed steps to its rows, and keeps its gradient."""
     outputs = method(layer, inputs)
     found = _table_of(layer)
     if found is None:
         return outputs
 
     if isinstance(inputs, tf.RaggedTensor):
-        return outputs.with_flat_values(_replaced(*found, inputs.flat_values, outputs.flat_values))
+        return outputs.with_flat_values(
+            _up_to_date(*found, inputs.flat_values, outputs.flat_values)
+        )
     if isinstance(inputs, tf.SparseTensor):  # Keras gives row 0 for a missing id
         inputs = tf.raw_ops.SparseToDense(
             sparse_indices=inputs.indices,
@@ -86,18 +88,21 @@ def call(method: Method, layer: keras.layers.Embedding, inputs: Any) -> Any:
             default_value=tf.zeros((), inputs.dtype),
             validate_indices=False,
         )
-    return _replaced(*found, inputs, outputs)
+    return _up_to_date(*found, inputs, outputs)
 
 
-def _replaced(state: OptimizerState, table: Parameter, ids: Tensor, stale: Tensor) -> Tensor:
-    ids = tf.reshape(ids, [-1])
+def _up_to_date(state: OptimizerState, table: Parameter, ids: Tensor, outputs: Tensor) -> Tensor:
+    ids = tf.convert_to_tensor(ids)
     if ids.dtype not in (tf.int32, tf.int64):
         ids = tf.cast(ids, tf.int32)
-    # As in Keras, a negative id counts from the end.
-    rows = current_rows(state, table, ids % table.info.shape[0])
-    rows = tf.reshape(tf.cast(rows, stale.dtype), tf.shape(stale))
-    rows.set_shape(stale.shape)
-    return rows + (stale - tf.stop_gradient(stale))
+    ids %= table.info.shape[0]  # as in Keras, a negative id counts from the end
+
+    rows = outputs
+    if outputs.dtype != table.value.dtype:  # mixed precision must round the sum, not its terms
+        rows = tf.gather(tf.convert_to_tensor(table.value), ids)
+    changes = missed_changes(state, table, ids, rows)
+    changes.set_shape(rows.shape)
+    return tf.cast(tf.add_n([rows, changes]), outputs.dtype)
 
 
 def _table_of(layer: keras.layers.Embedding) -> tuple[OptimizerState, Parameter] | None:

@@ -45,15 +45,26 @@ def _signature(tensors: Sequence[Tensor], any_length: bool) -> Signature:
 
 
 @functools.lru_cache(maxsize=512)
-def traced(body: Body, static: Hashable, signature: Signature, mode: Mode) -> Any:
-    """Returns `body` as a concrete function of its tensors."""
+def traced(
+    body: Body, static: Hashable, signature: Signature, mode: Mode, as_one_call: bool = False
+) -> Any:
+    """Returns `body` as a concrete function of its tensors.
+
+    TensorFlow copies a plain function into each caller and optimizes every copy, unless it is to
+    stay `as_one_call`.
+    """
 
     def kernel(*tensors: Tensor) -> Any:
         with using(mode), float64_on_host(not mode.float64):
             return body(static, *tensors)
 
     kernel.__name__ = f"tf_optim_{body.__name__.lstrip('_')}"
-    function = tf.function(kernel, jit_compile=(mode.runs_as == "xla") or None, autograph=False)
+    function = tf.function(
+        kernel,
+        jit_compile=(mode.runs_as == "xla") or None,
+        autograph=False,
+        experimental_attributes={"_noinline": True} if as_one_call else None,
+    )
     specs = [tf.TensorSpec(shape, dtype) for dtype, shape in signature]
     return detached(lambda: function.get_concrete_function(*specs))
 
@@ -96,12 +107,18 @@ class Nest:
         return self.body(static, *tf.nest.pack_sequence_as(self.structure, tensors))
 
 
-def launch_nested(body: Body, static: Hashable, arguments: Sequence[Any], mode: Mode) -> Any:
+def launch_nested(
+    body: Body, static: Hashable, arguments: Sequence[Any], mode: Mode, as_one_call: bool = False
+) -> Any:
     """Does what `launch` does for structures of tensors, with one trace for any length of their
-    first axes.
+    first axes. `as_one_call` is as for `traced`.
     """
+    if mode.runs_as == "python":
+        with using(mode):
+            return body(static, *arguments)
     tensors = tf.nest.flatten(arguments)
-    return launch(Nest.of(body, arguments), static, tensors, mode, any_length=True)
+    signature = _signature(tensors, any_length=True)
+    return traced(Nest.of(body, arguments), static, signature, mode, as_one_call)(*tensors)
 
 
 @dataclass(frozen=True, eq=False)
