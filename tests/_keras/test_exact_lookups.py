@@ -182,6 +182,21 @@ def test_however_the_step_runs(name, options):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("distributed", [False, True])
+def test_the_layers_of_keras_rs(distributed):
+    rs = pytest.importorskip("keras_rs").layers
+
+    def body(ids):
+        if not distributed:
+            return rs.EmbedReduce(ROWS, 4, combiner="sqrtn")(ids)
+        config = rs.TableConfig("table", ROWS, 4, placement="default_device")
+        features = {"ids": rs.FeatureConfig("ids", config, (None, 3), (None, 4))}
+        return rs.DistributedEmbedding(features)({"ids": ids})["ids"]
+
+    check_fit(functional(body))
+
+
+@pytest.mark.full
 def test_an_optimizer_that_only_the_model_s_train_step_knows():
     ends = []
     for catch_up in (False, True):

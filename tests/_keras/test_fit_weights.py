@@ -48,16 +48,16 @@ def table_data():
 
 
 @functools.cache
-def finished(make, batches, read_after=None):
+def finished(make, batches):
     """The weights to serve after some batches, from a custom loop."""
     model, optimizer, (x, y) = table_model(), make(), table_data()
+    model.compile(optimizer)
     for start in range(0, 4 * batches, 4):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((model(x[start : start + 4]) - y[start : start + 4]) ** 2)
+            loss = tf.reduce_mean(
+                (model(x[start : start + 4], training=True) - y[start : start + 4]) ** 2
+            )
         optimizer.apply(tape.gradient(loss, model.weights), model.weights)
-        if optimizer.catch_up and start // 4 + 1 == read_after:
-            # Later batches then see their rows' decay.
-            optimizer.finalize_variable_values(model.weights)
     training = model.get_weights()
     optimizer.finalize_variable_values(model.weights)
     assert np.abs(training[0] - model.get_weights()[0]).max() > 1e-3
@@ -162,7 +162,7 @@ def test_a_callback_that_reads_between_two_batches(make, read, tmp_path):
     model, seen = compiled(table_model(), make()), []
     fit(model, 1, table_data(), callbacks=[at_batch(2, lambda: seen.extend(read(model, tmp_path)))])
     assert_close(seen, finished(make, 3))
-    assert_close(model.get_weights(), finished(make, BATCHES, read_after=3))
+    assert_close(model.get_weights(), finished(make, BATCHES))
     assert not {"get_weights", "save", "_trackable_children"} & vars(model).keys()
 
 
@@ -191,7 +191,7 @@ def test_an_interrupted_fit_leaves_the_weights_to_serve_and_goes_on(make):
     assert_close(values(model.weights), finished(make, 3))
     model.train_on_batch(x[12:], y[12:])
     model.optimizer.finalize_variable_values(model.weights)
-    assert_close(model.get_weights(), finished(make, BATCHES, read_after=3))
+    assert_close(model.get_weights(), finished(make, BATCHES))
 
 
 @each_lagging

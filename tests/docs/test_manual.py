@@ -128,7 +128,10 @@ def test_the_recommender_example():
     )
     assert len(errors) == 5
     assert max(map(float, errors)) < 0.8 * float(guess)
-    assert "predictions match" in output
+    daily = re.findall(r"([\d.]+) on all so far", output)
+    assert len(daily) == 3
+    assert max(map(float, daily)) < 0.9 * float(guess)
+    assert output.count("predictions match") == 2
 
 
 @pytest.mark.slow
