@@ -13,13 +13,16 @@ from tf_optim._groups.selection import Candidates, Selection
 from tf_optim._keras.multi_optimizer import is_multi_optimizer
 from tf_optim._keras.optimizers import all_optimizers, parts_of
 from tf_optim._runtime import evaluation
+from tf_optim._structure.layers import all_layers
 from tf_optim._structure.pairs import Pair, pair_weights
-from tf_optim._structure.variables import key, path_of
+from tf_optim._structure.variables import key, path_of, shape_of
 from tf_optim._utils.scopes import detached
+from tf_optim.loss_scale import unwrapped
 from tf_optim.optimizer import Optimizer, building
 from tf_optim.saving import loader, saver
 from tf_optim.saving.reading import SavedState
 from tf_optim.saving.rows import carried_added, carried_record
+from tf_optim.saving.validation import AFRESH
 
 _WRAPPER = keras.optimizers.LossScaleOptimizer
 
@@ -35,7 +38,8 @@ def warm_start(
 
     Args:
         model: A built model with the layers of `source`, compiled with the same algorithm.
-            `state_dtype`, `catch_up`, `shard_state` and the strategy may differ.
+            `state_dtype`, `catch_up`, `shard_state`, the average and the strategy may differ, but
+            no other setting that adds state, such as `amsgrad` or gradient accumulation.
         source: A model that is compiled with a tf_optim optimizer, such as one from
             `keras.saving.load_model`.
         rows: A dict from a pattern, as in a group's `params`, to an integer array that gives each
@@ -60,8 +64,8 @@ def warm_start(
         tf_optim.warm_start(tomorrow, today, rows={"items": [0, 2, -1, -1]})
         ```
     """
-    optimizers = _optimizers(model, "model")
-    sources = _optimizers(source, "source")
+    optimizers = _checked_optimizers(model, "model")
+    sources = _checked_optimizers(source, "source")
     if len(optimizers) != len(sources):
         raise ValueError(
             f"`model` has {len(optimizers)} optimizers, but `source` has {len(sources)}."
@@ -69,20 +73,28 @@ def warm_start(
     pairs = pair_weights(model, source, _rows_by_variable(model, rows))
 
     # Everything is checked before anything is written.
-    writes = [_checked_state(*both, pairs) for both in zip(optimizers, sources, strict=True)]
+    _check_direction(optimizers, sources, pairs)
+    try:
+        writes = [_checked_state(*both, pairs) for both in zip(optimizers, sources, strict=True)]
+    except ValueError as error:  # the advice for a file does not apply
+        advice = "Give the optimizer of `model` the same setting as that of `source`."
+        raise ValueError(str(error).replace(AFRESH, advice)) from None
 
     def write() -> None:
         for write_state in writes:
             write_state()
         for pair in pairs:
             pair.new.assign(pair.carried(pair.old.numpy(), pair.new.numpy()))
+        for layer in all_layers(model):
+            if isinstance(layer, keras.layers.Normalization):  # it keeps a copy of its weights
+                layer.finalize_state()
         _copy_seeds(model, source)
-        _copy_loss_scale(model.optimizer, source.optimizer)
+        _copy_wrappers(model.optimizer, source.optimizer)
 
     detached(write)
 
 
-def _optimizers(model: Any, name: str) -> list[Optimizer]:
+def _checked_optimizers(model: Any, name: str) -> list[Optimizer]:
     """Returns the optimizers of the argument `name`, or raises if it cannot take part."""
     if not isinstance(model, keras.Model):
         raise TypeError(
@@ -91,7 +103,10 @@ def _optimizers(model: Any, name: str) -> list[Optimizer]:
     if not model.built or not model.weights:
         raise ValueError(f"`{name}` has no weights yet. Call it on a batch first.")
     if not hasattr(model, "optimizer"):
-        raise ValueError(f"`{name}` is not compiled. Call its `compile` with a tf_optim optimizer.")
+        raise ValueError(
+            f"`{name}` is not compiled. Call its `compile` with a tf_optim optimizer, or, if it "
+            "comes from a file with an optimizer's state, load it without `compile=False`."
+        )
 
     optimizers = all_optimizers(model)
     parts = list(parts_of(model.optimizer))
@@ -105,6 +120,22 @@ def _optimizers(model: Any, name: str) -> list[Optimizer]:
             "one of Keras's, with its state."
         )
     return optimizers
+
+
+def _check_direction(
+    optimizers: Sequence[Optimizer], sources: Sequence[Optimizer], pairs: Sequence[Pair]
+) -> None:
+    """Refuses a call whose arguments seem swapped, which would overwrite the trained model."""
+
+    def has_trained(among: Sequence[Optimizer]) -> bool:
+        return any(optimizer._opt_state.calls for optimizer in among)
+
+    shrinks = any(shape_of(pair.new) < shape_of(pair.old) for pair in pairs)
+    if shrinks and has_trained(optimizers) and not has_trained(sources):
+        raise ValueError(
+            "`model` has been trained, while `source` has not and has more rows. The new model "
+            "comes first: `warm_start(new_model, trained_model)`."
+        )
 
 
 def _rows_by_variable(model: keras.Model, rows: Any) -> dict[int, Any]:
@@ -150,6 +181,7 @@ def _checked_state(
     parameters = old_state.parameters.values()
     evaluation.catch_up(old_state, parameters)
     snapshot = saver.take_snapshot(old_state)
+    # The records of frozen variables that were only loaded come last, and have no parameter.
     trained = [
         (by_key[key(parameter.variable)], parameter, record)
         for parameter, record in zip(parameters, snapshot.records, strict=False)
@@ -192,7 +224,10 @@ def _copy_seeds(model: keras.Model, source: keras.Model) -> None:
             new.assign(old.numpy())
 
 
-def _copy_loss_scale(wrapper: Any, source: Any) -> None:
+def _copy_wrappers(wrapper: Any, source: Any) -> None:
+    """Copies what the optimizers around ours count: the loss scale, or a MultiOptimizer's steps."""
+    if is_multi_optimizer(unwrapped(wrapper)) and is_multi_optimizer(unwrapped(source)):
+        unwrapped(wrapper)._iterations.assign(unwrapped(source)._iterations)
     if isinstance(wrapper, _WRAPPER) and isinstance(source, _WRAPPER):
         scale: dict[str, Any] = {}
         source.save_own_variables(scale)

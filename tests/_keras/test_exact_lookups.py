@@ -329,3 +329,78 @@ def test_mixed_precision():
         ends.append(first_table(model))
     # A row that differs in its last bit may round to another float16.
     assert np.linalg.norm(ends[1] - ends[0]) < 2**-10 * np.linalg.norm(ends[0] - start_of(build))
+
+
+class WithATracedCall(Subclassed):
+    def build(self, _):
+        self.table = table()
+        self.table.build()
+        self.out = layers.Dense(1)
+        self.out.build((None, 4))
+
+    @tf.function
+    def call(self, ids):
+        return self.out(keras.ops.sum(self.table(ids), 1))
+
+
+def test_a_tf_function_inside_the_model_holds_no_state():
+    """Its traces serve inference too, so its lookups stay approximate."""
+    model = WithATracedCall()
+    model.compile(adam(True), "mse")
+    model.fit(*ids_and_targets(), 4, verbose=0)
+    assert exact(model.optimizer) == [False]
+    inference = tf.function(model).get_concrete_function(tf.TensorSpec((4, 3), tf.int32))
+    assert len(inference.captured_inputs) == len(model.weights)
+
+
+class WithoutARank(Subclassed):
+    def build(self, shape):
+        super().build(shape)
+        self.table.build()
+
+    def call(self, ids):
+        rows = self.table(tf.numpy_function(np.copy, [ids], ids.dtype))
+        return self.out(tf.reduce_sum(tf.reshape(rows, [-1, 3, 4]), 1))
+
+
+class WithATracedStep(Subclassed):
+    @tf.function
+    def train_step(self, batch):
+        return super().train_step(batch)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", [WithoutARank, WithATracedStep])
+def test_ids_without_a_rank_and_a_step_that_is_a_tf_function(model):
+    check_fit(model)
+
+
+def freezing(model, other, batches):
+    for batch in batches[:12]:
+        model.train_on_batch(*batch)
+    model.get_layer("table").trainable = False
+    model.compile(model.optimizer, "mse")
+    for batch in batches[12:]:
+        model.train_on_batch(*batch)
+
+
+def in_turns(model, other, batches):
+    for i, batch in enumerate(batches):
+        (model, other)[i % 2].train_on_batch(*batch)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("train", [freezing, in_turns])
+def test_rows_that_lag_after_train_on_batch(train):
+    def run(catch_up):
+        shared = table()
+        models = [functional(shared)() for _ in range(2)]
+        for model in models:
+            model.compile(adam(catch_up), "mse")
+        ids, targets = ids_and_targets()
+        train(*models, [(ids[i : i + 4], targets[i : i + 4]) for i in range(0, 96, 4)])
+        for model in models:
+            model.optimizer.finalize_variable_values(model.trainable_variables)
+        return models[0].get_weights()
+
+    assert_close(run(True), run(False), 1e-4)

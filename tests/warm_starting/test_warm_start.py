@@ -184,14 +184,15 @@ def test_a_frozen_table_the_loss_scale_and_a_subclass_s_variables_come_along():
     assert_same([momenta[0][:OLD]], [momenta[1]])
 
 
-def test_tables_are_paired_by_name():
-    def towers(**rows):
-        ids = keras.Input((), dtype="int32")
-        tables = [keras.layers.Embedding(count, 2, name=name)(ids) for name, count in rows.items()]
-        model = keras.Model(ids, keras.layers.Add()(tables))
-        model.compile(tf_optim.Adam(), "mse")
-        return model
+def towers(**rows):
+    ids = keras.Input((), dtype="int32")
+    tables = [keras.layers.Embedding(count, 2, name=name)(ids) for name, count in rows.items()]
+    model = keras.Model(ids, keras.layers.Add()(tables))
+    model.compile(tf_optim.Adam(), "mse")
+    return model
 
+
+def test_tables_are_paired_by_name():
     source, model = towers(users=3, items=4), towers(items=5, users=6)
     tf_optim.warm_start(model, source)
     assert_same([table_of(model).numpy()[:4]], [table_of(source)])
@@ -221,7 +222,12 @@ ROWS = [0] * (NEW - 1)
         ({}, {"items": [*ROWS, 0], "item*": [*ROWS, 0]}, ValueError, "Two entries"),
         ({}, ROWS, TypeError, "must be a dict"),
         ({"optimizer": tf_optim.Lion}, None, ValueError, "Lion, which cannot use .* Adam"),
-        ({"optimizer": lambda: tf_optim.Adam(amsgrad=True)}, None, ValueError, "velocity_hat"),
+        (
+            {"optimizer": lambda: tf_optim.Adam(amsgrad=True)},
+            None,
+            ValueError,
+            "velocity_hat.*same setting",
+        ),
         ({"optimizer": keras.optimizers.Adam}, None, ValueError, "from_keras"),
     ],
 )
@@ -269,3 +275,56 @@ def test_loading_into_a_grown_table_points_to_warm_start(trained, tmp_path):
     model.optimizer.build(model.trainable_variables)
     with pytest.raises(ValueError, match="warm_start"):
         model.optimizer.set_weights(trained.optimizer.get_weights())
+
+
+def test_an_adapted_normalization_comes_along():
+    def priced():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Normalization()])
+        model.compile(tf_optim.Adam(), "mse")
+        return model
+
+    source, model = priced(), priced()
+    source.layers[0].adapt(np.array([[100.0], [300.0]]))
+    tf_optim.warm_start(model, source)
+    assert_close([model(np.array([[100.0], [300.0]]))], [np.array([[-1.0], [1.0]])])
+
+
+def test_another_table_is_not_taken_for_a_renamed_one():
+    source, model = towers(users=3, city=4), towers(users=3, device=2)
+    with pytest.raises(ValueError, match="no table named like device/embeddings"):
+        tf_optim.warm_start(model, source)
+    tf_optim.warm_start(model, source, {"device": [3, 0]})
+    assert_same([model.weights[1]], [source.weights[1].numpy()[[3, 0]]])
+    with pytest.raises(ValueError, match="no counterpart of city/embeddings"):
+        tf_optim.warm_start(towers(users=3, city=4, device=2), model)
+
+
+def test_swapped_arguments_are_refused(trained):
+    with pytest.raises(ValueError, match="The new model comes first"):
+        tf_optim.warm_start(trained, recommender(NEW, tf_optim.Adam()))
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("catch_up", [True, False])
+def test_the_average_and_the_exclusions_are_the_new_optimizer_s(catch_up):
+    """The new average starts at the first new weights, as Keras's does in a new run."""
+    old = tf_optim.AdamW(0.05, use_ema=True, groups=[{"params": "items", "use_ema": False}])
+    old.exclude_from_weight_decay(var_names=["items"])
+    source = recommender(OLD, old)
+    fit(source, 1, day(OLD))
+    groups = [{"params": "kernel", "use_ema": False}]
+    new = tf_optim.AdamW(0.05, use_ema=True, ema_momentum=0.5, catch_up=catch_up, groups=groups)
+    model = recommender(NEW, new)
+    plain = recommender(NEW, tf_optim.AdamW(0.05))
+    plain.set_weights(model.get_weights())
+    for receiver in (model, plain):
+        tf_optim.warm_start(receiver, source)
+    assert new.plan()[0]["weight_decay"] == new.weight_decay
+
+    average = None
+    for ids, target in zip(*day(NEW, 6), strict=True):
+        for receiver in (model, plain):
+            receiver.train_on_batch(ids[None], target[None])
+        weights = table_of(plain).numpy()
+        average = weights if average is None else (average + weights) / 2
+    assert_close([new.get_state(table_of(model))["average"]], [average])

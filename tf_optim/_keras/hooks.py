@@ -53,6 +53,7 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
 
 def _fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     """Wraps `fit`: puts `Fit` ahead of the user's callbacks."""
+    serving.catch_up_shared_tables(model)
     optimizers = all_optimizers(model)
     if not optimizers:
         return method(model, *args, **kwargs)
@@ -70,7 +71,7 @@ def _fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
 
 
 def _train_on_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    serving.resume_outside_fit(model)
+    serving.before_a_batch(model)
     return _on_batch(method, model, *args, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """Lets an `Embedding` see up-to-date rows while an optimizer with `catch_up` trains its table.
 
 Only a lookup that is part of a training step does. Any other trace may be exported, and must not
-hold the optimizer's state.
+hold the optimizer's state. That includes a `tf.function` inside the model, whose traces are reused.
 """
 
 from __future__ import annotations
@@ -10,11 +10,12 @@ import contextlib
 import contextvars
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from tf_optim._keras.autodiff import current_graph
 from tf_optim._keras.multi_optimizer import is_multi_optimizer
 from tf_optim._keras.optimizers import compiled_optimizers, parts_of
 from tf_optim._keras.patching import Method, overrides
@@ -26,10 +27,18 @@ from tf_optim._utils.scopes import detached
 from tf_optim.optimizer import Optimizer, building
 from tf_optim.rule import Tensor
 
+
+class _Step(NamedTuple):
+    """A model's `train_step` that is running."""
+
+    model: keras.Model
+    optimizers: Sequence[Optimizer]  # those with `catch_up`
+    graph: tf.Graph | None
+
+
 # For custom loops: the optimizers that were last given a model with this layer.
-_optimizers = weakref.WeakKeyDictionary[keras.Layer, list[weakref.ref[Optimizer]]]()
-# Inside `fit`: the model whose `train_step` is running, and its optimizers.
-_step = contextvars.ContextVar[tuple[keras.Model, Sequence[Optimizer]] | None]("step", default=None)
+_trainers = weakref.WeakKeyDictionary[keras.Layer, list[weakref.ref[Optimizer]]]()
+_step = contextvars.ContextVar[_Step | None]("step", default=None)
 # For each open `GradientTape`, the graph that it records, or None for an eager one.
 _tapes = contextvars.ContextVar[tuple[tf.Graph | None, ...]]("tapes", default=())
 
@@ -37,30 +46,27 @@ _tapes = contextvars.ContextVar[tuple[tf.Graph | None, ...]]("tapes", default=()
 def introduce(model: Any, optimizers: Sequence[Optimizer]) -> None:
     """Notes that these optimizers, and no earlier ones, now train the model's tables."""
     references = [weakref.ref(x) for x in optimizers if x._opt_state.may_catch_up]
-    if not references and not _optimizers:
+    if not references and not _trainers:
         return
     for layer in all_layers(model):
         if isinstance(layer, keras.layers.Embedding):
-            _optimizers[layer] = references
+            _trainers[layer] = references
 
 
 @contextlib.contextmanager
 def in_train_step(model: keras.Model, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    token = _step.set((model, [x for x in optimizers if x._opt_state.may_catch_up]))
+    catching_up = [x for x in optimizers if x._opt_state.may_catch_up]
+    token = _step.set(_Step(model, catching_up, current_graph()))
     try:
         yield
     finally:
         _step.reset(token)
 
 
-def _present_graph() -> tf.Graph | None:
-    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-
-
 def enter_tape(method: Method, tape: tf.GradientTape) -> Any:
     """Wraps `GradientTape.__enter__`. TensorFlow has no public way to tell that a tape records."""
     result = method(tape)
-    _tapes.set((*_tapes.get(), _present_graph()))
+    _tapes.set((*_tapes.get(), current_graph()))
     return result
 
 
@@ -107,17 +113,17 @@ def _up_to_date(state: OptimizerState, table: Parameter, ids: Tensor, outputs: T
 
 def _table_of(layer: keras.layers.Embedding) -> tuple[OptimizerState, Parameter] | None:
     """Returns the layer's table and its optimizer's state, if this lookup is to catch up."""
-    if step := _step.get():
-        model, optimizers = step
+    step = _step.get()
+    if step:
+        optimizers = step.optimizers
     else:
-        model = None
-        optimizers = [x for reference in _optimizers.get(layer, ()) if (x := reference())]
-    if not optimizers or not (step or _is_in_custom_step(layer)):
+        optimizers = [x for reference in _trainers.get(layer, ()) if (x := reference())]
+    if not optimizers or not _is_for_training(layer, step):
         return None
 
-    # With LoRA, the table is frozen.
+    # With LoRA, the layer reads a sum that it has computed.
     variable = None if layer.lora_enabled else layer.embeddings
-    if not isinstance(variable, keras.Variable) or not variable.trainable:
+    if not isinstance(variable, keras.Variable):
         return None
     # Its `value` may be a cast. One that a layer has just declared has none yet.
     if variable._value is None:
@@ -126,24 +132,27 @@ def _table_of(layer: keras.layers.Embedding) -> tuple[OptimizerState, Parameter]
     key = id(variable._value)
     for optimizer in optimizers:
         state = optimizer._opt_state
-        if key not in state.parameters:
-            _get_state_in_time(optimizer, model or state.groups.model)
+        if key not in state.parameters and variable.trainable:
+            _get_state_in_time(optimizer, step.model if step else state.groups.model)
         if key in state.parameters:
             table = state.parameters[key]
             return (state, table) if table.config.catch_up and can_look_up(table) else None
     return None
 
 
-def _is_in_custom_step(layer: keras.Layer) -> bool:
-    """Returns whether a lookup outside `fit` is for training.
+def _is_for_training(layer: keras.Layer, step: _Step | None) -> bool:
+    """Returns whether a lookup belongs to a training step alone.
 
-    That takes a tape and `training=True`: a model may be exported with either of the two.
+    Outside `fit`, that takes a tape and `training=True`: a model may be exported with either.
     """
-    graph = _present_graph()
-    while graph not in _tapes.get():  # a branch or a loop has a graph inside the tape's
-        graph = getattr(graph, "outer_graph", None)
-        if graph is None:
-            return False
+    graph = current_graph()
+    while getattr(graph, "is_control_flow_graph", False):  # of a branch or a loop
+        graph = graph.outer_graph  # type: ignore[union-attr]
+    is_on_the_first_tape = graph in _tapes.get()[:1]
+    if step:
+        return graph is step.graph or is_on_the_first_tape
+    if not is_on_the_first_tape:
+        return False
 
     context = layer._get_call_context()
     if not hasattr(context, "training"):  # `call` was called directly, so there was no context

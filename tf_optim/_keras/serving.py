@@ -42,6 +42,8 @@ _READERS = (
 
 # The optimizers that have taken steps in a model's fits.
 _trained = weakref.WeakKeyDictionary[keras.Model, weakref.WeakSet[Optimizer]]()
+# The models whose rows may lag since their last `train_on_batch`.
+_lagging = weakref.WeakSet[keras.Model]()
 
 
 def _parameters(state: OptimizerState, model: keras.Model) -> list[Parameter]:
@@ -67,7 +69,21 @@ def resume(model: keras.Model, optimizer: Optimizer, with_average: bool) -> None
     evaluation.resume(state, _parameters(state, model), with_average)
 
 
-def resume_outside_fit(model: keras.Model) -> None:
+def catch_up_shared_tables(model: keras.Model) -> None:
+    """Applies the missed steps that other models' optimizers owe to this one's tables."""
+    own_optimizers = compiled_optimizers(model)
+    for other in list(_lagging):
+        for optimizer in compiled_optimizers(other):
+            if optimizer not in own_optimizers:
+                state = optimizer._opt_state
+                evaluation.catch_up(state, _parameters(state, model))
+
+
+def before_a_batch(model: keras.Model) -> None:
+    """Gives a model its training weights for `train_on_batch`."""
+    catch_up_shared_tables(model)
+    if any(optimizer._opt_state.may_catch_up for optimizer in compiled_optimizers(model)):
+        _lagging.add(model)
     for optimizer in dict.fromkeys([*compiled_optimizers(model), *_trained.get(model, ())]):
         resume(model, optimizer, evaluation.serves_average(optimizer._opt_state))
 

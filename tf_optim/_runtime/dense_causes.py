@@ -41,7 +41,10 @@ def _why_dense(parameter: Parameter) -> str:
     regularizer: Any = getattr(parameter.variable, "regularizer", None)
     is_l2 = type(regularizer) in (keras.regularizers.L2, keras.regularizers.L1L2)
     if not is_l2 or getattr(regularizer, "l1", None) or not regularizer.l2:
-        return "its gradient is dense (from a regularizer, or from output weights tied to it)"
+        return (
+            "its gradient is dense (as from a regularizer, from output weights tied to it, from "
+            "LoRA, or from a lookup in a `tf.while_loop`)"
+        )
 
     # The gradient of c·w² is 2c·w.
     group = {

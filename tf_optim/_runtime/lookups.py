@@ -48,8 +48,14 @@ def missed_changes(state: OptimizerState, table: Parameter, ids: Tensor, rows: T
 
     The ids may have any shape, and must be in range.
     """
+    if ids.shape.rank is None or rows.shape.rank is None:
+        flat_rows = tf.reshape(rows, [-1, *table.info.shape[1:]])
+        changes = missed_changes(state, table, tf.reshape(ids, [-1]), flat_rows)
+        return tf.reshape(changes, tf.shape(rows))
+
     count = ids.shape.num_elements()
-    table.lookups.add(count)
+    if table.variable.trainable:
+        table.lookups.add(count)
     if count is not None and count > table.info.shape[0]:  # each row is computed only once
         all_ids = tf.range(table.info.shape[0])
         return tf.gather(_from_shards(state, table, all_ids, _weights(table)), ids)

@@ -34,6 +34,6 @@ class Lookups:
             self.are_exact = True
             return
         counts = [gradient.indices.shape[0] for gradient in gradients]
-        if looked_up and None not in counts:
-            self._has_other_reads = sum(counts) > looked_up
+        if 0 < looked_up < math.inf:
+            self._has_other_reads = None in counts or sum(counts) > looked_up
         self.are_exact = looked_up > 0 and not self._has_other_reads

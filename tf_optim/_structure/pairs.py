@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,9 +48,15 @@ def pair_weights(model: keras.Model, source: keras.Model, given: Mapping[int, An
     """
     pairs = []
     for new, old in zip(model.weights, _counterparts(model.weights, source.weights), strict=True):
-        _check_shapes(new, old, is_named=key(new) in given)
+        _check_pair(new, old, is_named=key(new) in given)
         pairs.append(Pair(new, old, _old_rows(new, old, given.get(key(new)))))
     return pairs
+
+
+def _stem(variable: Any) -> str:
+    """Returns a variable's own and its layer's name, without the numbers that Keras may add."""
+    names = path_of(variable).split("/")[-2:]
+    return "/".join(re.sub(r"_\d+$", "", name) for name in names)
 
 
 def _counterparts(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
@@ -57,6 +65,17 @@ def _counterparts(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
     def names(variables: Sequence[Any]) -> list[Identity]:
         return [Identity(path_of(variable), shape=(), dtype="") for variable in variables]
 
+    if len(new) > len(old):
+        raise ValueError(
+            f"`source` has no counterpart of {_surplus(new, old)}: it has {len(old)} weights, and "
+            f"`model` has {len(new)}."
+        )
+    if len(new) < len(old):
+        raise ValueError(
+            f"`model` has no counterpart of {_surplus(old, new)}: it has {len(new)} weights, and "
+            f"`source` has {len(old)}."
+        )
+
     try:
         places = match(names(old), names(new))
     except ValueError:
@@ -64,21 +83,17 @@ def _counterparts(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
     taken = set(places.values())
     new_left = [index for index in range(len(new)) if index not in places]
     old_left = [index for index in range(len(old)) if index not in taken]
-    if len(new) > len(old):
-        raise ValueError(
-            f"`source` has no counterpart of {path_of(new[new_left[-1]])}: it has {len(old)} "
-            f"weights, and `model` has {len(new)}."
-        )
-    if len(new) < len(old):
-        raise ValueError(
-            f"`model` has no counterpart of {path_of(old[old_left[-1]])}: it has {len(new)} "
-            f"weights, and `source` has {len(old)}."
-        )
     places.update(zip(new_left, old_left, strict=True))
     return [old[places[index]] for index in range(len(new))]
 
 
-def _check_shapes(new: Any, old: Any, is_named: bool) -> None:
+def _surplus(more: Sequence[Any], fewer: Sequence[Any]) -> str:
+    """Returns the path of the last variable with a name of which `more` has more."""
+    stems = Counter(map(_stem, more)) - Counter(map(_stem, fewer))
+    return [path_of(variable) for variable in more if _stem(variable) in stems][-1]
+
+
+def _check_pair(new: Any, old: Any, is_named: bool) -> None:
     path = path_of(new)
     shape = shape_of(new)
     old_shape = shape_of(old)
@@ -91,6 +106,11 @@ def _check_shapes(new: Any, old: Any, is_named: bool) -> None:
     info = ParameterInfo(path=path, shape=shape, **guess(path, shape)._asdict())
     if shape != old_shape and not is_named and not info.may_be_table:
         raise ValueError(f"{refusal} It is no table. If its rows are to move, name it in `rows`.")
+    if info.is_embedding and not is_named and _stem(new) != _stem(old):
+        raise ValueError(
+            f"`source` has no table named like {path}. If it goes on from {path_of(old)}, name it "
+            "in `rows`. There, -1 for every row makes it start afresh."
+        )
 
 
 def _old_rows(new: Any, old: Any, given: Any) -> Any:

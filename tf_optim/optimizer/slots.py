@@ -85,7 +85,11 @@ def _checked_slots(parameter: Parameter, given: Any) -> dict[str, Any]:
             raise ValueError(
                 f"The slot {name!r} of {path} has shape {specs[name].shape}; got {array.shape}."
             )
-        array = StoredArray({name: np.asarray(array, parameter.config.compute_dtype.name)}, name)
+        with np.errstate(over="ignore"):
+            numbers = np.asarray(array, parameter.config.compute_dtype.name)
+        if not np.isfinite(numbers).all():
+            raise ValueError(f"The value for the slot {name!r} of {path} is not finite.")
+        array = StoredArray({name: numbers}, name)
         if fault := fault_of_slot(parameter.config.algorithm.name, name, array):
             raise ValueError(f"The value for the slot {name!r} of {path} {fault}.")
         values[name] = array
@@ -153,8 +157,8 @@ class ExposesSlots:
             slots: A dict from slot name to an array, with names and shapes as from `get_state`.
 
         Raises:
-            ValueError: For an unknown slot, another shape, or a negative second moment. Nothing
-                has been changed then.
+            ValueError: For an unknown slot, another shape, a value that is not finite, or a
+                negative second moment. Nothing has been changed then.
 
         Example:
             ```python

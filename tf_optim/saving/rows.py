@@ -30,7 +30,8 @@ def carried_record(record: Record, pair: Pair, old: Parameter, new: Parameter) -
     """
     (identity,) = identify([pair.new])
     slots = {name: x for name, x in record.slots.items() if name not in history.SLOTS}
-    record = replace(record, identity=identity, slots=slots)
+    slots = _with_average_of(new, old, slots)
+    record = replace(record, identity=identity, slots=slots, excluded=False)
     if pair.rows is None:
         return record
 
@@ -39,7 +40,7 @@ def carried_record(record: Record, pair: Pair, old: Parameter, new: Parameter) -
     fresh = {slot.name: slot.initial for slot in _in_full_precision(new)}
     fresh.update(dict.fromkeys((WEIGHTS, *copies), fresh_weights))
 
-    by_row = {WEIGHTS, *(slot.name for slot in _in_full_precision(old) if slot.per_row)}
+    by_row = {WEIGHTS, *copies, *(slot.name for slot in _in_full_precision(old) if slot.per_row)}
     with tf.device(HOST):
         mixed = _carried_by_the_rule(slots, pair, old, new)
         others = {name: x for name, x in slots.items() if name.removesuffix(SCALES) not in mixed}
@@ -60,6 +61,21 @@ def carried_record(record: Record, pair: Pair, old: Parameter, new: Parameter) -
         checksum=carried_checksum(record.checksum, record.backup.get(WEIGHTS, held)),
         stash_checksum=carried_checksum(record.stash_checksum, held),
     )
+
+
+def _with_average_of(new: Parameter, old: Parameter, slots: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the slots without an average if `new` keeps none, and with one that has yet to start
+    if only `new` does.
+    """
+    names = (averaging.AVERAGE, averaging.STARTED)
+    others = {name: x for name, x in slots.items() if name not in names}
+    if not new.config.average:
+        return others
+    unstarted = {
+        averaging.AVERAGE: tf.zeros(old.info.shape, old.config.compute_dtype),
+        averaging.STARTED: tf.zeros([], old.config.compute_dtype),
+    }
+    return dict(slots) if old.config.average else {**others, **unstarted}
 
 
 def _in_full_precision(parameter: Parameter, more_rows: int = 0) -> tuple[SlotSpec, ...]:
