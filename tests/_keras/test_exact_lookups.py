@@ -375,6 +375,29 @@ def test_ids_without_a_rank_and_a_step_that_is_a_tf_function(model):
     check_fit(model)
 
 
+@pytest.mark.full
+def test_a_custom_loop_inside_one_tf_function():
+    ids, targets = (tf.constant(x) for x in ids_and_targets())
+
+    def run(catch_up):
+        model = functional(table())()
+        model.compile(adam(catch_up), "mse")
+
+        @tf.function
+        def train():
+            for i in tf.range(0, 96, 4):
+                with tf.GradientTape() as tape:
+                    outputs = model(ids[i : i + 4], training=True)
+                    loss = tf.reduce_mean((outputs - tf.cast(targets[i : i + 4], tf.float32)) ** 2)
+                model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+        train()
+        model.optimizer.finalize_variable_values(model.weights)
+        return first_table(model)
+
+    assert_same_table(run(True), run(False), start_of(functional(table())))
+
+
 def freezing(model, other, batches):
     for batch in batches[:12]:
         model.train_on_batch(*batch)

@@ -155,6 +155,7 @@ def test_state_can_be_set_before_the_first_fit():
         ({"momentun": 0}, ValueError, "slot of dense/kernel: 'momentun'. Did you mean 'momentum'"),
         ({"velocity": np.ones(64)}, ValueError, r"has shape \(8, 64\); got \(64,\)"),
         ({"velocity": -np.ones((8, 64))}, ValueError, "'velocity' .* has a negative value"),
+        ({"velocity": np.full((8, 64), 1e300)}, ValueError, "'velocity' .* is not finite"),
         ({"velocity": "ones"}, TypeError, "array of real numbers"),
     ],
 )

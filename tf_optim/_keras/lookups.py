@@ -145,12 +145,12 @@ def _is_for_training(layer: keras.Layer, step: _Step | None) -> bool:
 
     Outside `fit`, that takes a tape and `training=True`: a model may be exported with either.
     """
-    graph = current_graph()
-    while getattr(graph, "is_control_flow_graph", False):  # of a branch or a loop
-        graph = graph.outer_graph  # type: ignore[union-attr]
-    is_on_the_first_tape = graph in _tapes.get()[:1]
+    graphs: list[Any] = [current_graph()]
+    while getattr(graphs[-1], "is_control_flow_graph", False):  # of a branch or a loop
+        graphs.append(graphs[-1].outer_graph)
+    is_on_the_first_tape = any(graph in graphs for graph in _tapes.get()[:1])
     if step:
-        return graph is step.graph or is_on_the_first_tape
+        return step.graph in graphs or is_on_the_first_tape
     if not is_on_the_first_tape:
         return False
 
