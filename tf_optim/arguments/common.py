@@ -220,7 +220,7 @@ COMMON: Mapping[str, Argument] = {
         default=False,
         doc="""Whether a step on an embedding table costs only the rows in the batch, as with
         `lazy`, while each row makes up for the steps that it has missed when it is next used and
-        when an epoch ends. For the same gradients, the result is that of updating all rows. A
+        when an epoch ends. With an `Embedding` layer, the result is that of updating all rows. A
         custom loop must end with `finalize_variable_values`.""",
         per_group=True,
     ),
