@@ -184,6 +184,10 @@ class Dispatcher:
                     alone.append(Task(parameter, spec._replace(gradient=Form.EMPTY), None))
             else:
                 alone.append(task)
+
+        for key, members in list(tables.items()):
+            if tuning.is_faster_one_by_one(members[0].spec, len(members)):
+                alone += tables.pop(key)
         return packs, tables, alone
 
     def _row_updates(self, spec: KernelSpec, tasks: Sequence[Task]) -> list[RowUpdate]:

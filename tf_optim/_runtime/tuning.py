@@ -26,6 +26,9 @@ CATCH_UP_WEIGHTS = 1 << 18  # without XLA; the temporaries stay in the cache
 # second to optimize even a shared trace for its shape.
 CATCH_UP_TRACED_FROM = 1 << 21
 
+# Up to so many lazy tables of one width, joining their rows costs more than it saves.
+FEW_TABLES = 8
+
 # These run too seldom to repay a program.
 _RARE = (kernels.evaluate, kernels.resume, kernels.refresh)
 
@@ -39,6 +42,15 @@ def for_pack(body: Body, spec: KernelSpec, blocks: int, packed_weights: int) -> 
     if spec.config.quantized:  # too slow as plain operations, however small the step
         return spec._replace(mode=budget.within_budget(spec.mode, (body, spec), blocks))
     return spec._replace(mode=budget.for_pack(spec.mode, packed_weights, (body, spec), blocks))
+
+
+def is_faster_one_by_one(spec: KernelSpec, tables: int) -> bool:
+    """Returns whether tables that could share an update of rows should each use plain operations.
+
+    Catching up and int8 state take hundreds of those, so they always share one.
+    """
+    is_short = spec.lazy and not spec.config.catch_up and not spec.config.quantized
+    return is_short and tables <= FEW_TABLES
 
 
 class Workload(NamedTuple):
