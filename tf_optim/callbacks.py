@@ -8,9 +8,12 @@ from typing import Any
 
 import keras
 
-from tf_optim._keras.fitting import Logs, current_fit
+from tf_optim._keras.callback import Callback, Logs
+from tf_optim._keras.fitting import current_fit
 from tf_optim._keras.multi_optimizer import USE_GROUPS, is_multi_optimizer
+from tf_optim._keras.optimizers import engine_of
 from tf_optim._keras.serving import Serving
+from tf_optim._keras_versions import is_a
 from tf_optim._structure.layers import all_layers
 from tf_optim.loss_scale import LossScaleOptimizer, unwrapped
 from tf_optim.optimizer import Optimizer
@@ -19,26 +22,26 @@ __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
 
 
 def _unwrapped(optimizer: Any, needs: str) -> Optimizer:
-    optimizer = unwrapped(optimizer)
+    optimizer = unwrapped(engine_of(optimizer))
     if isinstance(optimizer, Optimizer):
         return optimizer
     hint = USE_GROUPS if is_multi_optimizer(optimizer) else ""
     raise TypeError(f"{needs}; got {type(optimizer).__name__}. {hint}".strip())
 
 
-class _OptimizerCallback(keras.callbacks.Callback):
+class _OptimizerCallback(Callback):
     """Works on the optimizer that it is given, or else on the model's."""
 
     def __init__(self, optimizer: Any = None) -> None:
         super().__init__()
         if optimizer is not None:
             _unwrapped(optimizer, "`optimizer` must be a tf_optim optimizer")
-        self._given_optimizer = optimizer
+        self._given_optimizer = engine_of(optimizer)
 
     @property
     def _outer_optimizer(self) -> Any:
         """The optimizer with its loss scale wrapper, which `compile` may have added."""
-        compiled = getattr(self.model, "optimizer", None)
+        compiled = engine_of(getattr(self.model, "optimizer", None))
         is_compiled = self._given_optimizer is None or self._given_optimizer is unwrapped(compiled)
         return compiled if is_compiled else self._given_optimizer
 
@@ -75,9 +78,7 @@ def refresh_batch_norm(model: keras.Model, data: Any, batch_size: int = 32) -> N
         data: The model's input as arrays, or a finite dataset of batches, with or without targets.
         batch_size: The batch size, if `data` is arrays. Defaults to `32`.
     """
-    layers = [
-        layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)
-    ]
+    layers = [layer for layer in all_layers(model) if is_a(layer, "layers.BatchNormalization")]
     layers = [layer for layer in layers if layer.trainable]
     if not layers:
         return

@@ -154,7 +154,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def __getattr__(self, name: str) -> Any:
         if name in wrappers.SCALE and "_scalars" in self.__dict__:
             return self._scalars[name]
-        if name in (*_FORWARDED, "lr") or self._is_inner_setting(name):
+        if name in (*_FORWARDED, "lr", "_weights") or self._is_inner_setting(name):
             return getattr(self.inner_optimizer, name)
         return object.__getattribute__(self, name)
 
@@ -248,18 +248,23 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             variables = list(trainable_variables)
         if not self.built:
             self.build(variables)
-        scale = DynamicLossScale(
-            lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust
-        )
-        if type(inner).apply is not Optimizer.apply:
-            grads, overflowed = self._unscaled(grads, variables)
+        if type(inner).apply is Optimizer.apply:
             scale = DynamicLossScale(
-                lambda replicas: tf.ones([], tf.float64), self._adjust, overflowed
+                lambda replicas: replicas.read(self.dynamic_scale.value), self._adjust
             )
+            scaling = scaled_by(inner._opt_state, scale)
+        else:
+            grads, overflowed = self._unscaled(grads, variables)
+            scaling = self._adjusting(overflowed)
         # A subclass's `apply` may not take it.
         options = {} if weight is None else {"weight": weight}
-        with scaled_by(inner._opt_state, scale):
+        with scaling:
             inner.apply(grads, None if trainable_variables is None else variables, **options)
+
+    def _adjusting(self, overflowed: tf.Tensor | None = None) -> Any:
+        """Returns a context in which a step takes unscaled gradients, and adjusts the scale."""
+        scale = DynamicLossScale(lambda replicas: tf.ones([], tf.float64), self._adjust, overflowed)
+        return scaled_by(self.inner_optimizer._opt_state, scale)
 
     def _unscaled(
         self, grads: Iterable[Any], variables: Sequence[Any]
@@ -304,7 +309,6 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     # These only say what to use instead.
     update_step = Optimizer.update_step
     stateless_apply = Optimizer.stateless_apply
-    __str__ = Optimizer.__str__
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """Exempts variables from the inner optimizer's weight decay.

@@ -11,11 +11,12 @@ import numpy as np
 
 from tf_optim._groups.selection import Candidates, Selection
 from tf_optim._keras.multi_optimizer import is_multi_optimizer
-from tf_optim._keras.optimizers import all_optimizers, parts_of
+from tf_optim._keras.optimizers import all_optimizers, engine_of, parts_of
+from tf_optim._keras_versions import is_a, is_from_keras_2
 from tf_optim._runtime import evaluation
 from tf_optim._structure.layers import all_layers
 from tf_optim._structure.pairs import Pair, pair_weights
-from tf_optim._structure.variables import key, path_of, shape_of
+from tf_optim._structure.variables import key, path_of, shape_of, weights_of
 from tf_optim._utils.scopes import detached
 from tf_optim.loss_scale import unwrapped
 from tf_optim.optimizer import Optimizer, building
@@ -86,23 +87,24 @@ def warm_start(
         for pair in pairs:
             pair.new.assign(pair.carried(pair.old.numpy(), pair.new.numpy()))
         for layer in all_layers(model):
-            if isinstance(layer, keras.layers.Normalization):  # it keeps a copy of its weights
+            if is_a(layer, "layers.Normalization"):  # it keeps a copy of its weights
                 layer.finalize_state()
         _copy_seeds(model, source)
-        _copy_wrappers(model.optimizer, source.optimizer)
+        _copy_wrappers(engine_of(model.optimizer), engine_of(source.optimizer))
 
     detached(write)
 
 
 def _checked_optimizers(model: Any, name: str) -> list[Optimizer]:
     """Returns the optimizers of the argument `name`, or raises if it cannot take part."""
-    if not isinstance(model, keras.Model):
+    if not is_a(model, "Model"):
         raise TypeError(
             f"`{name}` must be a Keras model; got {model!r}. For a file, call `load_model` first."
         )
-    if not model.built or not model.weights:
+    # In Keras 2, a model that has only `compute_loss` never counts as built.
+    if not (model.built or is_from_keras_2(model)) or not weights_of(model):
         raise ValueError(f"`{name}` has no weights yet. Call it on a batch first.")
-    if not hasattr(model, "optimizer"):
+    if getattr(model, "optimizer", None) is None:
         raise ValueError(
             f"`{name}` is not compiled. Call its `compile` with a tf_optim optimizer, or, if it "
             "comes from a file with an optimizer's state, load it without `compile=False`."
@@ -110,10 +112,8 @@ def _checked_optimizers(model: Any, name: str) -> list[Optimizer]:
 
     optimizers = all_optimizers(model)
     parts = list(parts_of(model.optimizer))
-    has_others = any(
-        not isinstance(part, Optimizer | _WRAPPER) and not is_multi_optimizer(part)
-        for part in parts
-    )
+    innermost = [part for part in parts if len(list(parts_of(part))) == 1]
+    has_others = not all(isinstance(part, Optimizer) for part in innermost)
     if not optimizers or (has_others and len(parts) > 1):
         raise ValueError(
             f"`{name}` must be compiled with a tf_optim optimizer. `tf_optim.from_keras` converts "
@@ -147,8 +147,8 @@ def _rows_by_variable(model: keras.Model, rows: Any) -> dict[int, Any]:
             "`rows` must be a dict from a pattern to each new row's old row, as in "
             f'`{{"items": old_rows}}`; got {type(rows).__name__}.'
         )
-    candidates = Candidates(model.weights)
-    in_model = set(map(key, model.weights))
+    candidates = Candidates(weights_of(model))
+    in_model = set(map(key, weights_of(model)))
     found: dict[int, Any] = {}
     for pattern, old_rows in rows.items():
         selection = Selection(pattern, "`rows`")
@@ -189,6 +189,10 @@ def _checked_state(
     ]
 
     variables = [pair.new for pair, _, _ in trained]
+    try:
+        building.claim_deferred(state, variables or None)
+    except ValueError:  # what a failed `load_weights` has left, which no step could use either
+        state.deferred = ()
     if variables and not optimizer.built:
         optimizer.build(variables)  # a subclass's too
     building.build(state, variables)

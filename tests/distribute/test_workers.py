@@ -3,56 +3,24 @@
 Expected values come from one device.
 """
 
-import contextlib
-import json
 import os
 import shutil
 import signal
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import TESTS, assert_close, assert_same, finish, run_python, start_python
+from helpers import TESTS, assert_close, assert_same, finish, run_python
+from workers import finish_all, started
 
 WORKER, LOOP = TESTS / "distribute/replicas/worker.py", TESTS / "distribute/replicas/worker_loop.py"
 CASES = ("dense", "lazy", "catch_up", "mixed", "accumulation", "matrices")
 CASES_ON_WORKERS = int(os.environ.get("BATCH_CASES", 3))
 
 
-@contextlib.contextmanager
-def started(count, script, *arguments, replicas=1):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]}
-    configs = [
-        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})
-        for i in range(count)
-    ]
-    workers = [
-        start_python(script, *arguments, TF_CONFIG=config, REPLICAS=str(replicas))
-        for config in configs
-    ]
-    try:
-        yield workers
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.communicate()
-
-
 def results(count, folder, *tasks, script=WORKER, replicas=1):
     with started(count, script, folder, *tasks, replicas=replicas) as workers:
         finish_all(workers)
     return [dict(np.load(folder / f"{index}.npz")) for index in range(count)]
-
-
-def finish_all(workers):
-    """Side by side, since one that fills its pipe would hold up the others."""
-    with ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(lambda worker: finish(worker, timeout=1800), workers))
 
 
 def alone(folder, *tasks, script=WORKER):

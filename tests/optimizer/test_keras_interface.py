@@ -10,7 +10,6 @@ from helpers import (
     fit,
     make_gradients,
     make_variables,
-    run_python,
     slices,
     small_data,
     small_model,
@@ -317,13 +316,3 @@ def test_callbacks_say_which_optimizer_they_need():
         fit(TwoPlayers(), callbacks=[OptimizerMonitor()])
     with pytest.raises(TypeError, match="`optimizer` must be a tf_optim optimizer"):
         AveragedWeights(optimizer=keras.optimizers.Adam())
-
-
-@pytest.mark.full
-def test_legacy_keras_is_named():
-    """Keras 2's `compile` puts the formatted optimizer into its error."""
-    program = "import tf_optim; print(f'identifier: {tf_optim.Adam()}')"
-    output = run_python("-c", program, TF_USE_LEGACY_KERAS="1")
-    assert "UserWarning: TF_USE_LEGACY_KERAS is set" in output
-    assert "TF_USE_LEGACY_KERAS" in output.partition("identifier:")[2]
-    assert "TF_USE_LEGACY_KERAS" not in str(tf_optim.Adam())

@@ -13,7 +13,15 @@ from tf_optim._groups.layer_decay import LayerDecay
 from tf_optim._groups.selection import Candidates, Selection
 from tf_optim._structure.claims import Claim
 from tf_optim._structure.model import ModelStructure
-from tf_optim._structure.variables import distinct, key, path_of, shape_of, weights_of
+from tf_optim._structure.variables import (
+    distinct,
+    is_trainable,
+    key,
+    path_of,
+    shape_of,
+    trainable_weights_of,
+    weights_of,
+)
 from tf_optim._update.algorithm import Algorithm
 from tf_optim._utils import rates
 from tf_optim.arguments import FLAG
@@ -266,7 +274,7 @@ class ParameterGroups:
         scaled = []
         for variable in variables:
             assignment = assignments[key(variable)]
-            if variable.trainable and self._group(assignment).lr is None:
+            if is_trainable(variable) and self._group(assignment).lr is None:
                 scaled.append((variable, self._depth(assignment)))
         self.layer_decay.warn_of_negligible_scales(scaled)
         return assignments
@@ -324,7 +332,7 @@ class ParameterGroups:
         if built:
             others = built
         elif model is not None:
-            others = model.trainable_variables
+            others = trainable_weights_of(model)
         else:
             others = self.listed
         return distinct([*ordered, *others])
@@ -449,7 +457,7 @@ class ParameterGroups:
             foreign = [
                 variable
                 for variable in picked
-                if variable.trainable and key(variable) not in allowed
+                if is_trainable(variable) and key(variable) not in allowed
             ]
             if allowed and foreign:
                 raise ValueError(

@@ -13,7 +13,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._structure.variables import distinct, is_layer, is_variable, path_of, weights_of
+from tf_optim._structure.variables import (
+    distinct,
+    is_layer,
+    is_trainable,
+    is_variable,
+    path_of,
+    weights_of,
+)
 
 
 class Candidates:
@@ -127,7 +134,9 @@ class Selection:
             else:
                 picked.append(item)
                 continue
-            picked += [variable for variable in found if variable.trainable or not trainable_only]
+            picked += [
+                variable for variable in found if is_trainable(variable) or not trainable_only
+            ]
         return distinct(picked)
 
     def check(self, among: Candidates) -> None:

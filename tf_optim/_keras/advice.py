@@ -15,11 +15,23 @@ from tf_optim._runtime import skipping
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._structure.layers import all_layers
 from tf_optim._utils import rates
+from tf_optim._utils.scopes import spans_workers
 from tf_optim.optimizer import Optimizer
 
 _LORA_FACTORS = (("lora_kernel_a", "lora_kernel_b"), ("lora_embeddings_a", "lora_embeddings_b"))
 _DECAYED = 0.1  # of its highest value: a schedule that stays at or below this has ended
 _SAMPLES = 8
+
+
+def warn_if_fit_cannot_work(model: keras.Model) -> None:
+    """Warns of a strategy under which Keras 3's `fit` fails before it calls the optimizer."""
+    strategy = model.distribute_strategy
+    if type(strategy) is tf.distribute.MultiWorkerMirroredStrategy and spans_workers(strategy):
+        warnings.warn(
+            "Keras's `fit` fails under tf.distribute.MultiWorkerMirroredStrategy, though a custom "
+            "loop works. Both work under tf_optim.distribute.MultiWorkerMirroredStrategy.",
+            stacklevel=2,
+        )
 
 
 def warn_of_zero_lora_factors(model: keras.Model) -> None:

@@ -1,10 +1,7 @@
-"""Refuses Keras backends other than TensorFlow, and warns where `tf.keras` is Keras 2."""
+"""Refuses Keras backends other than TensorFlow."""
 
 import os
 import sys
-import warnings
-
-from tf_optim._utils.legacy_keras import LEGACY_KERAS, uses_legacy_keras
 
 
 def _require_tensorflow() -> None:
@@ -22,5 +19,3 @@ def _require_tensorflow() -> None:
 
 
 _require_tensorflow()
-if uses_legacy_keras():  # no error: Keras 3 models and custom loops still work
-    warnings.warn(LEGACY_KERAS, stacklevel=2)

@@ -11,11 +11,10 @@ from typing import Any
 import keras
 
 from tf_optim._keras import advice
+from tf_optim._keras.callback import Callback, Logs
 from tf_optim._keras.serving import Serving
 from tf_optim._runtime import bad_rows
 from tf_optim.optimizer import Optimizer
-
-Logs = dict[str, Any] | None
 
 _running: list[Fit] = []
 
@@ -24,7 +23,7 @@ def current_fit(model: keras.Model) -> Fit | None:
     return next((fit for fit in reversed(_running) if fit.serving.model is model), None)
 
 
-class Fit(keras.callbacks.Callback):
+class Fit(Callback):
     """One call of `fit`.
 
     It has no `on_train_batch_end`, which would stop Keras from calling that asynchronously.
@@ -57,8 +56,12 @@ class Fit(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch = epoch
+        self._wrap_train_function()  # a user's `CallbackList` of Keras 2 may skip the next method
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._wrap_train_function()
+
+    def _wrap_train_function(self) -> None:
         # Later callbacks may still read the weights, so the training weights return only in the
         # step itself. Any callback may also have had the function made anew.
         model = self.serving.model

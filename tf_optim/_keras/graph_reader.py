@@ -36,6 +36,8 @@ class GraphReader:
         self._from_batch = {
             tensor.op for tensor in graph.inputs if tensor.dtype != tf.resource
         } - captured
+        # A step that is no function of its own gets its batch from an iterator in the same graph.
+        self._from_batch.update(tensor.op for tensor in batch.tensors if tensor.graph is graph)
         self._per_example = set(self._from_batch)  # those whose results still have the batch's axis
         for op in graph.get_operations():  # in the order of their creation, so inputs come first
             sources = {tensor.op for tensor in op.inputs}

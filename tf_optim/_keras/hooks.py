@@ -14,31 +14,43 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim._keras import lookups, serving, steps, wrappers
+from tf_optim._keras import advice, lookups, serving, steps, wrappers
 from tf_optim._keras.fitting import Fit
 from tf_optim._keras.multi_optimizer import MULTI_OPTIMIZER
-from tf_optim._keras.optimizers import all_optimizers, compiled_optimizers
+from tf_optim._keras.optimizers import Adapter, all_optimizers, compiled_optimizers
 from tf_optim._keras.patching import Method, defining_class, patched, wrap
 from tf_optim._keras.state_tree import renamed
+from tf_optim._keras_versions import is_a, keras_of
 from tf_optim._structure.matching import differ_in_rows
 from tf_optim.loss_scale import LossScaleOptimizer
 from tf_optim.optimizer import Optimizer
 from tf_optim.saving.validation import WARM_START
 
 
-def _introduce(model: keras.Model) -> None:
-    """Tells the compiled optimizers of their model."""
+def introduce(model: keras.Model, trains: bool = False) -> None:
+    """Tells the compiled optimizers of their model, and its tables that these now train them.
+
+    A model that is compiled without an optimizer is to be evaluated, so it `trains` nothing.
+    """
     for optimizer in compiled_optimizers(model):
         optimizer._opt_state.groups.meet(model)
+    if trains:
+        lookups.introduce(model, compiled_optimizers(model))
 
 
 def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> None:
     """Wraps `compile`: puts our loss scale wrapper in place of the one that Keras adds, and
     introduces the model.
     """
+    given = args[0] if args else kwargs.get("optimizer")
+    if isinstance(given, Adapter):
+        name = type(given).__name__
+        raise TypeError(
+            f"keras2.{name} is for Keras 2, but this model is one of Keras 3. Write `import "
+            f"tf_optim`, and use `tf_optim.{name}` or `tf_optim.create_optimizer`."
+        )
     previous = getattr(model, "optimizer", None)
     method(model, *args, **kwargs)
-    given = args[0] if args else kwargs.get("optimizer")
     added = model.optimizer
     if type(added) is keras.optimizers.LossScaleOptimizer and added is not given:
         inner = added.inner_optimizer
@@ -46,27 +58,27 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
             model.optimizer = previous  # the run goes on, so its scale does too
         elif isinstance(inner, Optimizer):
             model.optimizer = LossScaleOptimizer(inner, name=added.name)
-    _introduce(model)
-    if given is not None:  # without one, the model is compiled to be evaluated
-        lookups.introduce(model, compiled_optimizers(model))
+    introduce(model, trains=given is not None)
+    if compiled_optimizers(model):
+        advice.warn_if_fit_cannot_work(model)
 
 
-def _fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     """Wraps `fit`: puts `Fit` ahead of the user's callbacks."""
     serving.catch_up_shared_tables(model)
     optimizers = all_optimizers(model)
     if not optimizers:
         return method(model, *args, **kwargs)
     call = inspect.signature(method).bind(model, *args, **kwargs)
-    callbacks = call.arguments.get("callbacks")
-    fit = Fit(model, optimizers)
-    with fit.running():
-        if isinstance(callbacks, keras.callbacks.CallbackList):
-            fit.set_params(callbacks.params)
-            callbacks.callbacks.insert(0, fit)
-            fit.cleanup.callback(callbacks.callbacks.remove, fit)
+    callbacks: Any = call.arguments.get("callbacks")
+    first = Fit(model, optimizers)
+    with first.running():
+        if is_a(callbacks, "callbacks.CallbackList"):
+            first.set_params(callbacks.params)
+            callbacks.callbacks.insert(0, first)
+            first.cleanup.callback(callbacks.callbacks.remove, first)
         else:
-            call.arguments["callbacks"] = [fit, *keras.tree.flatten(callbacks or [])]
+            call.arguments["callbacks"] = [first, *keras.tree.flatten(callbacks or [])]
         return method(*call.args, **call.kwargs)
 
 
@@ -80,16 +92,35 @@ def _on_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> 
         return method(model, *args, **kwargs)
 
 
+class _WithStep:
+    """A model with another step, for the function that Keras makes of that step."""
+
+    def __init__(self, model: keras.Model, name: str, step: Method) -> None:
+        vars(self).update({"_model": model, name: step})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._model, name, value)
+
+
+def with_step(model: keras.Model, name: str, step: Method) -> Any:
+    """Returns what to give Keras in place of the model, so that it runs `step`.
+
+    A patch would not do, since Keras 2 looks the step up only when it traces the function.
+    """
+    introduce(model)
+    return _WithStep(model, name, step)
+
+
 def _make_function(step_name: str) -> Method:
     """Returns the wrapper for the method that turns `train_step` or `test_step` into a function."""
 
     def make(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        if not steps.needs_corrections(model):
-            return method(model, *args, **kwargs)
-        _introduce(model)
-        step = steps.corrected(model, step_name)
-        with patched(model, step_name, lambda _, batch: step(batch)):
-            return method(model, *args, **kwargs)
+        if steps.needs_corrections(model):
+            model = with_step(model, step_name, steps.corrected(model, step_name))
+        return method(model, *args, **kwargs)
 
     return make
 
@@ -110,7 +141,7 @@ def _build_from_a_batch(method: Method, model: keras.Model, *args: Any, **kwargs
         method(model, *args, **kwargs)
 
 
-def _save(method: Method, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+def save(method: Method, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
     # Keras empties the old file before it asks for the config, which fails for some schedules and
     # functions.
     if (
@@ -120,11 +151,11 @@ def _save(method: Method, model: keras.Model, filepath: Any, *args: Any, **kwarg
     ):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they come again in the real save
-            json.dumps(keras.saving.serialize_keras_object(model.optimizer))
+            json.dumps(keras_of(model).saving.serialize_keras_object(model.optimizer))
     return method(model, filepath, *args, **kwargs)
 
 
-def _load_weights(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def load_weights(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     """Wraps `load_weights`: the error for a table of another size says what to do."""
     if getattr(model, "optimizer", None) is not None and not all_optimizers(model):
         return method(model, *args, **kwargs)
@@ -138,7 +169,7 @@ def _load_weights(method: Method, model: keras.Model, *args: Any, **kwargs: Any)
                 raise ValueError(f"{error}\n{WARM_START}") from None
             raise
 
-    with patched(keras.layers.Embedding, "load_own_variables", load_table):
+    with patched(keras_of(model).layers.Embedding, "load_own_variables", load_table):
         return method(model, *args, **kwargs)
 
 
@@ -156,14 +187,14 @@ def _install() -> None:
         wrap(defining_class(keras.Model, name), name, hook)
 
     on_models("compile", _compile)
-    on_models("fit", _fit)
+    on_models("fit", fit)
     on_models("make_train_function", _make_function("train_step"))
     on_models("make_test_function", _make_function("test_step"))
     on_models("train_on_batch", _train_on_batch)
     on_models("test_on_batch", _on_batch)
     on_models("_maybe_symbolic_build", _build_from_a_batch)
-    on_models("save", _save)
-    on_models("load_weights", _load_weights)
+    on_models("save", save)
+    on_models("load_weights", load_weights)
     on_models("set_state_tree", _set_state_tree)
 
     wrap(keras.layers.Embedding, "call", lookups.call)

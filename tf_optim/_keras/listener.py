@@ -28,7 +28,8 @@ current_listener = contextvars.ContextVar["Listener | None"]("listener", default
 
 def _note_result(method: Method, *args: Any, **kwargs: Any) -> Any:
     result = method(*args, **kwargs)
-    if listener := current_listener.get():
+    listener = current_listener.get()
+    if listener:
         listener.last_losses = result
     return result
 
@@ -74,9 +75,9 @@ class Listener:
         with self._dividing(False), patched(loss, "call", _note_result):
             value = method(loss, y_true, y_pred, sample_weight)
         if loss.reduction in ("none", None):
-            return self._as_expected(value)
+            return self._returned(value, loss)
 
-        losses = tf.convert_to_tensor(self.last_losses)
+        losses = tf.convert_to_tensor(getattr(self.last_losses, "flat_values", self.last_losses))
         masks = [
             x._keras_mask
             for x in (y_pred, self.last_losses)
@@ -89,7 +90,7 @@ class Listener:
         if loss.reduction != "sum" and (
             masks or sample_weight is not None or not is_reduced_already
         ):
-            value = self._undivided(value)
+            value = self._before_division(value)
 
         if not is_reduced_already:
             self.known = earlier  # loss objects inside this one are a part of its term
@@ -99,6 +100,14 @@ class Listener:
             )
         elif self.graph is not None and current_graph() is self.graph:
             self._note(value, self._terms_in(losses))
+        return self._returned(value, loss)
+
+    def _before_division(self, value: Tensor) -> Tensor:
+        """Returns the mean that a loss object has computed, as it would be on one device."""
+        return self._undivided(value)
+
+    def _returned(self, value: Tensor, loss: keras.Loss) -> Tensor:
+        """Returns a loss object's value on one device, in the form that its caller expects."""
         return self._as_expected(value)
 
     def compute_average_loss(
@@ -125,15 +134,15 @@ class Listener:
     def update_mean(
         self, method: Method, metric: keras.Metric, values: Any, sample_weight: Any = None
     ) -> None:
-        """Wraps `Mean.update_state`, with which Keras logs each output's loss, so that it gets the
-        whole batch's.
-        """
+        """Wraps `Mean.update_state`, with which Keras logs each output's loss."""
+        self.log(functools.partial(method, metric, sample_weight=sample_weight), values)
+
+    def log(self, update: Method, values: Any) -> None:
+        """Updates a metric with a loss, or lets that wait for the whole batch's."""
         if self._is_divided and self._replicas > 1 and current_graph() is self.graph:
-            self.logs.append(
-                (functools.partial(method, metric, sample_weight=sample_weight), values)
-            )
+            self.logs.append((update, values))
         else:
-            method(metric, values, sample_weight)
+            update(values)
 
     @contextlib.contextmanager
     def _dividing(self, is_divided: bool) -> Iterator[None]:

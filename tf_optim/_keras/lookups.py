@@ -16,13 +16,14 @@ import keras
 import tensorflow as tf
 
 from tf_optim._keras.autodiff import current_graph
-from tf_optim._keras.multi_optimizer import is_multi_optimizer
-from tf_optim._keras.optimizers import compiled_optimizers, parts_of
+from tf_optim._keras.optimizers import compiled_optimizers, is_alone
 from tf_optim._keras.patching import Method, overrides
+from tf_optim._keras_versions import is_a, is_from_keras_2, keras_of
 from tf_optim._runtime.lookups import can_look_up, missed_changes
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
 from tf_optim._structure.layers import all_layers
+from tf_optim._structure.variables import is_trainable, is_variable, key, trainable_weights_of
 from tf_optim._utils.scopes import detached
 from tf_optim.optimizer import Optimizer, building
 from tf_optim.rule import Tensor
@@ -49,7 +50,7 @@ def introduce(model: Any, optimizers: Sequence[Optimizer]) -> None:
     if not references and not _trainers:
         return
     for layer in all_layers(model):
-        if isinstance(layer, keras.layers.Embedding):
+        if is_a(layer, "layers.Embedding"):
             _trainers[layer] = references
 
 
@@ -79,7 +80,7 @@ def call(method: Method, layer: keras.layers.Embedding, inputs: Any) -> Any:
     """Wraps `Embedding.call`: adds the missed steps to its rows, and keeps its gradient."""
     outputs = method(layer, inputs)
     found = _table_of(layer)
-    if found is None:
+    if found is None or isinstance(outputs, tf.SparseTensor):
         return outputs
 
     if isinstance(inputs, tf.RaggedTensor):
@@ -94,6 +95,8 @@ def call(method: Method, layer: keras.layers.Embedding, inputs: Any) -> Any:
             default_value=tf.zeros((), inputs.dtype),
             validate_indices=False,
         )
+        if is_from_keras_2(layer):  # which takes a negative id for a missing one
+            inputs = tf.maximum(inputs, 0)
     return _up_to_date(*found, inputs, outputs)
 
 
@@ -101,11 +104,13 @@ def _up_to_date(state: OptimizerState, table: Parameter, ids: Tensor, outputs: T
     ids = tf.convert_to_tensor(ids)
     if ids.dtype not in (tf.int32, tf.int64):
         ids = tf.cast(ids, tf.int32)
-    ids %= table.info.shape[0]  # as in Keras, a negative id counts from the end
+    ids %= table.info.shape[0]  # as in Keras 3, a negative id counts from the end
 
     rows = outputs
     if outputs.dtype != table.value.dtype:  # mixed precision must round the sum, not its terms
-        rows = tf.gather(tf.convert_to_tensor(table.value), ids)
+        # Read it as its layer does: after the other way, TensorFlow would copy the table.
+        is_keras_3 = isinstance(table.variable, keras.Variable)
+        rows = tf.gather(tf.convert_to_tensor(table.value) if is_keras_3 else table.value, ids)
     changes = missed_changes(state, table, ids, rows)
     changes.set_shape(rows.shape)
     return tf.cast(tf.add_n([rows, changes]), outputs.dtype)
@@ -122,20 +127,22 @@ def _table_of(layer: keras.layers.Embedding) -> tuple[OptimizerState, Parameter]
         return None
 
     # With LoRA, the layer reads a sum that it has computed.
-    variable = None if layer.lora_enabled else layer.embeddings
-    if not isinstance(variable, keras.Variable):
+    variable = None if getattr(layer, "lora_enabled", False) else layer.embeddings
+    if not is_variable(variable):
         return None
-    # Its `value` may be a cast. One that a layer has just declared has none yet.
-    if variable._value is None:
+    value: Any = variable
+    if isinstance(variable, keras.Variable):
+        # Its `value` may be a cast. One that a layer has just declared has none yet.
+        value = variable._value
+    if value is None:
         return None
 
-    key = id(variable._value)
     for optimizer in optimizers:
         state = optimizer._opt_state
-        if key not in state.parameters and variable.trainable:
+        if key(value) not in state.parameters and is_trainable(variable):
             _get_state_in_time(optimizer, step.model if step else state.groups.model)
-        if key in state.parameters:
-            table = state.parameters[key]
+        if key(value) in state.parameters:
+            table = state.parameters[key(value)]
             return (state, table) if table.config.catch_up and can_look_up(table) else None
     return None
 
@@ -154,6 +161,8 @@ def _is_for_training(layer: keras.Layer, step: _Step | None) -> bool:
     if not is_on_the_first_tape:
         return False
 
+    if is_from_keras_2(layer):
+        return keras_of(layer).backend.in_train_phase(lambda: True, lambda: False) is True
     context = layer._get_call_context()
     if not hasattr(context, "training"):  # `call` was called directly, so there was no context
         layer._maybe_reset_call_context()
@@ -166,20 +175,31 @@ def _get_state_in_time(optimizer: Optimizer, model: Any) -> None:
         return
     state = optimizer._opt_state
     if _trains_all_of(optimizer, model):
-        detached(building.build, state, model.trainable_variables)
+        detached(building.build, state, trainable_weights_of(model))
     elif tf.executing_eagerly():  # only loaded state can have rows that lag
-        detached(building.claim_deferred, state, model.trainable_variables)
+        detached(building.claim_deferred, state, trainable_weights_of(model))
     else:
-        # `tf.function` traces again if its first trace creates a variable. A later one may not,
-        # which the first replica learns from a `ValueError`, and the others from a `RuntimeError`.
-        with contextlib.suppress(ValueError, RuntimeError):
-            tf.Variable(0.0, trainable=False, name="optimizer_state")
+        _trace_again()
+
+
+def _trace_again() -> None:
+    """Creates a variable, after which `tf.function` repeats a first trace."""
+
+    def from_zero(create: Method, **arguments: Any) -> tf.Variable:
+        return create(**{**arguments, "initial_value": 0.0})
+
+    # A strategy starts each copy from the first. The function would then run inside a branch, which
+    # fails for a distributed iterator. So this goes between its creator (100) and the function's.
+    scope = tf.compat.v1.get_default_graph()._variable_creator_scope(from_zero, priority=75)
+    # In a later trace, the first replica gets a `ValueError`, and the others a `RuntimeError`.
+    with scope, contextlib.suppress(ValueError, RuntimeError):
+        tf.Variable(0.0, trainable=False, name="optimizer_state")
 
 
 def _trains_all_of(optimizer: Optimizer, model: Any) -> bool:
     """Returns whether the model has all its variables, and the optimizer is going to train them."""
     groups = optimizer._opt_state.groups
-    if any(map(is_multi_optimizer, parts_of(getattr(model, "optimizer", None)))):
+    if compiled_optimizers(model) and not is_alone(model.optimizer):
         return False
     if groups.has_model_from_factory:
         is_given_all = groups.model is model
@@ -188,6 +208,8 @@ def _trains_all_of(optimizer: Optimizer, model: Any) -> bool:
             model, "train_step"
         )
 
-    # Under a strategy, a model is built before its first step.
-    layers = [layer for layer in all_layers(model) if isinstance(layer, keras.Layer)]
-    return is_given_all and (tf.distribute.has_strategy() or all(x.built for x in layers))
+    # Under a strategy, Keras 3 builds a model before its first step.
+    if tf.distribute.has_strategy() and not is_from_keras_2(model):
+        return bool(is_given_all)
+    layers = [layer for layer in all_layers(model) if is_a(layer, "layers.Layer")]
+    return is_given_all and all(layer.built for layer in layers)

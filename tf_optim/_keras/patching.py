@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import keras
 import tensorflow as tf
+
+from tf_optim._keras_versions import keras_of
 
 Method: TypeAlias = Callable[..., Any]
 
@@ -24,9 +26,10 @@ def defining_class(cls: type, name: str) -> type:
     return next(base for base in cls.__mro__ if name in vars(base))
 
 
-def overrides(model: keras.Model, name: str) -> bool:
+def overrides(model: Any, name: str) -> bool:
     """Returns whether the model has a method of its own in place of Keras's."""
-    return name in vars(model) or getattr(type(model), name) is not getattr(keras.Model, name)
+    usual = getattr(keras_of(model).Model, name)
+    return name in vars(model) or getattr(type(model), name) is not usual
 
 
 def _wrapped(method: Method, wrapper: Method) -> Method:
@@ -39,7 +42,9 @@ def _wrapped(method: Method, wrapper: Method) -> Method:
 
 def wrap(cls: type, name: str, wrapper: Method) -> None:
     """Wraps a method of a class for good."""
-    wrapped = _wrapped(getattr(cls, name), wrapper)
+    method = getattr(cls, name)
+    wrapped: Any = _wrapped(method, wrapper)
+    wrapped.__signature__ = inspect.signature(method)  # Keras 2 does not follow `__wrapped__`
     # AutoGraph leaves Keras's code alone, and would otherwise rewrite ours.
     setattr(cls, name, tf.autograph.experimental.do_not_convert(wrapped))
 
@@ -80,7 +85,9 @@ def patched(owner: Any, name: str, wrapper: Method) -> Iterator[None]:
 
 def _set(owner: Any, name: str, value: Any) -> None:
     """Sets an attribute, or removes it for `None`, without Keras's and TensorFlow's tracking."""
-    if isinstance(owner, type):
+    if isinstance(owner, type) and value is None:
+        delattr(owner, name)
+    elif isinstance(owner, type):
         setattr(owner, name, value)
     elif value is None:
         vars(owner).pop(name, None)

@@ -17,16 +17,17 @@ import tensorflow as tf
 
 from tf_optim._keras.optimizers import all_optimizers, compiled_optimizers
 from tf_optim._keras.patching import Method, patched
+from tf_optim._keras_versions import is_a
 from tf_optim._runtime import all_rows, evaluation
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
 from tf_optim._structure.layers import all_layers
-from tf_optim._structure.variables import key, weights_of
+from tf_optim._structure.variables import key, trainable_weights_of, weights_of
 from tf_optim._utils.scopes import detached, spans_workers
 from tf_optim.optimizer import Optimizer, building
 
 # The methods of a layer or a model that read or replace its weights. Serving costs a pass over
-# them, so between two batches it waits for one of these. All of Keras's files go through
+# them, so between two batches it waits for one of these. All of Keras 3's files go through
 # `*_own_variables`, and TensorFlow's through `_trackable_children`.
 _READERS = (
     *(
@@ -36,7 +37,7 @@ _READERS = (
         "load_own_variables",
         "_trackable_children",
     ),
-    *("save", "export", "get_state_tree", "set_state_tree"),
+    *("save", "save_weights", "load_weights", "export", "get_state_tree", "set_state_tree"),
     *("evaluate", "predict", "test_on_batch", "predict_on_batch"),
 )
 
@@ -64,8 +65,9 @@ def resume(model: keras.Model, optimizer: Optimizer, with_average: bool) -> None
     if not state.needs_resume:
         return
     has_marks = any(deferred.state.mark for deferred in state.deferred)
-    if model.trainable_variables and (has_marks or evaluation.keeps_average(state)):
-        building.claim_deferred(state, model.trainable_variables)
+    variables = trainable_weights_of(model)
+    if variables and (has_marks or evaluation.keeps_average(state)):
+        building.claim_deferred(state, variables)
     evaluation.resume(state, _parameters(state, model), with_average)
 
 
@@ -211,7 +213,7 @@ class Serving:
         ):
             return
         for layer in all_layers(self.model):
-            if isinstance(layer, keras.Layer) and layer.weights:
+            if is_a(layer, "layers.Layer") and weights_of(layer):
                 for name in _READERS:
                     if hasattr(type(layer), name):
                         until.enter_context(patched(layer, name, read))

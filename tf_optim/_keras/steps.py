@@ -11,7 +11,7 @@ import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -32,8 +32,11 @@ from tf_optim.rule import Tensor
 _SEED_STRIDE = 0x3C6EF372
 
 # Patches are seen by all threads, and each replica runs in a thread of its own.
-_weigher = contextvars.ContextVar[Weigher | None]("weigher", default=None)
+current_weigher = contextvars.ContextVar[Weigher | None]("weigher", default=None)
 _repeating = weakref.WeakSet[keras.Model]()
+
+# Starts to weigh a step. It takes the model, the step's name, its batch and the accumulation sizes.
+Weigh = Callable[[contextlib.ExitStack, Any, str, Any, Collection[int]], Weigher]
 
 
 class CorrectsAnyOptimizer:
@@ -58,12 +61,13 @@ def repeating_the_batch(model: keras.Model) -> Iterator[None]:
         _repeating.discard(model)
 
 
-def corrected(model: keras.Model, name: str) -> Callable[[Any], Any]:
+def corrected(model: keras.Model, name: str, weigh: Weigh | None = None) -> Callable[[Any], Any]:
     """Returns the function that each replica runs in place of the model's `train_step` or
     `test_step`.
+
+    `weigh` is given for a model of Keras 2.
     """
     step = getattr(model, name)
-    training = name == "train_step"
     strategy = model.distribute_strategy
     # By replica, since Keras's loss scale wrapper goes on in other threads.
     weighers: dict[int, Weigher] = {}
@@ -74,7 +78,7 @@ def corrected(model: keras.Model, name: str) -> Callable[[Any], Any]:
         method(grads, variables, weight, weigher.backward.terms_for(grads))
 
     def run(batch: Any) -> Any:
-        if not training:
+        if name != "train_step":
             return weigh_and_run(batch, [])
         optimizers = all_optimizers(model)
         with lookups.in_train_step(model, optimizers):
@@ -84,22 +88,11 @@ def corrected(model: keras.Model, name: str) -> Callable[[Any], Any]:
         sizes = {optimizer._opt_state.accumulation_steps for optimizer in optimizers}
         if strategy.num_replicas_in_sync == 1 and sizes <= {1}:
             return step(batch)
-        if strategy.num_replicas_in_sync > 1 and spans_workers(strategy):
-            _check_workers(model)
-        copies = 1
-        if strategy.num_replicas_in_sync > 1 and model in _repeating:
-            copies = len(strategy.extended.worker_devices)
-        weigher = Weigher(model, name, batch, copies, sizes)
         with contextlib.ExitStack() as stack:
-            weighers[_replica_number()] = weigher
+            weighers[_replica_number()] = (weigh or _weigh)(stack, model, name, batch, sizes)
             stack.callback(weighers.pop, _replica_number())
-            _weigh_losses(stack, model, name, weigher)
             for optimizer in optimizers:
                 stack.enter_context(patched(optimizer, "_take_step", take_step))
-            if weigher.replicas > 1:
-                stack.enter_context(patched(keras.random.SeedGenerator, "next", _replica_s_seed))
-            if weigher.replicas > 1 and training:
-                _keep_replicas_together(stack, model, weigher)
             return step(batch)
 
     return run
@@ -129,11 +122,10 @@ def _check_workers(model: keras.Model) -> None:
             )
 
 
-def _weigh_losses(
-    stack: contextlib.ExitStack, model: keras.Model, step_name: str, weigher: Weigher
-) -> None:
-    """Routes every way of computing a loss or a gradient through the weigher, until
-    `stack` closes.
+def start_weighing(stack: contextlib.ExitStack, weigher: Weigher) -> Callable[..., None]:
+    """Makes `weigher` this replica's, and lets it follow the tapes, until `stack` closes.
+
+    It returns a function that wraps a method as long, with a method of a weigher or a listener.
     """
 
     def patch(owner: Any, name: str, current: contextvars.ContextVar[Any], wrapper: Method) -> None:
@@ -144,33 +136,50 @@ def _weigh_losses(
 
         stack.enter_context(patched(owner, name, call))
 
-    stack.callback(_weigher.reset, _weigher.set(weigher))
-    patch(
-        defining_class(keras.Model, "compute_loss"),
-        "compute_loss",
-        current_listener,
-        Listener.keras_compute_loss,
-    )
+    def gradient(current: Weigher, *args: Any, **kwargs: Any) -> Any:
+        return current.backward.gradient(*args, **kwargs)
+
+    stack.callback(current_weigher.reset, current_weigher.set(weigher))
+    patch(tf.GradientTape, "gradient", current_weigher, gradient)
+    weigher.recorder.start()
+    stack.callback(weigher.recorder.stop)
+    return patch
+
+
+def _weigh(
+    stack: contextlib.ExitStack, model: keras.Model, name: str, batch: Any, sizes: Collection[int]
+) -> Weigher:
+    """Routes every way of computing a loss through a new weigher, until `stack` closes."""
+    strategy = model.distribute_strategy
+    has_replicas = strategy.num_replicas_in_sync > 1
+    if has_replicas and spans_workers(strategy):
+        _check_workers(model)
+    copies = 1
+    if has_replicas and model in _repeating:
+        copies = len(strategy.extended.worker_devices)
+    weigher = Weigher(model, name, batch, copies, sizes)
+
+    patch = start_weighing(stack, weigher)
+    trainer = defining_class(keras.Model, "compute_loss")
+    patch(trainer, "compute_loss", current_listener, Listener.keras_compute_loss)
     patch(keras.metrics.Mean, "update_state", current_listener, Listener.update_mean)
     patch(tf.nn, "compute_average_loss", current_listener, Listener.compute_average_loss)
     patch(tf.nn, "scale_regularization_loss", current_listener, Listener.scale_regularization_loss)
-    patch(defining_class(keras.Model, step_name), step_name, _weigher, Weigher.keras_step)
-    patch(model, "compute_loss", _weigher, Weigher.compute_loss)
-    patch(keras.Loss, "__call__", _weigher, Weigher.call_loss)
-    patch(
-        tf.GradientTape,
-        "gradient",
-        _weigher,
-        lambda weigher, *args, **kwargs: weigher.backward.gradient(*args, **kwargs),
-    )
-    weigher.recorder.start()
-    stack.callback(weigher.recorder.stop)
+    patch(defining_class(keras.Model, name), name, current_weigher, Weigher.keras_step)
+    patch(model, "compute_loss", current_weigher, Weigher.compute_loss)
+    patch(keras.Loss, "__call__", current_weigher, Weigher.call_loss)
+
+    if weigher.replicas > 1:
+        stack.enter_context(patched(keras.random.SeedGenerator, "next", _replica_s_seed))
+    if weigher.replicas > 1 and name == "train_step":
+        _keep_replicas_together(stack, model, weigher)
+    return weigher
 
 
 def _replica_s_seed(method: Method, *args: Any, **kwargs: Any) -> Any:
     """Gives each replica other random numbers, from a state that stays the same on all."""
     seed = method(*args, **kwargs)
-    if _weigher.get() is None:
+    if current_weigher.get() is None:
         return seed
     return tf.bitwise.bitwise_xor(
         seed, tf.constant([_replica_number() * _SEED_STRIDE % 2**31, 0], seed.dtype)
@@ -191,7 +200,7 @@ def _keep_replicas_together(
     def apply(
         method: Method, grads: Sequence[Any], trainable_variables: Any = None, **options: Any
     ) -> Any:
-        current = _weigher.get()
+        current = current_weigher.get()
         scales = {id(layer.gamma) for layer in norms}
         grads = list(grads)
         for i, variable in enumerate(trainable_variables or ()):

@@ -45,6 +45,8 @@ class Batch:
     def __init__(self, model: keras.Model, data: Any) -> None:
         first = next((x for x in keras.tree.flatten(data) if len(getattr(x, "shape", ()))), None)
         self.examples = as_count(1 if first is None else keras.ops.shape(first)[0])
+        parts = tf.nest.flatten(data, expand_composites=True)
+        self.tensors = [x for x in parts if tf.is_symbolic_tensor(x)]
         self.static_size = None if first is None else first.shape[0]
         # A trace cannot tell whether other lengths will follow, but a functional model's inputs do.
         inputs = keras.tree.flatten(model.inputs) if hasattr(model, "inputs") else []

@@ -53,6 +53,8 @@ def _keeping_added_losses(model: keras.Model) -> Iterator[None]:
 class Weigher:
     """Weighs the losses of one replica in one step. Its methods wrap those that compute a loss."""
 
+    listener_class = Listener
+
     def __init__(
         self, model: keras.Model, step_name: str, data: Any, copies: int, sizes: Collection[int]
     ) -> None:
@@ -123,7 +125,7 @@ class Weigher:
 
     def _weighed(self, compute: Callable[[Listener], Any]) -> Any:
         """Computes a loss as one device would, and returns it weighed."""
-        listener = Listener(self.batch, self.recorder, self.replicas)
+        listener = self.listener_class(self.batch, self.recorder, self.replicas)
         listener.known.update(self._added_terms)
         with listener.listening():
             loss = compute(listener)

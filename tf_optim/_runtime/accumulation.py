@@ -109,9 +109,7 @@ def update_and_clear(
         for parameter in state.parameters.values()
         if parameter not in last and not parameter.overwritten
     ]
-    possibly_unused = dict.fromkeys(
-        parameter for parameter in absent if parameter.variable.trainable
-    )
+    possibly_unused = dict.fromkeys(parameter for parameter in absent if parameter.trainable)
     lazy = set(capacities)
     for parameter in possibly_unused:
         if parameter.needs_listed_rows and LISTED in parameter.state.accumulators:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import glob
-from typing import Any
 
-import keras
-
+from tf_optim._keras_versions import keras_of
 from tf_optim._runtime.sparse import Gradient, Masked, Rows
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
+from tf_optim._structure.variables import regularizer_of
 
 
 def warn_if_all_rows_are_touched(
@@ -38,8 +37,9 @@ def warn_if_all_rows_are_touched(
 
 
 def _why_dense(parameter: Parameter) -> str:
-    regularizer: Any = getattr(parameter.variable, "regularizer", None)
-    is_l2 = type(regularizer) in (keras.regularizers.L2, keras.regularizers.L1L2)
+    regularizer = regularizer_of(parameter.variable)
+    classes = keras_of(regularizer).regularizers
+    is_l2 = type(regularizer) in (classes.L2, classes.L1L2)
     if not is_l2 or getattr(regularizer, "l1", None) or not regularizer.l2:
         return (
             "its gradient is dense (as from a regularizer, from output weights tied to it, from "

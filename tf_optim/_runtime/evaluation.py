@@ -58,15 +58,13 @@ def serve(
     replacement.mark(state, unserved, with_average, final)
     state.needs_resume = True
     if with_average:
-        swap_in(state, [parameter for parameter in unserved if parameter.variable.trainable])
+        swap_in(state, [parameter for parameter in unserved if parameter.trainable])
 
 
 def finalize(state: OptimizerState, parameters: Sequence[Parameter]) -> None:
     """Brings all rows up to date, and leaves the averaged weights in the model."""
     # `fit` leaves these out.
-    frozen = [
-        parameter for parameter in state.parameters.values() if not parameter.variable.trainable
-    ]
+    frozen = [parameter for parameter in state.parameters.values() if not parameter.trainable]
     catch_up(state, [*parameters, *frozen])
     if state.settings["keep_training_weights"]:
         return
@@ -183,9 +181,7 @@ def resume(state: OptimizerState, parameters: Sequence[Parameter], with_average:
     ]
     replacement.restart_replaced(state, parameters, with_average)
     resumable = [
-        parameter
-        for parameter in unmarked
-        if parameter.config.rule.resume and parameter.variable.trainable
+        parameter for parameter in unmarked if parameter.config.rule.resume and parameter.trainable
     ]
     if averaged := _averaged(state, resumable):
         uninterrupted(_run, state, averaged, kernels.resume)
@@ -213,7 +209,7 @@ def _end_backup(state: OptimizerState, parameter: Parameter, keeps_edits: bool) 
         replacement.restart_elements(parameter, edited, weights)
 
     backup = parameter.state.backup
-    if backup and backup.step == state.steps and keeps_edits and parameter.variable.trainable:
+    if backup and backup.step == state.steps and keeps_edits and parameter.trainable:
         uninterrupted(merge, backup)
     parameter.state.backup = None
 
@@ -236,7 +232,7 @@ def _unfrozen(state: OptimizerState) -> list[Parameter]:
     Frozen ones do not, as at the end of `fit`, unless the whole model is frozen for serving.
     """
     parameters = list(state.parameters.values())
-    return [parameter for parameter in parameters if parameter.variable.trainable] or parameters
+    return [parameter for parameter in parameters if parameter.trainable] or parameters
 
 
 def catch_up(state: OptimizerState, parameters: Sequence[Parameter]) -> None:

@@ -54,7 +54,7 @@ def missed_changes(state: OptimizerState, table: Parameter, ids: Tensor, rows: T
         return tf.reshape(changes, tf.shape(rows))
 
     count = ids.shape.num_elements()
-    if table.variable.trainable:
+    if table.trainable:
         table.lookups.add(count)
     if count is not None and count > table.info.shape[0]:  # each row is computed only once
         all_ids = tf.range(table.info.shape[0])

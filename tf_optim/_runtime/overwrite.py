@@ -74,5 +74,5 @@ def _accumulate(
         largest = tf.maximum(largest, tf.cast(value, kept.dtype))
     replicas.assign(kept, tf.where(due, tf.zeros_like(largest), largest))
     if value is None:  # an earlier micro-batch may have given one. A frozen variable's is dropped
-        due = due & tf.reduce_any(largest > 0) & bool(parameter.variable.trainable)
+        due = due & tf.reduce_any(largest > 0) & parameter.trainable
     run_if(due, replicas.assign, parameter.value, tf.cast(largest, parameter.value.dtype))

@@ -174,9 +174,7 @@ class UpdateStep:
         for parameter in self.state.parameters.values():
             config = parameter.config
             if parameter not in self.gradients and (config.average or config.lookahead):
-                idle[parameter] = (
-                    config if parameter.variable.trainable else frozen_config(parameter)
-                )
+                idle[parameter] = config if parameter.trainable else frozen_config(parameter)
         run_without_gradients(self.state, self.replicas, kernels.update, idle, idle.get)
 
 

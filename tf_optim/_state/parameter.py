@@ -20,7 +20,7 @@ from tf_optim._state.parameter_state import (
 from tf_optim._state.variables import separate_copies
 from tf_optim._structure.identity import Identity, checksum, fingerprint
 from tf_optim._structure.names import Layout
-from tf_optim._structure.variables import is_overwritten, storage
+from tf_optim._structure.variables import is_overwritten, is_trainable, storage
 from tf_optim._update.config import SlotSpec, StaticConfig, make_config
 from tf_optim._update.precision import COMPENSATION
 from tf_optim._utils.scopes import strategy_of
@@ -58,6 +58,10 @@ class Parameter:
         self.had_sparse_gradient = False
         self.lookups = Lookups()
         self.most_ids = 0  # in one sparse gradient so far, repeats included
+
+    @property
+    def trainable(self) -> bool:
+        return is_trainable(self.variable)
 
     @property
     def constraint(self) -> Any:

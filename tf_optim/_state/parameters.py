@@ -41,7 +41,7 @@ class Parameters:
         # A frozen variable is taken for the same model's for as long as other held ones go on
         # training.
         goes_on = any(id(parameter.value) in in_use for parameter in self._held)
-        frozen = [parameter for parameter in self._held if not parameter.variable.trainable]
+        frozen = [parameter for parameter in self._held if not parameter.trainable]
         return Parameters(
             parameters, {*in_use, *(id(parameter.value) for parameter in frozen if goes_on)}
         )

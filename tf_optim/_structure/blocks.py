@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tf_optim._keras_versions import is_a
 from tf_optim._structure.depth_patterns import CONVOLUTIONS, Role, depth_lengths
 from tf_optim._structure.graph import Node, downstream, upstream
 from tf_optim._structure.layouts import DEPTHWISE, SEPARABLE
@@ -43,9 +44,9 @@ def role_of(node: Node) -> Role:
     if not isinstance(window, tuple):
         return Role.PLAIN
     has_a_group_for_each_filter = getattr(layer, "groups", 1) == getattr(layer, "filters", 0) > 1
-    if isinstance(layer, DEPTHWISE) or has_a_group_for_each_filter:
+    if is_a(layer, *DEPTHWISE) or has_a_group_for_each_filter:
         return Role.DEPTHWISE
-    if math.prod(window) == 1 and not isinstance(layer, SEPARABLE):
+    if math.prod(window) == 1 and not is_a(layer, *SEPARABLE):
         return Role.POINTWISE
     return Role.SPATIAL
 

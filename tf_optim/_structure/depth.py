@@ -6,15 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
-
+from tf_optim._keras_versions import is_a
 from tf_optim._structure.blocks import Block, attends, find_blocks, residual_blocks, role_of
 from tf_optim._structure.depth_patterns import CONVOLUTIONS, Role
 from tf_optim._structure.graph import Graph, Node, consumers_of, downstream, upstream
 from tf_optim._structure.layers import LayerTree
 from tf_optim._structure.residuals import Residual
 from tf_optim._structure.tracing import Trace, trace
-from tf_optim._structure.variables import key
+from tf_optim._structure.variables import is_trainable, key
 from tf_optim.rule.parameter_info import BIAS, EMBEDDING, HEAD, KERNEL, POSITION
 
 
@@ -156,7 +155,7 @@ def _last_parts(graph: Graph, tree: LayerTree) -> list[LayerTree]:
     """Returns the last layers inside a custom one: those whose result it returns and, without
     attention, the one built last.
     """
-    if isinstance(tree.layer, keras.layers.Bidirectional):
+    if is_a(tree.layer, "layers.Bidirectional"):
         return [part for child in tree.children for part in _last_parts(graph, child)]
 
     # Attention's own output projection is no head.
@@ -172,7 +171,7 @@ def _last_parts(graph: Graph, tree: LayerTree) -> list[LayerTree]:
         for part in tree.walk()
         if part not in in_attention and (part.is_norm or _matrices(graph, part.own))
     ]
-    parts = [part for part in parts if any(variable.trainable for variable in part.own)] or parts
+    parts = [part for part in parts if any(map(is_trainable, part.own))] or parts
     returned = set()
     if in_attention or len(parts) > 1:
         returned = _returned_matrices(graph, tree)

@@ -15,7 +15,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim._structure.layers import LayerTree, calls_of, creation_order
+from tf_optim._keras_versions import is_a
+from tf_optim._structure.calls import Call, calls_of, is_functional, operation_name
+from tf_optim._structure.layers import LayerTree, creation_order
 from tf_optim._structure.names import Layout
 from tf_optim._structure.tracing import Failure, Trace, trace
 from tf_optim._structure.variables import key
@@ -67,9 +69,7 @@ class Graph:
         self.layouts = layouts
         self.nodes: list[Node] = []
         self._placed: set[int] = set()  # the keys of the variables in the nodes
-        self.outputs = (
-            self._open(model, []) if model.children or isinstance(model.layer, keras.Model) else []
-        )
+        self.outputs = self._open(model, []) if model.children or is_a(model.layer, "Model") else []
         if not self.nodes:
             self.outputs = self._call(model, [])
         for child in model.children:  # such as a GAN's discriminator, which only `train_step` calls
@@ -105,15 +105,15 @@ class Graph:
         own_head = [x for x in tree.variables if self.layouts[key(x)].kind == HEAD]
         others = [x for x in tree.variables if self.layouts[key(x)].kind != HEAD]
         return [
-            self._add(type(tree.layer).__name__, sources, (reverse and own_head) or others, tree)
+            self._add(operation_name(tree.layer), sources, (reverse and own_head) or others, tree)
         ]
 
     def _open(self, tree: LayerTree, sources: list[Node]) -> list[Node]:
         """Adds the nodes inside a container, and returns its outputs."""
         layer = tree.layer
-        if isinstance(layer, keras.Sequential):
+        if is_a(layer, "Sequential"):
             return self._chain([self.model.known[id(inner)] for inner in layer.layers], sources)
-        if isinstance(layer, keras.Function):
+        if is_functional(layer):
             return self._functional(layer, [sources] * len(layer.inputs))
         # A trace takes far longer than anything else here, and a stack of transformer blocks needs
         # none.
@@ -169,15 +169,16 @@ class Graph:
 
             # No gradient goes back through integers.
             given = [
-                made[id(tensor)] if "float" in tensor.dtype else [] for tensor in call.input_tensors
+                made[id(tensor)] if "float" in str(tensor.dtype) else []
+                for tensor in call.input_tensors
             ]
             sources = [node for nodes in given for node in nodes]
-            if "StopGradient" in type(layer).__name__:
+            if "stopgradient" in operation_name(layer).lower():
                 sources = []
 
             if tree is None:
-                outputs = [self._add(type(layer).__name__, sources)]
-            elif isinstance(layer, keras.Function) and tree.variables:
+                outputs = [self._add(operation_name(layer), sources)]
+            elif is_functional(layer) and tree.variables:
                 by_input = _by_input(layer, call, given) or [sources] * len(layer.inputs)
                 outputs = self._functional(layer, by_input)
                 if len(outputs) == len(call.outputs):
@@ -185,9 +186,7 @@ class Graph:
                         made[id(tensor)] = [node]
                     continue
             else:
-                outputs = self._call(
-                    tree, sources, reverse=call.arguments.kwargs.get("reverse") is True
-                )
+                outputs = self._call(tree, sources, reverse=call.kwargs.get("reverse") is True)
             made.update(dict.fromkeys(map(id, call.outputs), outputs))
         return [self._add("output", made.get(id(tensor), ())) for tensor in model.outputs]
 
@@ -247,12 +246,12 @@ class Graph:
         return [self._add("output", outputs)]
 
 
-def _by_input(model: Any, call: Any, given: list[list[Node]]) -> list[list[Node]] | None:
+def _by_input(model: Any, call: Call, given: list[list[Node]]) -> list[list[Node]] | None:
     """Returns what feeds each input of a nested functional model, in the order of its `inputs`."""
-    if not call.arguments.args:
+    if not call.args:
         return None
     by_tensor = dict(zip(map(id, call.input_tensors), given, strict=True))
-    tensors = keras.tree.flatten(call.arguments.args[0])
+    tensors = keras.tree.flatten(call.args[0])
     return (
         [by_tensor.get(id(x), []) for x in tensors] if len(tensors) == len(model.inputs) else None
     )

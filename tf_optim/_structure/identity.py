@@ -10,7 +10,7 @@ import pydantic
 import tensorflow as tf
 
 from tf_optim._structure.names import Layout
-from tf_optim._structure.variables import path_of, shape_of, storage
+from tf_optim._structure.variables import is_trainable, path_of, shape_of, storage
 from tf_optim._utils.schema import HIGHEST_RANK, Count, Flag, Name, SavedShape, Schema
 from tf_optim.rule import Shape
 
@@ -98,7 +98,7 @@ def identify(variables: Sequence[Any], fingerprints: bool = False) -> list[Ident
             path=path_of(variable),
             shape=shape_of(value),
             dtype=value.dtype.name,
-            trainable=bool(variable.trainable),
+            trainable=is_trainable(variable),
             fingerprint=fingerprint(value) if fingerprints else None,
         )
         identities.append(identity)

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tf_optim._structure.variables import is_layer, key, storage, weights_of
+from tf_optim._keras_versions import is_a
+from tf_optim._structure.variables import is_layer, is_trainable, key, path_of, storage, weights_of
 from tf_optim._utils.scopes import detached
 
 
@@ -34,12 +34,12 @@ def held_by(layer: Any) -> list[Any]:
 
 def sublayers(layer: Any) -> list[Any]:
     """Returns the layers that `layer` holds directly."""
-    if isinstance(layer, keras.Model):
+    if is_a(layer, "Model"):
         return list(layer.layers)
     return [
         x
         for x in held_by(layer)
-        if is_layer(x) and x is not layer and not isinstance(x, keras.Metric)
+        if is_layer(x) and x is not layer and not is_a(x, "metrics.Metric")
     ]
 
 
@@ -52,20 +52,6 @@ def all_layers(layer: Any) -> list[Any]:
         seen.update(map(id, inner))
         layers += inner
     return layers
-
-
-def calls_of(model: Any) -> list[Any]:
-    """Returns a functional model's calls of layers and operations, in an order in which they could
-    run.
-    """
-    # Only a config shows them too, and KerasHub's models have other configs.
-    by_depth = model._nodes_by_depth
-    return [
-        call
-        for depth in sorted(by_depth, reverse=True)
-        for call in by_depth[depth]
-        if call.input_tensors
-    ]
 
 
 class LayerTree:
@@ -95,7 +81,7 @@ class LayerTree:
 
     @property
     def trainable(self) -> bool:
-        return any(variable.trainable for variable in self.variables)
+        return any(map(is_trainable, self.variables))
 
     @cached_property
     def is_norm(self) -> bool:
@@ -107,12 +93,12 @@ class LayerTree:
             re.search("Norm(alization)?(?![a-z])", cls.__name__) for cls in type(self.layer).__mro__
         )
         usual = "gamma|beta|scale|bias|mean|variance"
-        matrices = [
-            x
-            for x in self.own
-            if "kernel" in x.name or (len(x.shape) > 1 and not re.search(usual, x.name))
-        ]
-        return named and not self.children and not matrices
+
+        def is_matrix(variable: Any) -> bool:
+            name = path_of(variable).rpartition("/")[2]
+            return "kernel" in name or (len(variable.shape) > 1 and not re.search(usual, name))
+
+        return named and not self.children and not any(map(is_matrix, self.own))
 
     @cached_property
     def attentions(self) -> int:
@@ -129,10 +115,10 @@ class LayerTree:
     def is_container(self) -> bool:
         """Whether it may have several depths. Any other layer has one at most."""
         children = self.children
-        if isinstance(self.layer, keras.Model) or any(child.is_container for child in children):
+        if is_a(self.layer, "Model") or any(child.is_container for child in children):
             return True
         if self.attentions:  # a decoder block has two attention layers
-            tables = any(isinstance(child.layer, keras.layers.Embedding) for child in children)
+            tables = any(is_a(child.layer, "layers.Embedding") for child in children)
             nested = any(child.is_transformer_block for child in children)
             return (
                 self.attentions > 2
@@ -140,8 +126,8 @@ class LayerTree:
                 or (tables and any(child.attentions for child in children))
             )
         classes = Counter(type(child.layer) for child in children if child.children)
-        return any(count > 1 for count in classes.values()) and not isinstance(
-            self.layer, keras.layers.Bidirectional
+        return any(count > 1 for count in classes.values()) and not is_a(
+            self.layer, "layers.Bidirectional"
         )
 
 

@@ -7,12 +7,11 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
-from keras import layers
-
+from tf_optim._keras_versions import is_a
 from tf_optim._structure.layers import LayerTree
 from tf_optim._structure.names import Layout, Names, guess
 from tf_optim._structure.tracing import LOOKUPS, Trace, Use, trace
-from tf_optim._structure.variables import key, path_of, shape_of
+from tf_optim._structure.variables import is_trainable, key, path_of, shape_of
 from tf_optim.rule import Shape
 from tf_optim.rule.parameter_info import (
     BIAS,
@@ -27,11 +26,12 @@ from tf_optim.rule.parameter_info import (
     outputs_last,
 )
 
-DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
-_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
-_CELLS = (layers.SimpleRNNCell, layers.GRUCell, layers.LSTMCell)
-_OUTPUTS_LAST = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *SEPARABLE, *_CELLS)
+DEPTHWISE = ("layers.DepthwiseConv1D", "layers.DepthwiseConv2D")
+SEPARABLE = ("layers.SeparableConv1D", "layers.SeparableConv2D")
+_PLAIN = ("layers.Conv1D", "layers.Conv2D", "layers.Conv3D")
+_TRANSPOSED = ("layers.Conv1DTranspose", "layers.Conv2DTranspose", "layers.Conv3DTranspose")
+_CELLS = ("layers.SimpleRNNCell", "layers.GRUCell", "layers.LSTMCell")
+_OUTPUTS_LAST = ("layers.Dense", *_PLAIN, *SEPARABLE, *_CELLS)
 _CONVOLUTION_AXES = {
     "Conv2D": "iiio",
     "DepthwiseConv2dNative": "iioo",
@@ -81,11 +81,11 @@ def _by_class(tree: LayerTree, variable: Any) -> Layout | None:
     rank = len(shape_of(variable))
     names = Names(path)
     usual = outputs_last(rank)
-    if tree.is_norm or isinstance(layer, layers.PReLU):
+    if tree.is_norm or is_a(layer, "layers.PReLU"):
         return Layout(NORM, usual)
     if rank <= 1 or "bias" in names.own:
         return guess(path, shape_of(variable))
-    if isinstance(layer, layers.Embedding) and "embeddings" in names.own:
+    if is_a(layer, "layers.Embedding") and "embeddings" in names.own:
         if "reverse" in names.own:
             return Layout(HEAD, usual)
         return Layout(POSITION if names.position else EMBEDDING, usual)
@@ -93,14 +93,14 @@ def _by_class(tree: LayerTree, variable: Any) -> Layout | None:
         return None
     if {"lora", "b"} <= names.own and rank == 2:  # the other factor has the kernel's axes
         return Layout(KERNEL, usual)
-    if isinstance(layer, layers.EinsumDense):
+    if is_a(layer, "layers.EinsumDense"):
         axes = _einsum_axes(layer.equation, 1)
         return _kernel("sio" if axes == "oio" and names.experts else axes, rank)
-    if isinstance(layer, DEPTHWISE) or (isinstance(layer, SEPARABLE) and "depthwise" in names.own):
+    if is_a(layer, *DEPTHWISE) or (is_a(layer, *SEPARABLE) and "depthwise" in names.own):
         return Layout(KERNEL, usual[:-2] + "oo")  # each channel has its own filters
-    if isinstance(layer, _TRANSPOSED):
+    if is_a(layer, *_TRANSPOSED):
         return Layout(KERNEL, usual[:-2] + "oi")
-    return Layout(KERNEL, usual) if isinstance(layer, _OUTPUTS_LAST) else None
+    return Layout(KERNEL, usual) if is_a(layer, *_OUTPUTS_LAST) else None
 
 
 def _einsum_axes(equation: str, operand: int) -> str:
@@ -134,7 +134,7 @@ def _by_trace(tree: LayerTree, variables: list[Any]) -> list[Layout]:
     """Returns the layouts of a custom layer's variables, from their first use in its `call`, or
     else from their names.
     """
-    traced = trace(tree) if any(x.trainable for x in variables) or not tree.trainable else None
+    traced = trace(tree) if any(map(is_trainable, variables)) or not tree.trainable else None
     first = (
         {use.weight.key: use for use in reversed(traced.uses)} if isinstance(traced, Trace) else {}
     )

@@ -17,7 +17,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim._structure.layers import LayerTree, calls_of
+from tf_optim._keras_versions import is_a, is_from_keras_2, keras_of
+from tf_optim._structure.calls import Call, calls_of, is_functional
+from tf_optim._structure.layers import LayerTree
 from tf_optim._structure.names import Layout
 from tf_optim._structure.tracing import LOOKUPS, Failure, Trace, graph_of, trace, trace_graph
 from tf_optim._structure.variables import key, path_of, weights_of
@@ -62,7 +64,7 @@ def _tables(model: LayerTree, layouts: Mapping[int, Layout]) -> dict[int, str]:
     """
     tables = {}
     for tree in model.known.values():
-        is_embedding = isinstance(tree.layer, keras.layers.Embedding)
+        is_embedding = is_a(tree.layer, "layers.Embedding")
         for variable in tree.own:
             kind, axes, _ = layouts[key(variable)]
             if len(axes) == 2 and (kind == POSITION or (kind == EMBEDDING and is_embedding)):
@@ -146,24 +148,23 @@ def _functional(layer: Any) -> Any:
     """Returns the functional model that `layer` is or runs, or None."""
     if isinstance(layer, keras.Sequential):
         return layer._functional
-    return layer if isinstance(layer, keras.Function) else None
+    return layer if is_functional(layer) else None
 
 
 def _weights(operation: Any) -> list[Any]:
-    return weights_of(operation) if isinstance(operation, keras.Layer) else []
+    return weights_of(operation) if is_a(operation, "layers.Layer") else []
 
 
 def _passes_values_on(operation: Any) -> bool:
     """Returns whether it is one of Keras's plain layers, none of which turns its input into
     positions.
     """
-    is_keras_s = getattr(keras.layers, type(operation).__name__, None) is type(operation)
-    return is_keras_s and not isinstance(
-        operation, keras.layers.Lambda | keras.layers.Wrapper | keras.layers.RNN
-    )
+    cls = type(operation)
+    is_keras_s = getattr(keras_of(operation).layers, cls.__name__, None) is cls
+    return is_keras_s and not is_a(operation, "layers.Lambda", "layers.Wrapper", "layers.RNN")
 
 
-def _calls_up_to(model: Any, tables: Collection[int]) -> list[Any]:
+def _calls_up_to(model: Any, tables: Collection[int]) -> list[Call]:
     """Returns the calls of the layers that hold the tables, and the calls that feed those, in
     order.
     """
@@ -171,7 +172,7 @@ def _calls_up_to(model: Any, tables: Collection[int]) -> list[Any]:
     calls = []
     for call in reversed(calls_of(model)):
         looks_up = any(key(variable) in tables for variable in _weights(call.operation))
-        is_output_layer = call.arguments.kwargs.get("reverse") is True
+        is_output_layer = call.kwargs.get("reverse") is True
         if (looks_up and not is_output_layer) or not needed.isdisjoint(map(id, call.outputs)):
             needed.update(map(id, call.input_tensors))
             calls.append(call)
@@ -179,6 +180,8 @@ def _calls_up_to(model: Any, tables: Collection[int]) -> list[Any]:
 
 
 def _spec(tensor: Any) -> Any:
+    if is_from_keras_2(tensor):
+        return tensor.type_spec
     if getattr(tensor, "ragged", False):
         return tf.RaggedTensorSpec(tensor.shape, tensor.dtype)
     return tf.TensorSpec(tensor.shape, tensor.dtype)
@@ -193,7 +196,7 @@ def _run_up_to(model: Any, tables: Collection[int], inputs: Sequence[Any]) -> No
         if not all(id(tensor) in values for tensor in call.input_tensors):
             # It comes before the model's inputs.
             continue
-        arguments, keywords = call.arguments.fill_in(values)
+        arguments, keywords = call.arguments_with(values)
         nested = _functional(call.operation)
         if nested is not None and arguments and needed.isdisjoint(map(id, call.outputs)):
             _run_up_to(nested, tables, keras.tree.flatten(arguments[0]))

@@ -10,8 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-import keras
-
+from tf_optim._keras_versions import imported_versions
 from tf_optim._structure.identity import Identity
 
 Pairs = dict[int, int]
@@ -31,7 +30,7 @@ def _automatic_stems() -> set[str]:
     """Returns the names that Keras gives layers by itself, without underscores, which its versions
     place differently.
     """
-    classes = [keras.Layer]
+    classes = [package.layers.Layer for package in imported_versions()]
     stems = {"variable"}
     for cls in classes:
         classes += cls.__subclasses__()

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from tf_optim._structure.identity import Identity
 from tf_optim._structure.matching import match
 from tf_optim._structure.names import guess
-from tf_optim._structure.variables import key, path_of, shape_of
+from tf_optim._structure.variables import key, path_of, shape_of, weights_of
 from tf_optim.rule import ParameterInfo
 
 NEW_ROW = -1
@@ -41,13 +40,14 @@ class Pair(NamedTuple):
         return values
 
 
-def pair_weights(model: keras.Model, source: keras.Model, given: Mapping[int, Any]) -> list[Pair]:
+def pair_weights(model: Any, source: Any, given: Mapping[int, Any]) -> list[Pair]:
     """Returns a pair for each of the model's weights, or raises if one cannot be carried over.
 
     `given` has the user's old rows, by the key of the new variable.
     """
+    weights = weights_of(model)
     pairs = []
-    for new, old in zip(model.weights, _counterparts(model.weights, source.weights), strict=True):
+    for new, old in zip(weights, _counterparts(weights, weights_of(source)), strict=True):
         _check_pair(new, old, is_named=key(new) in given)
         pairs.append(Pair(new, old, _old_rows(new, old, given.get(key(new)))))
     return pairs

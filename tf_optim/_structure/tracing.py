@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_optim._keras_versions import is_a, is_from_keras_2
 from tf_optim._structure.layers import LayerTree, all_layers, handles
 from tf_optim._structure.variables import key, shape_of, weights_of
 from tf_optim._utils.scopes import detached
@@ -67,7 +68,17 @@ def trace(tree: LayerTree) -> Trace | Failure:
 
 
 def _trace_from_shapes(layer: Any) -> Trace | Failure:
-    config = (layer.get_build_config() if isinstance(layer, keras.Layer) else None) or {}
+    if is_from_keras_2(layer) and layer._saved_model_inputs_spec is not None:
+        # Keras 2 has kept the types of the first call too.
+
+        def call(arguments: Any) -> Any:
+            args, kwargs = arguments
+            return layer(*args, **kwargs)
+
+        specs = layer._get_save_spec(dynamic_batch=False, inputs_only=False)
+        return trace_graph(layer, functools.partial(graph_of, call, specs))
+
+    config = (layer.get_build_config() if is_a(layer, "layers.Layer") else None) or {}
     shapes = config.get("shapes_dict") or {"": config.get("input_shape")}
     if shapes == {"": None}:
         return Failure("it does not know the shapes of its inputs")

@@ -15,6 +15,7 @@ import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
 from tf_optim import schedules
+from tf_optim._keras_versions import is_schedule_object, serialized
 from tf_optim._utils.rate_variable import RateVariable, is_an_optimizer_s_rate
 from tf_optim.arguments import NON_NEGATIVE
 from tf_optim.arguments.messages import why_not_a_number
@@ -80,7 +81,7 @@ def checked_rate(name: str, value: Any, is_multiplier: bool = False) -> Rate:
 
 
 def _takes_step(function: Callable[..., Any]) -> bool:
-    if isinstance(function, Schedule):
+    if is_schedule_object(function):
         return True
     try:
         inspect.signature(function).bind()
@@ -130,14 +131,14 @@ def serialize(rate: Rate, name: str = "The learning rate") -> Any:
     """Returns a rate as plain data. `name` is for the warning about a Python function."""
     if not is_schedule(rate):
         return first_value(rate)
-    if not isinstance(rate, Schedule):
+    if not is_schedule_object(rate):
         warnings.warn(
             f"{name} is a Python callable, so the saved optimizer holds code: loading it needs "
             "`safe_mode=False` for a lambda, or `custom_objects` for a function. A "
             "LearningRateSchedule needs neither.",
             stacklevel=2,
         )
-    return keras.saving.serialize_keras_object(rate)
+    return serialized(rate)
 
 
 def deserialize(config: Any, name: str = "learning_rate") -> Any:

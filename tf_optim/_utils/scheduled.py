@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import tensorflow as tf
-from keras.optimizers.schedules import LearningRateSchedule
 
+from tf_optim._keras_versions import is_schedule_object, serialized
 from tf_optim._utils import rates
 from tf_optim.arguments import Number, Range
 
@@ -40,13 +39,10 @@ class ScheduledSetting:
             return False
         if self.schedule is other.schedule:
             return True
-        if not isinstance(self.schedule, LearningRateSchedule) or not isinstance(
-            other.schedule, LearningRateSchedule
-        ):
+        if not is_schedule_object(self.schedule) or not is_schedule_object(other.schedule):
             return False
-        serialize = keras.saving.serialize_keras_object
         try:
-            return bool(serialize(self.schedule) == serialize(other.schedule))
+            return bool(serialized(self.schedule) == serialized(other.schedule))
         except NotImplementedError:  # a schedule without `get_config`
             return False
 

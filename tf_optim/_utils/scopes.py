@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeAlias, TypeVar
@@ -61,7 +60,8 @@ def in_xla() -> bool:
 def _mirroring(strategy: Strategy) -> Strategy:
     if strategy is not None and not isinstance(strategy, _SUPPORTED):
         raise ValueError(
-            f"tf_optim does not support {type(strategy).__name__}. Use MirroredStrategy, "
+            f"tf_optim does not support {type(strategy).__name__}: a step needs all variables on "
+            "each replica, and one step count for all. Use MirroredStrategy, "
             "MultiWorkerMirroredStrategy or OneDeviceStrategy."
         )
     return None if isinstance(strategy, tf.distribute.OneDeviceStrategy) else strategy
@@ -101,21 +101,6 @@ def spans_workers(strategy: Strategy) -> bool:
     return strategy is not None and strategy.num_replicas_in_sync > len(
         strategy.extended.worker_devices
     )
-
-
-def warn_if_fit_cannot_work() -> None:
-    """Warns of a strategy under which Keras's `fit` fails before it calls the optimizer."""
-    strategy = current_strategy()
-    if (
-        strategy
-        and spans_workers(strategy)
-        and type(strategy) is tf.distribute.MultiWorkerMirroredStrategy
-    ):
-        warnings.warn(
-            "Keras's `fit` fails under tf.distribute.MultiWorkerMirroredStrategy, though a custom "
-            "loop works. Both work under tf_optim.distribute.MultiWorkerMirroredStrategy.",
-            stacklevel=4,
-        )
 
 
 def local_copies(variable: tf.Variable, strategy: Strategy) -> list[tf.Variable]:

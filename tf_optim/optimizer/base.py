@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_optim import registry
 from tf_optim._groups import LayerDecay, ParameterGroups
 from tf_optim._groups import config as group_configs
+from tf_optim._keras_versions import has_keras_2
 from tf_optim._runtime.checks import checked_gradients, checked_schedules
 from tf_optim._runtime.frozen import replay_missed_steps
 from tf_optim._runtime.loss_scaling import loss_scale_of
@@ -26,9 +27,8 @@ from tf_optim._state.variables import common_name
 from tf_optim._structure.variables import key, path_of
 from tf_optim._update.config import check_stages
 from tf_optim._utils import devices, rates, scheduled
-from tf_optim._utils.legacy_keras import LEGACY_KERAS, uses_legacy_keras
 from tf_optim._utils.rate_variable import in_keras_s_type
-from tf_optim._utils.scopes import detached, warn_if_fit_cannot_work
+from tf_optim._utils.scopes import detached
 from tf_optim.arguments import COMMON, Range, docstrings
 from tf_optim.arguments.common import DEFAULTS, POSITIONAL, RANGES, check_combination
 from tf_optim.arguments.messages import unknown
@@ -105,7 +105,6 @@ class Optimizer(
         for replaced in (*COMMON, *KERAS_S_NAMES):
             self.__dict__.pop(replaced, None)
 
-        warn_if_fit_cannot_work()
         self._adopt_state(OptimizerState(self, settings, rate, groups))
 
     def _by_keyword(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -212,6 +211,12 @@ class Optimizer(
             return state.rate if rates.is_schedule(state.rate) else self.learning_rate
         if name == "lr":
             raise AttributeError(attributes.no_such_setting(self, name))
+        if name == "_weights" and has_keras_2():  # only Keras 2's `compile` asks for these
+            raise TypeError(
+                f"tf_optim.{type(self).__name__} is for Keras 3, but this model is one of Keras 2. "
+                f"Write `from tf_optim import keras2`, and use `keras2.{type(self).__name__}` or "
+                "`keras2.create_optimizer`."
+            )
         if name == "_model_variables_moving_average":
             raise ValueError(
                 "With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for "
@@ -244,12 +249,6 @@ class Optimizer(
         else:
             attributes.check_new_attribute(self, name)
             super().__setattr__(name, value)
-
-    def __str__(self) -> str:
-        """Adds advice under Keras 2, which shows this in "Could not interpret optimizer
-        identifier".
-        """
-        return f"{self!r}. {LEGACY_KERAS}" if uses_legacy_keras() else repr(self)
 
     def __dir__(self) -> Iterable[str]:
         return [*super().__dir__(), *self._opt_state.settings]

@@ -19,7 +19,7 @@ from tf_optim._runtime.sharding import assign_shards
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import DeferredParameter, Parameter
 from tf_optim._structure.claims import Claim
-from tf_optim._structure.variables import distinct, key, path_of, shape_of, storage
+from tf_optim._structure.variables import distinct, is_trainable, key, path_of, shape_of, storage
 from tf_optim._utils.scopes import detached
 from tf_optim.saving import loader, saver, views
 from tf_optim.saving.snapshot import Record
@@ -132,7 +132,7 @@ def claim_deferred(state: OptimizerState, variables: Sequence[Any] | None) -> No
     if not state.deferred:
         return
     if not variables:
-        trainable = [variable for variable in state.groups.known() if variable.trainable]
+        trainable = [variable for variable in state.groups.known() if is_trainable(variable)]
         variables = distinct([*state.default_variables(), *trainable])
     if not state.parameters and not variables:
         raise ValueError(
@@ -144,7 +144,7 @@ def claim_deferred(state: OptimizerState, variables: Sequence[Any] | None) -> No
     if matched:  # the others may be another optimizer's, as in a GAN
         build(state, [new[index] for index in sorted(matched)])
     elif not state.parameters:  # the next step could not use the state either, and would say why
-        build(state, [variable for variable in new if variable.trainable])
+        build(state, [variable for variable in new if is_trainable(variable)])
 
 
 def _claim_restored(state: OptimizerState, variables: Sequence[Any]) -> Claim[DeferredParameter]:
@@ -188,8 +188,7 @@ def _warn_of_older_traces(state: OptimizerState, restored: Iterable[Parameter]) 
     frozen = [
         parameter
         for parameter in restored
-        if not parameter.variable.trainable
-        and (parameter.config.average or parameter.accumulator_specs)
+        if not parameter.trainable and (parameter.config.average or parameter.accumulator_specs)
     ]
     if frozen and state.is_traced():
         state.warn_once(

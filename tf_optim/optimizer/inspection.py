@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
-
+from tf_optim._keras_versions import is_a
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._structure.layers import all_layers
-from tf_optim._structure.variables import key
+from tf_optim._structure.variables import key, weights_of
 from tf_optim.optimizer import plan, summary
 
 
@@ -23,11 +22,11 @@ def _notes(state: OptimizerState) -> Iterator[str]:
     if model is None:
         return
     frozen = [
-        layer
-        for layer in all_layers(model)
-        if isinstance(layer, keras.Layer) and not layer.trainable
+        layer for layer in all_layers(model) if is_a(layer, "layers.Layer") and not layer.trainable
     ]
-    if any(key(variable) not in state.parameters for layer in frozen for variable in layer.weights):
+    if any(
+        key(variable) not in state.parameters for layer in frozen for variable in weights_of(layer)
+    ):
         yield "Frozen layers are listed once they have been trained."
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from tf_optim._keras_versions import is_a
 from tf_optim._runtime.sharding import shard_bytes
 from tf_optim._state.listed_rows import ID_BYTES, LISTED
 from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.parameter import Parameter
 from tf_optim._structure.layers import all_layers
-from tf_optim._structure.variables import key
+from tf_optim._structure.variables import key, weights_of
 from tf_optim._utils.scheduled import value_at
 from tf_optim._utils.scopes import local_replicas
 from tf_optim.optimizer import building
@@ -67,8 +67,8 @@ def describe(state: OptimizerState) -> list[dict[str, Any]]:
 def _in_embeddings(model: Any) -> set[int]:
     """Returns the keys of the variables of a model's `Embedding` layers."""
     layers = [] if model is None else all_layers(model)
-    embeddings = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
-    return {key(variable) for layer in embeddings for variable in layer.weights}
+    embeddings = [layer for layer in layers if is_a(layer, "layers.Embedding")]
+    return {key(variable) for layer in embeddings for variable in weights_of(layer)}
 
 
 def _is_exact(parameter: Parameter, in_embeddings: set[int]) -> bool:

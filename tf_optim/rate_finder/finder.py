@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._keras.multi_optimizer import USE_GROUPS, is_multi_optimizer
+from tf_optim._keras_versions import is_from_keras_2
 from tf_optim.arguments import COUNT, POSITIVE, Number
 from tf_optim.loss_scale import unwrapped
 from tf_optim.rate_finder.batches import HELD_OUT_BATCHES, read_batches, split
@@ -74,6 +75,11 @@ def find_learning_rate(
         model.optimizer.learning_rate = result.suggestion
         ```
     """
+    if is_from_keras_2(model):
+        raise TypeError(
+            "`find_learning_rate` needs a model of Keras 3: it drives the training step, and "
+            "restores the model, in ways that Keras 2 does not have."
+        )
     if getattr(model, "optimizer", None) is None:
         raise ValueError("`find_learning_rate` needs a compiled model.")
     optimizer = unwrapped(model.optimizer)

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
+from tf_optim._keras_versions import is_schedule_object, serialized
 from tf_optim.arguments import COUNT, NON_NEGATIVE, POSITIVE, STEPS, Choice, Number
 
 _SHAPES: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
@@ -111,15 +112,15 @@ class WarmUp(_Schedule):
     def __init__(
         self, schedule: Schedule | float, warmup_steps: int, start_rate: float = 0.0
     ) -> None:
-        self.schedule = (
-            schedule if isinstance(schedule, Schedule) else NON_NEGATIVE.check("schedule", schedule)
-        )
+        self.schedule: Any = schedule
+        if not is_schedule_object(schedule):
+            self.schedule = NON_NEGATIVE.check("schedule", schedule)
         self.warmup_steps = STEPS.check("warmup_steps", warmup_steps)
         self.start_rate = NON_NEGATIVE.check("start_rate", start_rate)
 
     def rate(self, step: tf.Tensor) -> tf.Tensor:
         later = self.schedule
-        if isinstance(later, Schedule):
+        if is_schedule_object(later):
             later = tf.cast(
                 later(tf.cast(tf.maximum(step - self.warmup_steps, 0), tf.int64)), tf.float64
             )
@@ -127,16 +128,14 @@ class WarmUp(_Schedule):
         return _choose(step < self.warmup_steps, rising, later)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "schedule": keras.saving.serialize_keras_object(self.schedule),
-        }
+        return {**super().get_config(), "schedule": serialized(self.schedule)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> WarmUp:
-        return cls(
-            **{**config, "schedule": keras.saving.deserialize_keras_object(config["schedule"])}
-        )
+        schedule = config["schedule"]
+        if isinstance(schedule, dict):
+            schedule = keras.saving.deserialize_keras_object(schedule)
+        return cls(**{**config, "schedule": schedule})
 
 
 @_register

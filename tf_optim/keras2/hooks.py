@@ -1,0 +1,72 @@
+"""Puts the hooks of `_keras` around the methods of Keras 2, once, on import."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tf_keras
+
+from tf_optim._keras import hooks, lookups, serving, steps
+from tf_optim._keras.optimizers import all_optimizers
+from tf_optim._keras.patching import Method, wrap
+from tf_optim.keras2 import saved_model, weighing
+from tf_optim.keras2.loss_scale import LossScaleOptimizer
+from tf_optim.keras2.optimizer import Optimizer
+from tf_optim.saving.validation import WARM_START
+
+
+def _compile(method: Method, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Wraps `compile`: introduces the model, and keeps the state that a SavedModel had."""
+    previous = model.optimizer
+    method(model, *args, **kwargs)
+    hooks.introduce(model, trains=bool(args) or "optimizer" in kwargs)
+    is_loading = kwargs.get("from_serialized") and previous is not None
+    if is_loading and isinstance(model.optimizer, Optimizer):
+        saved_model.restore(model.optimizer, previous)
+
+
+def _make_train_function(method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    is_made = model.train_function is not None and not (args or kwargs)
+    if not is_made and all_optimizers(model):
+        step = steps.corrected(model, "train_step", weighing.weigh)
+        model = hooks.with_step(model, "train_step", step)
+    return method(model, *args, **kwargs)
+
+
+def _train_on_batch(method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    serving.before_a_batch(model)
+    return method(model, *args, **kwargs)
+
+
+def _load_weights(method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Adds the advice for a table of another size to the error from a checkpoint too."""
+    try:
+        return hooks.load_weights(method, model, *args, **kwargs)
+    except ValueError as error:
+        text = str(error)
+        is_table = "incompatible tensor" in text and "embeddings" in text
+        if is_table and (model.optimizer is None or all_optimizers(model)):
+            raise ValueError(f"{text}\n{WARM_START}") from None
+        raise
+
+
+def _new_wrapper(method: Method, cls: type, inner_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the call with which Keras 2 chooses a loss scale wrapper's class.
+
+    Its own would count a skipped step without telling the optimizer, and update in a branch.
+    """
+    if cls is tf_keras.mixed_precision.LossScaleOptimizer and isinstance(
+        inner_optimizer, Optimizer
+    ):
+        cls = LossScaleOptimizer
+    return method(cls, inner_optimizer, *args, **kwargs)
+
+
+wrap(tf_keras.Model, "compile", _compile)
+wrap(tf_keras.Model, "fit", hooks.fit)
+wrap(tf_keras.Model, "make_train_function", _make_train_function)
+wrap(tf_keras.Model, "train_on_batch", _train_on_batch)
+wrap(tf_keras.Model, "save", hooks.save)
+wrap(tf_keras.Model, "load_weights", _load_weights)
+wrap(tf_keras.layers.Embedding, "call", lookups.call)
+wrap(type(tf_keras.mixed_precision.LossScaleOptimizer), "__call__", _new_wrapper)
