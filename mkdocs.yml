@@ -65,6 +65,7 @@ nav:
       - choosing.md
       - devices.md
       - saving.md
+      - keras2.md
   - Look-up:
       - optimizers.md
       - groups.md
@@ -85,5 +86,6 @@ nav:
       - reference/schedules.md
       - reference/callbacks.md
       - reference/distribute.md
+      - reference/keras2.md
       - reference/ops.md
       - reference/rules.md

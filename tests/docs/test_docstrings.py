@@ -265,6 +265,7 @@ print("result:", float(w), tf_optim.Adam.__doc__)
 def test_every_public_name_is_in_the_reference():
     pages = "\n".join(page.read_text() for page in REFERENCE.glob("*.md"))
     listed = re.findall(r"^::: (\S+)$", pages, re.MULTILINE)
+    listed = [name for name in listed if ".keras2." not in name]  # which needs `tf_keras`
     assert sorted(listed) == sorted(documented.public_names())
 
 

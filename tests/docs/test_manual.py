@@ -26,7 +26,7 @@ def code_of(page):
     [
         pytest.param(page, marks=[pytest.mark.full] * (page.name in OWN_PROCESS))
         for page in PAGES
-        if code_of(page)
+        if code_of(page) and page.name != "keras2.md"  # tests/keras2 runs that
     ],
     ids=lambda page: page.name,
 )

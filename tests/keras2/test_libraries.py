@@ -115,6 +115,13 @@ def test_a_graph_network():
     assert_close(run(keras2.AdamW(0.01, catch_up=True)), run(tf_keras.optimizers.AdamW(0.01)))
 
 
+def test_the_manual_s_page_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/keras2.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert int(names["model"].optimizer.iterations) == 2
+
+
 def test_the_retrieval_example():
     output = run_python(ROOT / "examples/tfrs_retrieval.py", "--rows", "32768", "--epochs", "1")
     theirs, ours = map(float, re.findall(r"top-100 recall ([\d.]+)%", output))
