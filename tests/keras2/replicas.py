@@ -46,7 +46,8 @@ def adam(**options):
 
 
 def regularized():
-    return table_model(embeddings_regularizer=tf_keras.regularizers.L2(0.01))
+    penalty = tf_keras.regularizers.L2(0.01)
+    return table_model(embeddings_regularizer=penalty, activity_regularizer=penalty)
 
 
 def own_loss(targets, outputs):

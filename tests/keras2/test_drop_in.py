@@ -195,3 +195,17 @@ def test_keras_3_users_do_not_import_keras_2():
 def test_what_cannot_work_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_zeroing_the_variables_and_a_new_schedule_after_compile():
+    def run(optimizer):
+        model = trained(optimizer)
+        for variable in optimizer.variables():
+            variable.assign(tf.zeros_like(variable))
+        train(model)
+        model.compile(optimizer, "mse")
+        optimizer.learning_rate = schedules.CosineDecay(0.02, 50)
+        train(model)
+        return model.get_weights()
+
+    assert_close(run(keras2.Adam(0.01)), run(tf_keras.optimizers.Adam(0.01)))

@@ -90,6 +90,8 @@ ROUTES = {
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_run_resumes(route, create, tmp_path):
     model = trained(create())
+    if (route, create) == (".h5", scaled):  # which holds no loss scale, as with Keras 2's wrapper
+        model.optimizer._engine._scalars.assign({"step_counter": 0, "dynamic_scale": 2.0**15})
     loaded = ROUTES[route](model, create, tmp_path)
     for run in (model, loaded):
         train(run)
@@ -188,3 +190,49 @@ def test_an_export_holds_the_optimizer_only_with_its_step(tmp_path):
     for run in (trainer, loaded):
         run.step()
     assert_close(loaded.model.variables[:7], model.get_weights())
+
+
+class Counting(keras2.SGD):
+    """Written as Keras 2's guide shows."""
+
+    calls = 0
+
+    def __init__(self):
+        super().__init__(0.01)
+        self.seen = tf.Variable(0.0)
+
+    def build(self, var_list):
+        super().build(var_list)
+        self._last = self.add_variable_from_reference(var_list[-1], "last")
+
+    def apply_gradients(self, pairs, **options):
+        pairs = list(pairs)
+        self.calls += 1
+        self.seen.assign_add(1.0)
+        result = super().apply_gradients(pairs, **options)
+        self._last.assign(pairs[-1][0])
+        return result
+
+
+@pytest.mark.parametrize("create", [Counting, lambda: keras2.LossScaleOptimizer(Counting())])
+def test_a_subclass_s_variables_and_attributes(create, tmp_path):
+    model = trained(create())
+    loaded = weights("checkpoint")(model, create, tmp_path)
+    for run in (model, loaded):
+        train(run)
+    first, second = (getattr(x.optimizer, "inner_optimizer", x.optimizer) for x in (model, loaded))
+    assert first.calls > 0
+    assert float(second.seen) == 32
+    assert_same([second._last], [first._last])
+
+
+def test_a_model_that_reads_the_step_count_can_be_saved(tmp_path):
+    class Annealed(OwnStep):
+        def call(self, ids):
+            steps = tf.cast(self.optimizer.iterations, "float32")
+            return steps * self.out(tf.reduce_sum(self.items(ids), 1))
+
+    model = trained(keras2.Adam(), model=Annealed())
+    tf.saved_model.save(model, tmp_path)
+    ids, _ = ids_and_targets(4)
+    assert_close([tf.saved_model.load(tmp_path)(ids)], [model(ids)])

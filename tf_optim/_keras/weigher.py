@@ -20,6 +20,7 @@ from tf_optim._keras.backward import BackwardPasses, WeighedTerm
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.patching import Method, overrides
 from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count
+from tf_optim._keras_versions import keras_of
 from tf_optim._structure.layers import all_layers
 from tf_optim.rule import Tensor
 
@@ -40,7 +41,8 @@ def _is_float_scalar(x: Any) -> bool:
 def _keeping_added_losses(model: keras.Model) -> Iterator[None]:
     """Puts back the losses that layers have added.
 
-    During an exchange the next replica calls the model, which replaces them.
+    During an exchange the next replica calls the model, which replaces them. Keras 2 keeps them by
+    thread, so it needs none of this.
     """
     layers = [layer for layer in all_layers(model) if isinstance(layer, keras.Layer)]
     kept = [list(layer._losses) for layer in layers]
@@ -135,7 +137,7 @@ class Weigher:
             update(value)
 
         model = self._model
-        has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
+        has_own_loss = type(model).compute_loss is not keras_of(model).Model.compute_loss
         may_have_more = self.recorder.is_eager and bool(has_own_loss or model.losses)
 
         def weighed(part: Any) -> Any:

@@ -367,6 +367,10 @@ class OptimizerState:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
 
+    def forget_traces(self, graphs: Iterable[tf.Graph]) -> None:
+        """Notes that the steps in these graphs will not run again."""
+        self._traces -= set(graphs)
+
     def note_trace(self) -> None:
         """Remembers the outermost function that is tracing a step, if there is one, for
         `is_traced`.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
+import tensorflow as tf
 import tf_keras
 
 from tf_optim._keras import hooks, lookups, serving, steps
@@ -14,10 +16,16 @@ from tf_optim.keras2.loss_scale import LossScaleOptimizer
 from tf_optim.keras2.optimizer import Optimizer
 from tf_optim.saving.validation import WARM_START
 
+# The graphs of each model's training steps.
+_graphs = weakref.WeakKeyDictionary[Any, weakref.WeakSet[tf.Graph]]()
+
 
 def _compile(method: Method, model: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps `compile`: introduces the model, and keeps the state that a SavedModel had."""
     previous = model.optimizer
+    # Keras 2 keeps the graphs of the steps that it drops here, which would still fix the settings.
+    for optimizer in all_optimizers(model):
+        optimizer._opt_state.forget_traces(_graphs.get(model, ()))
     method(model, *args, **kwargs)
     hooks.introduce(model, trains=bool(args) or "optimizer" in kwargs)
     is_loading = kwargs.get("from_serialized") and previous is not None
@@ -28,7 +36,14 @@ def _compile(method: Method, model: Any, *args: Any, **kwargs: Any) -> None:
 def _make_train_function(method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
     is_made = model.train_function is not None and not (args or kwargs)
     if not is_made and all_optimizers(model):
-        step = steps.corrected(model, "train_step", weighing.weigh)
+        graphs = _graphs.setdefault(model, weakref.WeakSet())
+        corrected = steps.corrected(model, "train_step", weighing.weigh)
+
+        def step(batch: Any) -> Any:
+            if not tf.executing_eagerly():
+                graphs.add(tf.compat.v1.get_default_graph())
+            return corrected(batch)
+
         model = hooks.with_step(model, "train_step", step)
     return method(model, *args, **kwargs)
 

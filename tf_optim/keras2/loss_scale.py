@@ -54,13 +54,14 @@ class LossScaleOptimizer(Optimizer, tf_keras.mixed_precision.LossScaleOptimizer)
         else:
             self._fixed_scale = POSITIVE.check("initial_scale", initial_scale)
         # Keras 2 saves an attribute under the last of its names, which must be `inner_optimizer`.
-        self._given_optimizer = inner_optimizer
+        self.__dict__["_given_optimizer"] = inner_optimizer
         self._adopt(engine)
 
     @property
     def inner_optimizer(self) -> Optimizer:
         """The optimizer that updates the weights."""
-        return self._given_optimizer
+        optimizer: Optimizer = self._given_optimizer
+        return optimizer
 
     @property
     def dynamic(self) -> bool:
@@ -87,6 +88,12 @@ class LossScaleOptimizer(Optimizer, tf_keras.mixed_precision.LossScaleOptimizer)
     def dynamic_growth_steps(self) -> int | None:
         """The finite steps in a row that double the scale, or `None` for a fixed scale."""
         return self._engine.dynamic_growth_steps if self.dynamic else None
+
+    def build(self, var_list: Iterable[Any]) -> None:
+        """Creates the inner optimizer's state for these variables."""
+        variables = list(var_list)
+        self.inner_optimizer.build(variables)
+        super().build(variables)
 
     def get_scaled_loss(self, loss: Any) -> Any:
         """Returns the loss times the scale, or a function that does if `loss` is a function."""
@@ -123,8 +130,7 @@ class LossScaleOptimizer(Optimizer, tf_keras.mixed_precision.LossScaleOptimizer)
         """
         pairs = list(grads_and_vars)
         self._note_trace()
-        if not self._built:
-            self.build([variable for _, variable in pairs])
+        self._build_once(pairs)
         with self._engine._adjusting() if self.dynamic else contextlib.nullcontext():
             return self.inner_optimizer.apply_gradients(pairs, *args, **kwargs)
 
@@ -170,6 +176,17 @@ class LossScaleOptimizer(Optimizer, tf_keras.mixed_precision.LossScaleOptimizer)
 
     def __setstate__(self, scale: dict[str, Any]) -> None:
         self.load_own_variables(scale)
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self._inner_attributes().get(name, super()._lookup_dependency(name))
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        return {**self._inner_attributes(), **super()._trackable_children(save_type, **kwargs)}
+
+    def _inner_attributes(self) -> dict[str, Any]:
+        """Returns what a subclass inside tracks. The engine has the rest of its state."""
+        inner = vars(self).get("_given_optimizer")
+        return {} if inner is None else inner._tracked_attributes()
 
     def save_own_variables(self, store: Any) -> None:
         """Writes a dynamic scale. Keras saves the inner optimizer by itself."""

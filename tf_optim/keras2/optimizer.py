@@ -19,9 +19,11 @@ from tf_optim._utils.scopes import detached
 from tf_optim.keras2 import arguments, saved_model
 from tf_optim.keras2.rate import FollowedRate
 from tf_optim.loss_scale import unwrapped
+from tf_optim.optimizer.attributes import check_new_attribute
 from tf_optim.optimizer.base import KERAS_S_NAMES
 from tf_optim.registry import is_built_in
 from tf_optim.saving import wrappers
+from tf_optim.saving.weights import Weights
 
 Self = TypeVar("Self", bound="Optimizer")
 
@@ -45,10 +47,6 @@ class _StandIn(tf_keras.layers.Layer):
             load(store)
 
 
-def _belongs_to_engine(name: str) -> bool:
-    return not name.startswith("_") or name in KERAS_S_NAMES
-
-
 class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
     """The base class of the optimizers for Keras 2.
 
@@ -61,6 +59,10 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
     # Keras 2's methods read these. Its constructor is not called, since it creates a step count.
     _mesh = None
     _run_with_dtensor = False
+    _built = False
+
+    _inner: Any  # the engine, without a loss scale wrapper
+    _is_traced_outside_fit = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -84,17 +86,18 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
         return optimizer
 
     def _adopt(self, engine: Any) -> None:
-        self._inner = unwrapped(engine)
-        if self._inner.loss_scale_factor:
+        inner = unwrapped(engine)
+        if inner.loss_scale_factor:
             raise ValueError(arguments.FIXED_SCALE)
-        self._engine = engine
-        self._reader = saved_model.StateReader(self._inner._opt_state)
-        self._is_traced_outside_fit = False
+        # TensorFlow would track attributes, and save these a second time.
+        self.__dict__.update(_engine=engine, _inner=inner)
+        self._reader = saved_model.StateReader(inner._opt_state)
 
-    # Settings
+    # Settings are the engine's. Any other attribute, such as a subclass's, is this object's.
 
     def __getattr__(self, name: str) -> Any:
-        if _belongs_to_engine(name) and "_engine" in vars(self):
+        is_forwarded = not name.startswith("_") or name in KERAS_S_NAMES
+        if is_forwarded and "_engine" in vars(self):
             return getattr(self._engine, name)
         return object.__getattribute__(self, name)
 
@@ -106,23 +109,23 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
             )
         if name == "loss_scale_factor" and value:
             raise ValueError(arguments.FIXED_SCALE)
-        if _belongs_to_engine(name) and "_engine" in vars(self):
-            setattr(self._engine, "learning_rate" if name == "lr" else name, value)
+        if "_engine" not in vars(self):
+            super().__setattr__(name, value)
+        elif name in ("lr", "learning_rate", "_learning_rate"):
+            self._inner.learning_rate = value
+        elif name in self._inner._opt_state.settings:
+            setattr(self._inner, name, value)
         else:
-            object.__setattr__(self, name, value)
+            if type(self).__module__.startswith("tf_optim."):
+                check_new_attribute(self._inner, name)
+            super().__setattr__(name, value)
 
     def __dir__(self) -> Iterable[str]:
         return [*super().__dir__(), *self._inner._opt_state.settings]
 
-    @property
+    @functools.cached_property
     def learning_rate(self) -> Any:
         """The learning rate as a variable, also if it follows a schedule. `lr` is the same."""
-        if self._inner._opt_state.rate_is_number:
-            return self._inner.learning_rate
-        return self._followed_rate
-
-    @functools.cached_property
-    def _followed_rate(self) -> FollowedRate:
         return detached(FollowedRate, self._inner)
 
     @property
@@ -130,15 +133,12 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
         """The calls of `apply_gradients` that were not skipped, which a schedule is given."""
         return self._inner._iterations.value
 
-    @property
-    def _built(self) -> bool:
-        return bool(self._engine.built)
-
     # Training
 
     def build(self, var_list: Iterable[Any]) -> None:
         """Creates the state for these variables. The first step calls this."""
         self._engine.build(var_list)
+        self._built = True
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(
@@ -159,6 +159,7 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
             **options: `weight`, as for `tf_optim.Optimizer.apply`.
         """
         pairs = list(grads_and_vars)
+        self._build_once(pairs)
         is_summed = skip_gradients_aggregation or not experimental_aggregate_gradients
         # The step makes the usual sum itself, after it has accumulated.
         if not is_summed and type(self).aggregate_gradients is not Optimizer.aggregate_gradients:
@@ -170,6 +171,11 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
         self._note_trace()
         self._inner.apply_gradients(pairs, **options)
         return self.iterations
+
+    def _build_once(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        if pairs and not self._built:
+            with tf.init_scope():
+                self.build([variable for _, variable in pairs])
 
     def _note_trace(self) -> None:
         if not tf.executing_eagerly() and not self._inner._opt_state.in_fit:
@@ -206,11 +212,20 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
 
     @property
     def variables(self) -> _CallableList:
-        """All that a resumed run needs, as variables."""
-        return _CallableList(self._engine.variables)
+        """The step count and the state, as variables.
+
+        As in Keras 2, whose users set these to zero for a fresh start, the learning rate and a loss
+        scale are not among them.
+        """
+        rate = self._inner._opt_state.scalars["learning_rate"]
+        return _CallableList(variable for variable in self._inner.variables if variable is not rate)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Replaces the state by the list from `get_weights`, or by the values of `variables`."""
+        state = self._inner._opt_state
+        lacks_rate = len(weights) == len(self.variables) < len(self._inner.variables)
+        if lacks_rate and not isinstance(weights, Weights):
+            weights = [weights[0], state.scalars["learning_rate"].numpy(), *weights[1:]]
         self._engine.set_weights(weights)
 
     def get_config(self) -> dict[str, Any]:
@@ -244,20 +259,31 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
             self.__dict__[wrappers.INNER] = _StandIn(self)
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        child = self._tracked_attributes().get(name)
+        if child is not None or "_reader" not in vars(self):
+            return child
         child = self._reader.child(name)
         if child is None:
             return self._engine._lookup_dependency(name)
         self._inner._checkpoint_state.was_found = True
         return child
 
+    def _tracked_attributes(self) -> dict[str, Any]:
+        return dict(tf.__internal__.tracking.Trackable._trackable_children(self))
+
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        attributes = self._tracked_attributes()
         children: dict[str, Any] = self._engine._trackable_children(save_type, **kwargs)
         if save_type == "checkpoint":
-            return children
-        # The live slots would double the file. Only a step that is exported too needs them.
+            return {**attributes, **children}
+
+        # The live slots would double the file, and only a step that is exported too needs them. A
+        # model may read the step count or the rate.
+        state = self._inner._opt_state
         if not self._is_traced_outside_fit:
             children = {name: x for name, x in children.items() if name.startswith("loss_scale_")}
-        return {**children, **saved_model.state_variables(self._inner._opt_state)}
+            children.update({f"live_{name}": x for name, x in state.scalars.variables.items()})
+        return {**attributes, **children, **saved_model.state_variables(state)}
 
 
 def _on_first_replica(gradient: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`optimizer.lr` for a rate that the optimizer does not hold itself."""
+"""`optimizer.lr`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tf_optim.optimizer import Optimizer
 
 
 class FollowedRate(RateVariable):
-    """The present value of a schedule or of a user's variable.
+    """The present learning rate, whether it is a number, a schedule or a user's variable.
 
     Keras 2's callbacks assign to `optimizer.lr` as to a variable, where Keras 3's set the
     attribute. This makes the two the same.
@@ -27,6 +27,9 @@ class FollowedRate(RateVariable):
 
     def assign(self, value: Any) -> tf.Tensor:
         self._optimizer.learning_rate = value
+        return self.value
+
+    def read_value(self) -> tf.Tensor:
         return self.value
 
     def __float__(self) -> float:

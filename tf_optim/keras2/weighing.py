@@ -11,6 +11,7 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
+import tensorflow as tf
 import tf_keras
 
 from tf_optim._keras import steps
@@ -30,16 +31,27 @@ class _Listener(Listener):
         return self._as_expected(value) if loss.reduction in ("sum", "none") else value
 
     def compiled_loss(
-        self, method: Method, container: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
+        self,
+        method: Method,
+        container: Any,
+        y_true: Any,
+        y_pred: Any,
+        sample_weight: Any = None,
+        regularization_losses: Any = None,
     ) -> Any:
         """Wraps the model's `compiled_loss`, and the metrics with which that logs."""
         if not container.built:
             container.build(y_pred)
+        # As to Keras 2, what layers have added is a mean over the examples, or a constant.
+        for loss in filter(tf.is_symbolic_tensor, regularization_losses or ()):
+            self.known[loss.ref()] = []
         with contextlib.ExitStack() as stack:
             # Each metric has its own `update_state`, so a patch of their class would miss them.
             for metric in container.metrics:
                 stack.enter_context(patched(metric, "update_state", self._log))
-            return self.keras_compute_loss(method, container, y_true, y_pred, *args, **kwargs)
+            return self.keras_compute_loss(
+                method, container, y_true, y_pred, sample_weight, regularization_losses
+            )
 
     def _log(self, update: Method, values: Tensor, sample_weight: Any = None) -> None:
         if values.shape.rank != 0:  # losses without a reduction, as `_returned` has divided them

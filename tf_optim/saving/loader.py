@@ -317,7 +317,7 @@ def _warn_of_differences(state: OptimizerState, snapshot: Snapshot) -> None:
 def warn_of_other_state(saved: str, loading: str) -> None:
     warnings.warn(
         f"The file holds the state of another optimizer ({saved}), which tf_optim.{loading} has "
-        "not loaded; the model's weights are not affected. To go on from a Keras optimizer's "
+        "not loaded; the model's weights are not affected. To go on from a Keras 3 optimizer's "
         "state, use tf_optim.from_keras.",
         stacklevel=3,
     )
