@@ -51,7 +51,7 @@ def grown_and_large(new_optimizer, order=None, reload_in=None, **options):
     grown = recommender(NEW, new_optimizer(), **options)
     start, *others = large.get_weights()
     small.set_weights([start[:OLD], *others])
-    table_of(grown).assign(np.where(order[:, None] < OLD, 0, start[order]))
+    table_of(grown).assign(np.where(order[:, None] < OLD, np.zeros_like(start), start[order]))
 
     for model in (small, large):
         fit(model, 1, day(OLD))
