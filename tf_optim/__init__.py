@@ -10,6 +10,7 @@ from tf_optim.algorithms import *  # noqa: F403
 from tf_optim.factory import create_optimizer
 from tf_optim.loss_scale import LossScaleOptimizer
 from tf_optim.optimizer import Optimizer
+from tf_optim.quasi_newton import BFGS, LBFGS
 from tf_optim.rate_finder import find_learning_rate
 from tf_optim.registry import list_optimizers
 from tf_optim.warm_starting import warm_start
@@ -17,6 +18,8 @@ from tf_optim.warm_starting import warm_start
 __version__ = "0.2.0"
 
 __all__ = [
+    "BFGS",
+    "LBFGS",
     "LossScaleOptimizer",
     "Optimizer",
     "callbacks",

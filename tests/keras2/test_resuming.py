@@ -236,3 +236,17 @@ def test_a_model_that_reads_the_step_count_can_be_saved(tmp_path):
     tf.saved_model.save(model, tmp_path)
     ids, _ = ids_and_targets(4)
     assert_close([tf.saved_model.load(tmp_path)(ids)], [model(ids)])
+
+
+@pytest.mark.parametrize("route", [".keras", "checkpoint"])
+def test_lbfgs_takes_an_epoch_for_the_whole_loss_and_resumes(route, tmp_path):
+    ids, targets = ids_and_targets()
+    expected = table_model()
+    keras2.LBFGS().minimize(
+        lambda: tf.reduce_mean((expected(ids) - targets) ** 2), expected, 5, verbose=False
+    )
+    model = trained(keras2.LBFGS(), 3)
+    loaded = ROUTES[route](model, keras2.LBFGS, tmp_path)
+    for run in (model, loaded):
+        train(run, 2)
+        assert_close(run.get_weights(), expected.get_weights())

@@ -5,7 +5,7 @@ import re
 import textwrap
 
 import tf_optim
-from tf_optim import arguments, rate_finder, registry, rule
+from tf_optim import arguments, quasi_newton, rate_finder, registry, rule
 
 RANGES = (
     "Number Flag Choice Range FLAG NON_NEGATIVE POSITIVE NON_POSITIVE FRACTION DECAY COUNT STEPS"
@@ -22,6 +22,7 @@ def public_names():
     )
     exports[arguments] = [*RANGES.split(), "optional", "static", "constant"]
     exports[registry], exports[rate_finder] = ["register"], ["RangeTest", "Trial"]
+    exports[quasi_newton] = ["QuasiNewton", "Result"]
     found = {
         f"{module.__name__}.{name}": getattr(module, name)
         for module, names in exports.items()

@@ -20,7 +20,7 @@ def current_graph() -> tf.Graph | None:
 def with_gradients(
     value: Tensor,
     pairs: Sequence[tuple[Tensor, Any]],
-    report: Callable[[Tensor], None] = lambda upstream: None,
+    report: Callable[[Tensor], None],
 ) -> Tensor:
     """Returns `value`, whose gradient is Σ factor·∇x for the pairs of x and factor.
 
@@ -77,3 +77,17 @@ class Recorder:
         if self.is_eager:
             return self.gradients([y], xs)
         return list(tf.gradients(y, list(xs), stop_gradients=list(xs)))
+
+
+def trace_again() -> None:
+    """Creates a variable, after which `tf.function` repeats a first trace."""
+
+    def from_zero(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+        return create(**{**arguments, "initial_value": 0.0})
+
+    # A strategy starts each copy from the first. The function would then run inside a branch, which
+    # fails for a distributed iterator. So this goes between its creator (100) and the function's.
+    scope = tf.compat.v1.get_default_graph()._variable_creator_scope(from_zero, priority=75)
+    # In a later trace, the first replica gets a `ValueError`, and the others a `RuntimeError`.
+    with scope, contextlib.suppress(ValueError, RuntimeError):
+        tf.Variable(0.0, trainable=False, name="optimizer_state")

@@ -4,12 +4,12 @@ weighed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._keras.autodiff import Recorder, current_graph
+from tf_optim._keras.autodiff import Recorder, current_graph, with_gradients
 from tf_optim._keras.patching import Method
 from tf_optim._keras.terms import Term
 from tf_optim._runtime.weighting import LossTerms
@@ -21,6 +21,34 @@ class WeighedTerm(NamedTuple):
     term: Term
     factor: Tensor  # with which its gradient enters that of the loss
     count: Tensor  # of all replicas
+
+
+class Substitute(NamedTuple):
+    """A value that stands in a loss for Σ factor·x, whose gradient it has."""
+
+    value: Tensor
+    pairs: Sequence[tuple[Tensor, Any]]  # of x and factor
+
+
+class Differentiated(NamedTuple):
+    """A loss whose gradient has been taken."""
+
+    target: Any
+    terms: list[WeighedTerm]
+    substitutes: list[tuple[Tensor, Substitute]]  # each with the target's derivative by it
+
+    def share_of_loss(self) -> Tensor:
+        """Returns in float64 the value that goes with this replica's gradient."""
+
+        def total(x: Tensor) -> Tensor:
+            return tf.reduce_sum(tf.cast(x, tf.float64))
+
+        loss = tf.add_n(list(map(total, tf.nest.flatten(self.target))))
+        for slope, (value, pairs) in self.substitutes:
+            # The mean of no examples is NaN.
+            amounts = [tf.math.multiply_no_nan(total(x), total(factor)) for x, factor in pairs]
+            loss += total(slope) * (tf.add_n(amounts) - total(value))
+        return loss
 
 
 class _Pass(NamedTuple):
@@ -50,11 +78,14 @@ class BackwardPasses:
         self._accumulates = accumulates
         self._passes: list[_Pass] = []
         self._reached: list[WeighedTerm] = []  # by the pass that is under way
+        self._substitutes: list[tuple[Tensor, Substitute]] = []  # likewise
         self._graph: tf.Graph | None = None  # of that pass
+        self.last: Differentiated | None = None  # of the passes for variables
 
-    def reporter(self, terms: Sequence[WeighedTerm]) -> Callable[[Tensor], None]:
-        """Returns the function for a backward pass to call when it reaches the loss that has these
-        terms.
+    def substituted(self, substitute: Substitute, terms: Sequence[WeighedTerm] = ()) -> Tensor:
+        """Returns the substitute's value with its gradient, and notes when a pass reaches it.
+
+        `terms` are those of the loss that it stands for.
         """
         graph = current_graph()
 
@@ -66,8 +97,9 @@ class BackwardPasses:
                 self._reached[:0] = [
                     x._replace(factor=x.factor * tf.cast(scale, x.factor.dtype)) for x in terms
                 ]
+                self._substitutes.append((scale, substitute))
 
-        return report
+        return with_gradients(*substitute, report)
 
     def gradient(
         self,
@@ -80,11 +112,14 @@ class BackwardPasses:
     ) -> Any:
         """Wraps `GradientTape.gradient`."""
         self._reached = []
+        self._substitutes = []
         self._graph = current_graph()
         gradients = method(tape, target, sources, *args, **kwargs)
+        variables = [source for source in tf.nest.flatten(sources) if is_variable(source)]
+        if variables:
+            self.last = Differentiated(target, list(self._reached), list(self._substitutes))
         if self._reached:
             self._recorder.stop()
-            variables = [source for source in tf.nest.flatten(sources) if is_variable(source)]
             self._passes.append(
                 _Pass(tf.nest.flatten(gradients), self._by_family(variables), current_graph())
             )

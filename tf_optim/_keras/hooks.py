@@ -14,16 +14,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim._keras import advice, lookups, serving, steps, wrappers
+from tf_optim._keras import advice, evaluations, lookups, serving, steps, wrappers
+from tf_optim._keras.callback import Callback
 from tf_optim._keras.fitting import Fit
 from tf_optim._keras.multi_optimizer import MULTI_OPTIMIZER
-from tf_optim._keras.optimizers import Adapter, all_optimizers, compiled_optimizers
+from tf_optim._keras.optimizers import Adapter, all_optimizers, compiled_optimizers, quasi_newton_of
 from tf_optim._keras.patching import Method, defining_class, patched, wrap
 from tf_optim._keras.state_tree import renamed
 from tf_optim._keras_versions import is_a, keras_of
 from tf_optim._structure.matching import differ_in_rows
 from tf_optim.loss_scale import LossScaleOptimizer
 from tf_optim.optimizer import Optimizer
+from tf_optim.quasi_newton import QuasiNewton
 from tf_optim.saving.validation import WARM_START
 
 
@@ -36,6 +38,8 @@ def introduce(model: keras.Model, trains: bool = False) -> None:
         optimizer._opt_state.groups.meet(model)
     if trains:
         lookups.introduce(model, compiled_optimizers(model))
+    if trains and (quasi_newton := quasi_newton_of(model)):
+        quasi_newton.restart()  # the loss may be another
 
 
 def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> None:
@@ -49,6 +53,8 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
             f"keras2.{name} is for Keras 2, but this model is one of Keras 3. Write `import "
             f"tf_optim`, and use `tf_optim.{name}` or `tf_optim.create_optimizer`."
         )
+    if isinstance(given, QuasiNewton):
+        evaluations.check_precision(model, given)
     previous = getattr(model, "optimizer", None)
     method(model, *args, **kwargs)
     added = model.optimizer
@@ -59,32 +65,43 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
         elif isinstance(inner, Optimizer):
             model.optimizer = LossScaleOptimizer(inner, name=added.name)
     introduce(model, trains=given is not None)
-    if compiled_optimizers(model):
+    if compiled_optimizers(model) or quasi_newton_of(model):
         advice.warn_if_fit_cannot_work(model)
 
 
 def fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    """Wraps `fit`: puts `Fit` ahead of the user's callbacks."""
+    """Wraps `fit`: puts our callback ahead of the user's."""
     serving.catch_up_shared_tables(model)
+    quasi_newton = quasi_newton_of(model)
     optimizers = all_optimizers(model)
-    if not optimizers:
+    if not optimizers and not quasi_newton:
         return method(model, *args, **kwargs)
+
     call = inspect.signature(method).bind(model, *args, **kwargs)
     callbacks: Any = call.arguments.get("callbacks")
-    first = Fit(model, optimizers)
-    with first.running():
+    with contextlib.ExitStack() as stack:
+        first: Callback
+        if quasi_newton:
+            first = evaluations.Evaluations(model, quasi_newton)
+        else:
+            first = Fit(model, optimizers)
+            stack.enter_context(first.running())
         if is_a(callbacks, "callbacks.CallbackList"):
             first.set_params(callbacks.params)
             callbacks.callbacks.insert(0, first)
-            first.cleanup.callback(callbacks.callbacks.remove, first)
+            stack.callback(callbacks.callbacks.remove, first)
         else:
             call.arguments["callbacks"] = [first, *keras.tree.flatten(callbacks or [])]
         return method(*call.args, **call.kwargs)
 
 
-def _train_on_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def train_on_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `train_on_batch`. To a quasi-Newton optimizer, the batch is the whole data."""
     serving.before_a_batch(model)
-    return _on_batch(method, model, *args, **kwargs)
+    logs = _on_batch(method, model, *args, **kwargs)
+    if quasi_newton := quasi_newton_of(model):
+        evaluations.finish(quasi_newton)
+    return logs
 
 
 def _on_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -114,12 +131,20 @@ def with_step(model: keras.Model, name: str, step: Method) -> Any:
     return _WithStep(model, name, step)
 
 
+def step_of(model: keras.Model, name: str, weigh: steps.Weigh) -> Method:
+    """Returns what each replica is to run in place of the model's `train_step` or `test_step`."""
+    quasi_newton = quasi_newton_of(model)
+    if quasi_newton and name == "train_step":
+        return evaluations.evaluating(model, quasi_newton, weigh)
+    return steps.corrected(model, name, weigh)
+
+
 def _make_function(step_name: str) -> Method:
     """Returns the wrapper for the method that turns `train_step` or `test_step` into a function."""
 
     def make(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         if steps.needs_corrections(model):
-            model = with_step(model, step_name, steps.corrected(model, step_name))
+            model = with_step(model, step_name, step_of(model, step_name, steps.weigh_keras_3))
         return method(model, *args, **kwargs)
 
     return make
@@ -174,7 +199,8 @@ def load_weights(method: Method, model: keras.Model, *args: Any, **kwargs: Any) 
 
 
 def _set_state_tree(method: Method, model: keras.Model, state_tree: Mapping[str, Any]) -> None:
-    if compiled_optimizers(model) and "optimizer_variables" in state_tree:
+    is_ours = compiled_optimizers(model) or quasi_newton_of(model)
+    if is_ours and "optimizer_variables" in state_tree:
         state_tree = {
             **state_tree,
             "optimizer_variables": renamed(state_tree["optimizer_variables"], model.optimizer),
@@ -190,7 +216,7 @@ def _install() -> None:
     on_models("fit", fit)
     on_models("make_train_function", _make_function("train_step"))
     on_models("make_test_function", _make_function("test_step"))
-    on_models("train_on_batch", _train_on_batch)
+    on_models("train_on_batch", train_on_batch)
     on_models("test_on_batch", _on_batch)
     on_models("_maybe_symbolic_build", _build_from_a_batch)
     on_models("save", save)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_optim._keras.autodiff import current_graph
+from tf_optim._keras.autodiff import current_graph, trace_again
 from tf_optim._keras.optimizers import compiled_optimizers, is_alone
 from tf_optim._keras.patching import Method, overrides
 from tf_optim._keras_versions import is_a, is_from_keras_2, keras_of
@@ -179,21 +179,7 @@ def _get_state_in_time(optimizer: Optimizer, model: Any) -> None:
     elif tf.executing_eagerly():  # only loaded state can have rows that lag
         detached(building.claim_deferred, state, trainable_weights_of(model))
     else:
-        _trace_again()
-
-
-def _trace_again() -> None:
-    """Creates a variable, after which `tf.function` repeats a first trace."""
-
-    def from_zero(create: Method, **arguments: Any) -> tf.Variable:
-        return create(**{**arguments, "initial_value": 0.0})
-
-    # A strategy starts each copy from the first. The function would then run inside a branch, which
-    # fails for a distributed iterator. So this goes between its creator (100) and the function's.
-    scope = tf.compat.v1.get_default_graph()._variable_creator_scope(from_zero, priority=75)
-    # In a later trace, the first replica gets a `ValueError`, and the others a `RuntimeError`.
-    with scope, contextlib.suppress(ValueError, RuntimeError):
-        tf.Variable(0.0, trainable=False, name="optimizer_state")
+        trace_again()
 
 
 def _trains_all_of(optimizer: Optimizer, model: Any) -> bool:

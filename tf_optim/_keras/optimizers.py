@@ -13,6 +13,7 @@ from tf_optim._keras_versions import is_a, is_from_keras_2
 from tf_optim._structure.layers import all_layers, held_by
 from tf_optim.loss_scale import unwrapped
 from tf_optim.optimizer import Optimizer
+from tf_optim.quasi_newton import QuasiNewton
 
 
 class Adapter:
@@ -60,6 +61,15 @@ def ours_in(values: Iterable[Any]) -> list[Optimizer]:
 def compiled_optimizers(model: Any) -> list[Optimizer]:
     """Returns those in the optimizer that `compile` was given."""
     return ours_in([getattr(model, "optimizer", None)])
+
+
+def quasi_newton_of(model: Any) -> QuasiNewton | None:
+    """Returns the compiled one, or one that a step of the user's finds as an attribute."""
+    candidates = [getattr(model, "optimizer", None)]
+    if overrides(model, "train_step"):
+        candidates += vars(model).values()
+    engines = map(engine_of, candidates)
+    return next((engine for engine in engines if isinstance(engine, QuasiNewton)), None)
 
 
 def all_optimizers(model: keras.Model) -> list[Optimizer]:

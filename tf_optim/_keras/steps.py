@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from tf_optim._keras import lookups
 from tf_optim._keras.listener import Listener, current_listener
-from tf_optim._keras.optimizers import all_optimizers
+from tf_optim._keras.optimizers import all_optimizers, quasi_newton_of
 from tf_optim._keras.patching import Method, defining_class, patched
 from tf_optim._keras.weigher import Weigher
 from tf_optim._structure.layers import all_layers
@@ -46,9 +46,8 @@ class CorrectsAnyOptimizer:
 
 
 def needs_corrections(model: keras.Model) -> bool:
-    return isinstance(model.distribute_strategy, CorrectsAnyOptimizer) or bool(
-        all_optimizers(model)
-    )
+    has_ours = all_optimizers(model) or quasi_newton_of(model)
+    return isinstance(model.distribute_strategy, CorrectsAnyOptimizer) or bool(has_ours)
 
 
 @contextlib.contextmanager
@@ -89,7 +88,7 @@ def corrected(model: keras.Model, name: str, weigh: Weigh | None = None) -> Call
         if strategy.num_replicas_in_sync == 1 and sizes <= {1}:
             return step(batch)
         with contextlib.ExitStack() as stack:
-            weighers[_replica_number()] = (weigh or _weigh)(stack, model, name, batch, sizes)
+            weighers[_replica_number()] = (weigh or weigh_keras_3)(stack, model, name, batch, sizes)
             stack.callback(weighers.pop, _replica_number())
             for optimizer in optimizers:
                 stack.enter_context(patched(optimizer, "_take_step", take_step))
@@ -146,7 +145,7 @@ def start_weighing(stack: contextlib.ExitStack, weigher: Weigher) -> Callable[..
     return patch
 
 
-def _weigh(
+def weigh_keras_3(
     stack: contextlib.ExitStack, model: keras.Model, name: str, batch: Any, sizes: Collection[int]
 ) -> Weigher:
     """Routes every way of computing a loss through a new weigher, until `stack` closes."""

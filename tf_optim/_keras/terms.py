@@ -47,12 +47,26 @@ class Batch:
         self.examples = as_count(1 if first is None else keras.ops.shape(first)[0])
         parts = tf.nest.flatten(data, expand_composites=True)
         self.tensors = [x for x in parts if tf.is_symbolic_tensor(x)]
+        # Without the indices of ragged and sparse tensors, which depend on the order.
+        self._values = [
+            getattr(x, "flat_values", getattr(x, "values", x)) for x in tf.nest.flatten(data)
+        ]
         self.static_size = None if first is None else first.shape[0]
         # A trace cannot tell whether other lengths will follow, but a functional model's inputs do.
         inputs = keras.tree.flatten(model.inputs) if hasattr(model, "inputs") else []
         self.has_fixed_shapes = bool(inputs) and not any(
             x is None or None in x.shape[1:] for x in inputs
         )
+
+    def checksum(self) -> Tensor:
+        """Returns a number that adds up over batches, whatever their order and their padding."""
+        total = tf.zeros([], tf.float64)
+        for part in filter(tf.is_tensor, self._values):
+            if part.dtype.is_floating or part.dtype.is_integer:
+                values = tf.cast(part, tf.float64)
+                values = tf.where(tf.math.is_finite(values), values, tf.zeros_like(values))
+                total += tf.reduce_sum(tf.abs(values) + values / 2)
+        return total
 
     def mean_of(self, value: Tensor, elements: Tensor) -> Term:
         """Returns the term whose `value` is the plain mean of `elements`."""

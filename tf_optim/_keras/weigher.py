@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_optim._keras.autodiff import Recorder, current_graph, with_gradients
-from tf_optim._keras.backward import BackwardPasses, WeighedTerm
+from tf_optim._keras.autodiff import Recorder, current_graph
+from tf_optim._keras.backward import BackwardPasses, Substitute, WeighedTerm
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.patching import Method, overrides
 from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count
@@ -76,9 +76,9 @@ class Weigher:
         self._shares: dict[Term, Share] = {}
         self._added_terms: dict[Any, list[Term]] = {}  # by layers, as in `Listener.known`
         self.backward = BackwardPasses(self.recorder, accumulates=max(sizes, default=1) > 1)
-        self.example_share = self._share(
-            Term(self.batch.examples, self.batch.examples, EXAMPLES)
-        ).factor
+        examples = self._share(Term(self.batch.examples, self.batch.examples, EXAMPLES))
+        self.example_share = examples.factor
+        self.all_examples = examples.count
 
     # The wrappers
 
@@ -103,7 +103,7 @@ class Weigher:
         loss = self._weighed(lambda listener: method(*args, **kwargs))
         if self._is_in_keras_s_step and self.replicas > 1:
             # Keras's step multiplies by the number of replicas for its logs.
-            return with_gradients(loss / self.replicas, [(loss, 1.0)])
+            return self.backward.substituted(Substitute(loss / self.replicas, [(loss, 1.0)]))
         return loss
 
     def call_loss(self, method: Method, loss: keras.Loss, *args: Any, **kwargs: Any) -> Any:
@@ -162,14 +162,14 @@ class Weigher:
             terms.append(
                 WeighedTerm(term, slope * tf.cast(factor, slope.dtype), self._share(term).count)
             )
-        return with_gradients(self._whole_value(loss, slopes), pairs, self.backward.reporter(terms))
+        return self.backward.substituted(Substitute(self._whole_value(loss, slopes), pairs), terms)
 
     def _weighed_array(self, loss: Tensor, is_sum: bool) -> Tensor:
         total = tf.reduce_sum(loss)
         term = Term(total, None, SUMS) if is_sum else Term(total, self.batch.examples, EXAMPLES)
         factor = self._factor(term)
-        report = self.backward.reporter([WeighedTerm(term, factor, self._share(term).count)])
-        return with_gradients(loss, [(loss, factor)], report)
+        weighed = WeighedTerm(term, factor, self._share(term).count)
+        return self.backward.substituted(Substitute(loss, [(loss, factor)]), [weighed])
 
     def _whole_value(self, loss: Tensor, slopes: dict[Term, Tensor]) -> Tensor:
         """Returns the value that a loss has for the batches of all replicas together."""

@@ -30,3 +30,11 @@ def unknown(what: str, name: Any, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=0.5)
     hint = f" Did you mean {spellings[near[0]]!r}?" if near else ""
     return f"Unknown {what} {name!r}.{hint} Allowed: {', '.join(spellings.values()) or 'none'}."
+
+
+def for_keras_3(name: str) -> str:
+    """Returns the error for a class of ours that is given to a model of Keras 2."""
+    return (
+        f"tf_optim.{name} is for Keras 3, but this model is one of Keras 2. Write `from tf_optim "
+        f"import keras2`, and use `keras2.{name}` or `keras2.create_optimizer`."
+    )

@@ -224,6 +224,11 @@ def create_optimizer(
     if not isinstance(opt, str):
         raise TypeError(f"`opt` must be an optimizer's name; got {opt!r}.")
     name = opt.strip().lower()
+    if name not in REGISTRY and name.replace("-", "") in ("lbfgs", "bfgs"):
+        raise ValueError(
+            f"{opt!r} has no rate, decay or groups for the factory to set. Use `tf_optim.LBFGS()` "
+            "or `tf_optim.BFGS()`."
+        )
     if name not in REGISTRY and name not in _ALIASES:
         raise ValueError(unknown("`opt`", opt, sorted({*REGISTRY, *_ALIASES})))
     registration = BUILT_IN[_ALIASES[name]] if name in _ALIASES else REGISTRY[name]

@@ -20,6 +20,7 @@ from tf_optim import algorithms, factory
 from tf_optim.keras2 import hooks as _hooks  # noqa: F401  (they install themselves)
 from tf_optim.keras2.loss_scale import LossScaleOptimizer
 from tf_optim.keras2.optimizer import Optimizer, adapter_class
+from tf_optim.keras2.quasi_newton import BFGS, LBFGS
 from tf_optim.registry import REGISTRY
 
 
@@ -41,5 +42,5 @@ def __getattr__(name: str) -> Any:
 
 globals().update({name: adapter_class(getattr(algorithms, name)) for name in algorithms.__all__})
 
-__all__ = ["LossScaleOptimizer", "Optimizer", "create_optimizer"]
+__all__ = ["BFGS", "LBFGS", "LossScaleOptimizer", "Optimizer", "create_optimizer"]
 __all__ += algorithms.__all__

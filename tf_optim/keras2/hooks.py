@@ -8,12 +8,13 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from tf_optim._keras import hooks, lookups, serving, steps
-from tf_optim._keras.optimizers import all_optimizers
+from tf_optim._keras import evaluations, hooks, lookups
+from tf_optim._keras.optimizers import all_optimizers, engine_of, quasi_newton_of
 from tf_optim._keras.patching import Method, wrap
 from tf_optim.keras2 import saved_model, weighing
 from tf_optim.keras2.loss_scale import LossScaleOptimizer
 from tf_optim.keras2.optimizer import Optimizer
+from tf_optim.quasi_newton import QuasiNewton
 from tf_optim.saving.validation import WARM_START
 
 # The graphs of each model's training steps.
@@ -26,6 +27,9 @@ def _compile(method: Method, model: Any, *args: Any, **kwargs: Any) -> None:
     # Keras 2 keeps the graphs of the steps that it drops here, which would still fix the settings.
     for optimizer in all_optimizers(model):
         optimizer._opt_state.forget_traces(_graphs.get(model, ()))
+    given = engine_of(args[0] if args else kwargs.get("optimizer"))
+    if isinstance(given, QuasiNewton):
+        evaluations.check_precision(model, given)
     method(model, *args, **kwargs)
     hooks.introduce(model, trains=bool(args) or "optimizer" in kwargs)
     is_loading = kwargs.get("from_serialized") and previous is not None
@@ -35,9 +39,9 @@ def _compile(method: Method, model: Any, *args: Any, **kwargs: Any) -> None:
 
 def _make_train_function(method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
     is_made = model.train_function is not None and not (args or kwargs)
-    if not is_made and all_optimizers(model):
+    if not is_made and (all_optimizers(model) or quasi_newton_of(model)):
         graphs = _graphs.setdefault(model, weakref.WeakSet())
-        corrected = steps.corrected(model, "train_step", weighing.weigh)
+        corrected = hooks.step_of(model, "train_step", weighing.weigh)
 
         def step(batch: Any) -> Any:
             if not tf.executing_eagerly():
@@ -45,11 +49,6 @@ def _make_train_function(method: Method, model: Any, *args: Any, **kwargs: Any) 
             return corrected(batch)
 
         model = hooks.with_step(model, "train_step", step)
-    return method(model, *args, **kwargs)
-
-
-def _train_on_batch(method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
-    serving.before_a_batch(model)
     return method(model, *args, **kwargs)
 
 
@@ -80,7 +79,7 @@ def _new_wrapper(method: Method, cls: type, inner_optimizer: Any, *args: Any, **
 wrap(tf_keras.Model, "compile", _compile)
 wrap(tf_keras.Model, "fit", hooks.fit)
 wrap(tf_keras.Model, "make_train_function", _make_train_function)
-wrap(tf_keras.Model, "train_on_batch", _train_on_batch)
+wrap(tf_keras.Model, "train_on_batch", hooks.train_on_batch)
 wrap(tf_keras.Model, "save", hooks.save)
 wrap(tf_keras.Model, "load_weights", _load_weights)
 wrap(tf_keras.layers.Embedding, "call", lookups.call)

@@ -31,7 +31,7 @@ from tf_optim._utils.rate_variable import in_keras_s_type
 from tf_optim._utils.scopes import detached
 from tf_optim.arguments import COMMON, Range, docstrings
 from tf_optim.arguments.common import DEFAULTS, POSITIONAL, RANGES, check_combination
-from tf_optim.arguments.messages import unknown
+from tf_optim.arguments.messages import for_keras_3, unknown
 from tf_optim.optimizer import attributes, building
 from tf_optim.optimizer.averages import AveragesWeights
 from tf_optim.optimizer.inspection import Inspects
@@ -212,11 +212,7 @@ class Optimizer(
         if name == "lr":
             raise AttributeError(attributes.no_such_setting(self, name))
         if name == "_weights" and has_keras_2():  # only Keras 2's `compile` asks for these
-            raise TypeError(
-                f"tf_optim.{type(self).__name__} is for Keras 3, but this model is one of Keras 2. "
-                f"Write `from tf_optim import keras2`, and use `keras2.{type(self).__name__}` or "
-                "`keras2.create_optimizer`."
-            )
+            raise TypeError(for_keras_3(type(self).__name__))
         if name == "_model_variables_moving_average":
             raise ValueError(
                 "With a tf_optim optimizer, use tf_optim.callbacks.AveragedWeights for "

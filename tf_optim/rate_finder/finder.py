@@ -15,6 +15,7 @@ from tf_optim._keras.multi_optimizer import USE_GROUPS, is_multi_optimizer
 from tf_optim._keras_versions import is_from_keras_2
 from tf_optim.arguments import COUNT, POSITIVE, Number
 from tf_optim.loss_scale import unwrapped
+from tf_optim.quasi_newton import QuasiNewton
 from tf_optim.rate_finder.batches import HELD_OUT_BATCHES, read_batches, split
 from tf_optim.rate_finder.optimizers import default_rate
 from tf_optim.rate_finder.result import RangeTest, smoothed
@@ -83,6 +84,8 @@ def find_learning_rate(
     if getattr(model, "optimizer", None) is None:
         raise ValueError("`find_learning_rate` needs a compiled model.")
     optimizer = unwrapped(model.optimizer)
+    if isinstance(optimizer, QuasiNewton):
+        raise ValueError(f"{type(optimizer).__name__} has no learning rate to find.")
     if is_multi_optimizer(optimizer):
         raise ValueError(
             f"`find_learning_rate` needs an optimizer with one learning rate. {USE_GROUPS}",

@@ -1,0 +1,195 @@
+"""Lets `fit` drive a quasi-Newton optimizer: its batches add up to the whole loss."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_optim._keras import steps
+from tf_optim._keras.autodiff import current_graph, trace_again
+from tf_optim._keras.backward import WeighedTerm
+from tf_optim._keras.callback import Callback, Logs
+from tf_optim._keras.patching import Method, overrides, patched
+from tf_optim._keras.weigher import Weigher
+from tf_optim._keras_versions import is_a
+from tf_optim._structure.layers import all_layers
+from tf_optim._structure.variables import trainable_weights_of
+from tf_optim._utils.scopes import detached
+from tf_optim.quasi_newton import QuasiNewton
+from tf_optim.quasi_newton.batches import Part
+from tf_optim.quasi_newton.randomness import may_be_random
+from tf_optim.quasi_newton.result import ERRORS, FIRST_STOP
+from tf_optim.quasi_newton.vector import Vector
+from tf_optim.rule import Tensor
+
+
+def check_precision(model: keras.Model, optimizer: QuasiNewton) -> None:
+    for layer in all_layers(model):
+        if getattr(layer, "compute_dtype", None) in ("float16", "bfloat16"):
+            raise ValueError(
+                f"{layer.name} computes in {layer.compute_dtype}, whose rounding errors would hide "
+                f"the small changes that {type(optimizer).__name__} measures. Use float32 or "
+                "float64."
+            )
+
+
+def evaluating(
+    model: keras.Model, optimizer: QuasiNewton, weigh: steps.Weigh
+) -> Callable[[Any], Any]:
+    """Returns the function that each replica runs in place of the model's `train_step`."""
+    step = model.train_step
+
+    def take_gradients(_: Method, grads: list[Any], variables: Any) -> None:
+        weigher = steps.current_weigher.get()
+        assert weigher
+        weigher.recorder.stop()
+        if variables is not None:
+            _build_in_a_step(optimizer, variables)
+        parts = _parts(weigher, optimizer._solver.vector, grads)
+        is_random = _has_batch_statistics(model) or (
+            not tf.executing_eagerly() and may_be_random(current_graph())
+        )
+        optimizer._batches.add(parts, weigher.batch.checksum(), is_random)
+
+    def run(batch: Any) -> Any:
+        if trainable_weights_of(model) and not overrides(model, "train_step") and model.built:
+            optimizer.build(trainable_weights_of(model))
+        if optimizer._batches:
+            optimizer._batches.begin()
+        with contextlib.ExitStack() as stack:
+            weigh(stack, model, "train_step", batch, {1})
+            stack.enter_context(patched(optimizer, "_take_gradients", take_gradients))
+            logs = step(batch)
+        if optimizer._batches:
+            optimizer._batches.end()
+        return _without_nan(logs, optimizer)
+
+    return run
+
+
+def _build_in_a_step(optimizer: QuasiNewton, variables: Sequence[Any]) -> None:
+    """Builds for the variables that a step turns out to train, too late for this trace's start."""
+    before = optimizer._solver
+    optimizer.build(variables)
+    if optimizer._solver is before:
+        return
+    if tf.executing_eagerly():
+        optimizer._batches.begin()
+    else:
+        trace_again()
+
+
+def _has_batch_statistics(model: keras.Model) -> bool:
+    layers = all_layers(model)
+    return any(is_a(layer, "layers.BatchNormalization") and layer.trainable for layer in layers)
+
+
+def _without_nan(logs: Any, optimizer: QuasiNewton) -> Any:
+    """Logs the best loss for a trial whose loss is not finite, which is no reason to stop."""
+    if not isinstance(logs, dict) or "loss" not in logs or not optimizer._solver:
+        return logs
+    loss = tf.convert_to_tensor(logs["loss"])
+    best = tf.cast(optimizer._solver.progress().best_loss, loss.dtype)
+    return {**logs, "loss": tf.where(tf.math.is_finite(loss), loss, best)}
+
+
+def _parts(weigher: Weigher, vector: Vector, grads: Sequence[Any]) -> list[Part]:
+    """Divides a batch's loss and gradient into parts that each have one count."""
+    last = weigher.backward.last
+    if last is None:
+        raise ValueError("`train_step` must take the gradients from a `tf.GradientTape`.")
+    loss = last.share_of_loss()
+    gradient = vector.joined(grads)
+    examples = weigher.all_examples
+    if not last.terms:  # the step has computed the loss itself, which is taken for a mean
+        share = weigher.example_share
+        loss = tf.math.multiply_no_nan(loss, tf.cast(share, tf.float64))
+        gradient = tf.math.multiply_no_nan(gradient, tf.cast(share, vector.dtype))
+        return [Part(loss, gradient, examples)]
+
+    families: dict[Hashable, list[WeighedTerm]] = {}
+    for weighed in last.terms:
+        families.setdefault(weighed.term.family, []).append(weighed)
+    means = [family for family, terms in families.items() if terms[0].term.count is not None]
+    # The first mean stays with what does not depend on the batch, such as a regularizer. Each
+    # other family takes a backward pass of its own.
+    count = families.pop(means[0])[0].count if means else examples
+    others = [_part(weigher, vector, terms) for terms in families.values()]
+    for other in others:
+        loss -= other.loss
+        gradient -= other.gradient
+    return [Part(loss, gradient, count), *others]
+
+
+def _part(weigher: Weigher, vector: Vector, terms: Sequence[WeighedTerm]) -> Part:
+    values = [weighed.term.value for weighed in terms]
+    factors = [tf.cast(weighed.factor, weighed.term.value.dtype) for weighed in terms]
+    gradients = weigher.recorder.gradients(values, vector.values, factors)
+    losses: list[Tensor] = [
+        tf.cast(tf.math.multiply_no_nan(value, factor), tf.float64)
+        for value, factor in zip(values, factors, strict=True)
+    ]
+    count = None if terms[0].term.count is None else terms[0].count
+    return Part(tf.add_n(losses), vector.joined(gradients), count)
+
+
+def finish(optimizer: QuasiNewton) -> bool:
+    """Ends an evaluation, and returns whether the optimizer has stopped. Raises if it failed."""
+    if not optimizer._solver:
+        return False
+    detached(optimizer._batches.finish)
+    phase = optimizer._solver.progress().phase
+    if phase in ERRORS:
+        result = optimizer.result
+        assert result
+        optimizer.restart()
+        raise ValueError(f"{type(optimizer).__name__} cannot go on. {result.message}")
+    return bool(phase >= FIRST_STOP)
+
+
+class Evaluations(Callback):
+    """Ends an evaluation with each epoch, and `fit` when the optimizer has stopped."""
+
+    def __init__(self, model: keras.Model, optimizer: QuasiNewton) -> None:
+        super().__init__()
+        self._trained = model
+        self._optimizer = optimizer
+        self._has_stopped = False
+
+    def _forget_batches(self) -> None:
+        if self._optimizer._batches:
+            detached(self._optimizer._batches.clear)
+
+    def _finish(self) -> None:
+        if self._trained.stop_training:  # a callback has cut the epoch short
+            self._forget_batches()
+        self._has_stopped = finish(self._optimizer)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._forget_batches()
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        self._finish()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._finish()
+        result = self._optimizer.result
+        if logs is not None and result:
+            logs["loss"] = result.loss  # that of the weights which the model holds
+        if self._has_stopped:
+            self._trained.stop_training = True
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._forget_batches()
+        result = self._optimizer.result
+        if not self._has_stopped or not result:
+            return
+        if not result.converged:
+            warnings.warn(result.message, stacklevel=2)
+        elif (self.params or {}).get("verbose"):
+            print(result.message)
