@@ -65,6 +65,7 @@ nav:
       - choosing.md
       - devices.md
       - saving.md
+      - quasi_newton.md
       - keras2.md
   - Look-up:
       - optimizers.md
@@ -83,6 +84,7 @@ nav:
       - reference/classic.md
       - reference/tables.md
       - reference/newer.md
+      - reference/quasi_newton.md
       - reference/schedules.md
       - reference/callbacks.md
       - reference/distribute.md

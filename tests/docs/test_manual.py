@@ -135,6 +135,15 @@ def test_the_recommender_example():
 
 
 @pytest.mark.slow
+def test_the_physics_informed_example(tmp_path):
+    output = run_python(ROOT / "examples/physics_informed.py", "--plot", tmp_path / "errors.png")
+    errors = list(map(float, re.findall(r"relative error (\S+)", output)))
+    assert len(errors) == 5
+    assert max(errors) < 0.3
+    assert (tmp_path / "errors.png").stat().st_size > 0
+
+
+@pytest.mark.slow
 def test_the_language_model_example(tmp_path):
     output = run_python(ROOT / "examples/language_model.py", "--plot", tmp_path / "curves.png")
     (adamw, all_steps), (muon, steps) = re.findall(
