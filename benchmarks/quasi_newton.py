@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import physics_informed as example
 
 HISTORY = 50
-ADAM_RATES = (0.003, 0.01, 0.03)
+ADAM_RATES = (0.003, 0.01, 0.03, 0.1)
 
 
 def evaluations() -> None:
@@ -110,6 +110,20 @@ def errors(problem_class: Any, seconds: float, seeds: int, names: list[str]) -> 
     timing.print_table(title, ["Method", "Median", "Lowest", "Highest"], rows)
 
 
+def histories(seeds: int) -> None:
+    def error(history: int, seed: int) -> float:
+        problem = Heat(seed)
+        optimizer = tf_optim.LBFGS(history_size=history)
+        optimizer.minimize(problem.loss, problem.variables, 2000, verbose=False, jit_compile=True)
+        return float(problem.error())
+
+    rows = []
+    for history in (10, 25, 50, 100):
+        rows.append([history, statistics.median(error(history, seed) for seed in range(seeds))])
+    title = "Heat: the relative error of L-BFGS after 2,000 evaluations."
+    timing.print_table(title, ["`history_size`", "Median"], rows)
+
+
 def cost(count: int = 1500) -> None:
     """Times evaluations of the heat equation's loss, which is cheap, after the first 100."""
 
@@ -186,6 +200,7 @@ def main() -> None:
         "evaluations": evaluations,
         "burgers": lambda: errors(example.Burgers, 60, arguments.seeds, arguments.methods),
         "heat": lambda: errors(Heat, 10, arguments.seeds, arguments.methods),
+        "histories": lambda: histories(arguments.seeds),
         "cost": cost,
         "size": size,
     }

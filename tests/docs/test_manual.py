@@ -136,7 +136,8 @@ def test_the_recommender_example():
 
 @pytest.mark.slow
 def test_the_physics_informed_example(tmp_path):
-    output = run_python(ROOT / "examples/physics_informed.py", "--plot", tmp_path / "errors.png")
+    arguments = ("--seconds", "25", "--plot", tmp_path / "errors.png")
+    output = run_python(ROOT / "examples/physics_informed.py", *arguments)
     errors = list(map(float, re.findall(r"relative error (\S+)", output)))
     assert len(errors) == 5
     assert max(errors) < 0.3

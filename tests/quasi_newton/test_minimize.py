@@ -105,6 +105,21 @@ def test_it_converges_counts_and_leaves_the_best_point(method, dtype):
 
 @pytest.mark.grid
 @pytest.mark.parametrize("method", METHODS)
+def test_xla_takes_the_same_steps(method):
+    def run(jit_compile):
+        x, loss = rosenbrock("float64")
+        optimizer = METHODS[method]()
+        result = minimize(optimizer, loss, x, 20, jit_compile=jit_compile)
+        halfway = x.numpy()
+        assert minimize(optimizer, loss, x, jit_compile=jit_compile).converged
+        assert_close([x], [np.ones(3)], 1e-4)
+        return [halfway, result.iterations]
+
+    assert_close(run(True), run(False), 1e-8)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("method", METHODS)
 def test_a_second_call_goes_on_where_the_first_has_stopped(method):
     """It spends one evaluation to see that the loss is the same."""
     (x, loss), (y, same_loss) = rosenbrock(), rosenbrock()
