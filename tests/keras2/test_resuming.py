@@ -250,3 +250,23 @@ def test_lbfgs_takes_an_epoch_for_the_whole_loss_and_resumes(route, tmp_path):
     for run in (model, loaded):
         train(run, 2)
         assert_close(run.get_weights(), expected.get_weights())
+
+
+def test_lbfgs_resumes_from_a_backup_in_the_middle_of_an_epoch(tmp_path):
+    class Stop(tf_keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 4:
+                raise KeyboardInterrupt
+
+    def fit(*callbacks):
+        model = new_model(keras2.LBFGS)
+        backup = tf_keras.callbacks.BackupAndRestore(str(tmp_path), save_freq=3)
+        options = {"batch_size": len(ids) // 4, "epochs": 10, "shuffle": False, "verbose": 0}
+        return model.fit(ids, targets, callbacks=[backup, *callbacks], **options).history["loss"]
+
+    ids, targets = ids_and_targets()
+    with pytest.raises(KeyboardInterrupt):
+        fit(Stop())
+    losses = fit()
+    assert len(losses) < 10
+    assert losses[-1] < losses[0]

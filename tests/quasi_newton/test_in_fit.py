@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_close, assert_same, run_python, small_data, small_model
+from helpers import assert_close, assert_same, run_python, seeded, small_data, small_model
 from whole_losses import CASES, X, Y, dense, fit, minimized, network
 
 import tf_optim
@@ -163,6 +163,80 @@ def test_a_loss_that_changes_is_named():
         network(tf_optim.LBFGS()).fit(batches, steps_per_epoch=2, epochs=5, verbose=0)
 
 
+@pytest.mark.full
+def test_changing_data_is_named_whatever_the_length_of_an_epoch():
+    model = network(tf_optim.LBFGS(gradient_accumulation_steps=1))
+    with pytest.raises(ValueError, match="data changes"):
+        model.fit(X, Y, batch_size=12, epochs=5, verbose=0)
+
+
+@pytest.mark.full
+def test_state_from_another_loss_is_not_taken_for_a_random_loss(tmp_path):
+    first = network(tf_optim.LBFGS())
+    fit(first, 7)
+    first.save_weights(tmp_path / "first.weights.h5")
+    second = network(tf_optim.LBFGS(), loss_weights=[30.0])
+    second.load_weights(tmp_path / "first.weights.h5")
+    before = second.evaluate(X, Y, verbose=0)
+    fit(second, 40)
+    assert second.evaluate(X, Y, verbose=0) < before / 2
+
+
+def test_batch_normalization_and_metrics_are_those_of_the_best_point():
+    x = 3 * X + 10
+    layers = [dense(2), keras.layers.BatchNormalization(), dense(1)]
+    model = seeded(keras.Sequential([keras.Input((3,)), *layers]))
+    model.compile(tf_optim.LBFGS(), "mse", metrics=["mse"])
+    history = model.fit(
+        x, Y, batch_size=len(x), epochs=12, validation_data=(x, Y), verbose=0
+    ).history
+    assert len(set(history["loss"][1:])) < len(history["loss"]) - 1  # it has rejected a trial
+    assert_close([history["mse"], history["val_loss"]], [history["loss"]] * 2, 1e-5)
+    hidden = layers[0](x).numpy()
+    assert_close(layers[1].non_trainable_weights, [hidden.mean(0), hidden.var(0)], 1e-5)
+    assert layers[1].momentum == 0.99
+
+
+@pytest.mark.full
+def test_fit_trains_again_after_the_optimizer_has_served_other_variables():
+    model = network(tf_optim.LBFGS())
+    fit(model, 3)
+    model.optimizer.minimize(
+        lambda: tf.reduce_mean((model(X) - Y) ** 2), model.layers[-1], 3, verbose=False
+    )
+    expected = network(tf_optim.LBFGS())
+    expected.set_weights(model.get_weights())
+    for run in (model, expected):
+        fit(run, 5)
+    assert_close(model.get_weights(), expected.get_weights())
+
+
+@pytest.mark.full
+def test_the_loss_is_that_of_the_gradients_which_are_applied():
+    class Logging(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape(persistent=True) as tape:
+                size = tf.reduce_mean(self(data[0]) ** 2)
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2) + size
+            gradients = tape.gradient(loss, self.trainable_weights)
+            norm = tf.linalg.global_norm(tape.gradient(size, self.trainable_weights))
+            self.optimizer.apply(gradients, self.trainable_weights)
+            return {"loss": loss, "norm": norm}
+
+    model = Logging([keras.Input((3,)), dense(1, use_bias=False)])
+    model.compile(tf_optim.LBFGS())
+    model.fit(X, Y, epochs=40, verbose=0)
+    assert_close(model.get_weights(), [np.linalg.lstsq(X, Y, rcond=None)[0] / 2], 1e-5)
+
+
+@pytest.mark.full
+def test_a_model_in_the_old_h5_format_loads(tmp_path):
+    model = network(tf_optim.LBFGS())
+    fit(model, 3)
+    model.save(tmp_path / "model.h5")
+    assert_same(keras.models.load_model(tmp_path / "model.h5").get_weights(), model.get_weights())
+
+
 def test_mixed_precision_is_refused():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, dtype="mixed_float16")])
     with pytest.raises(ValueError, match="computes in float16"):
@@ -176,7 +250,7 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 import keras, tf_optim
 keras.config.set_floatx("float64")
 from helpers import assert_close
-from whole_losses import CASES, fit, minimized
+from whole_losses import CASES, X, Y, fit, minimized
 
 strategy = tf_optim.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 for case, (build, _, _) in CASES.items():
@@ -184,6 +258,17 @@ for case, (build, _, _) in CASES.items():
         model = build(tf_optim.LBFGS())
     fit(model, 8, case, batch_size=11)  # in the last batch, one replica has no example
     assert_close(model.get_weights(), minimized(case, 8).get_weights())
+with strategy.scope():
+    x = tf.Variable([3.0, 1.0])
+    tf_optim.LBFGS().minimize(lambda: tf.reduce_sum((x - 2) ** 2), x, verbose=False)
+    assert_close(strategy.experimental_local_results(x), [[2, 2], [2, 2]])
+
+    norm = keras.layers.BatchNormalization()
+    model = keras.Sequential([keras.Input((3,)), norm, keras.layers.Dense(1)])
+    model.compile(tf_optim.LBFGS(), "mse")
+model.fit(X, Y, batch_size=11, epochs=4, shuffle=False, verbose=0)
+assert_close([norm.moving_mean], [X.mean(0)])
+assert norm.momentum == 0.99
 print("all agree")
 """
 

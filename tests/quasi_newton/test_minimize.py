@@ -149,6 +149,37 @@ def test_a_new_loss_keeps_the_curvature():
     assert_close([x], [np.full(8, 3.0)])
 
 
+@pytest.mark.grid
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_too_short_for_float32_to_show_is_no_convergence(method):
+    t = np.linspace(0, 10, 40, dtype="float32")
+    measured = 2.5 * np.exp(-0.3 * t)
+    x = tf.Variable([1.0, 1.5])
+    minimize(METHODS[method](), lambda: tf.reduce_sum((x[0] * tf.exp(x[1] * t) - measured) ** 2), x)
+    assert_close([x], [[2.5, -0.3]], 1e-4)
+
+    large = tf.Variable([1e8])
+    minimize(METHODS[method](), lambda: tf.reduce_sum((large / 1e8 - 3) ** 2), large)
+    assert_close([large / 1e8], [[3]], 1e-4)
+
+
+def test_a_callback_may_replace_points_that_are_no_variable():
+    x = tf.Variable(np.zeros(4))
+    targets = [np.ones(4)]
+    optimizer = tf_optim.LBFGS()
+
+    def loss():
+        return tf.reduce_sum(np.arange(1, 5) * (x - targets[0]) ** 2)
+
+    def resample(result):
+        if result.iterations == 3:
+            targets[0] = np.full(4, 5.0)
+            optimizer.restart()
+
+    minimize(optimizer, loss, x, callback=resample)
+    assert_close([x], [np.full(4, 5.0)], 1e-6)
+
+
 def test_it_steps_back_from_nan():
     x = tf.Variable(0.3, dtype="float64")
     result = minimize(tf_optim.LBFGS(), lambda: 50 * x - tf.math.log(x), x)

@@ -80,7 +80,7 @@ class BackwardPasses:
         self._reached: list[WeighedTerm] = []  # by the pass that is under way
         self._substitutes: list[tuple[Tensor, Substitute]] = []  # likewise
         self._graph: tf.Graph | None = None  # of that pass
-        self.last: Differentiated | None = None  # of the passes for variables
+        self._losses: list[tuple[list[Any], Differentiated]] = []  # with their variables' gradients
 
     def substituted(self, substitute: Substitute, terms: Sequence[WeighedTerm] = ()) -> Tensor:
         """Returns the substitute's value with its gradient, and notes when a pass reaches it.
@@ -117,7 +117,8 @@ class BackwardPasses:
         gradients = method(tape, target, sources, *args, **kwargs)
         variables = [source for source in tf.nest.flatten(sources) if is_variable(source)]
         if variables:
-            self.last = Differentiated(target, list(self._reached), list(self._substitutes))
+            loss = Differentiated(target, list(self._reached), list(self._substitutes))
+            self._losses.append((tf.nest.flatten(gradients), loss))
         if self._reached:
             self._recorder.stop()
             self._passes.append(
@@ -152,6 +153,14 @@ class BackwardPasses:
         for backward_pass in self._passes:
             if any(g is instead_of for g in backward_pass.gradients):
                 backward_pass.gradients.append(gradient)
+
+    def loss_for(self, gradients: Sequence[Any]) -> Differentiated | None:
+        """Returns the loss that any of these gradients comes from, or else the last."""
+        given = {id(g) for g in gradients if g is not None}
+        for found, loss in self._losses[::-1]:
+            if given & set(map(id, found)):
+                return loss
+        return self._losses[-1][1] if self._losses else None
 
     def terms_for(self, gradients: Sequence[Any]) -> LossTerms | None:
         """Returns how the gradients that an optimizer has been given are weighed, if that

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,11 +22,15 @@ from tf_optim._structure.layers import all_layers
 from tf_optim._structure.variables import trainable_weights_of
 from tf_optim._utils.scopes import detached
 from tf_optim.quasi_newton import QuasiNewton
-from tf_optim.quasi_newton.batches import Part
+from tf_optim.quasi_newton.batches import Batches, Part
 from tf_optim.quasi_newton.randomness import may_be_random
 from tf_optim.quasi_newton.result import ERRORS, FIRST_STOP
+from tf_optim.quasi_newton.solver import Solver
+from tf_optim.quasi_newton.statistics import Statistics
 from tf_optim.quasi_newton.vector import Vector
 from tf_optim.rule import Tensor
+
+_traced_with: weakref.WeakKeyDictionary[keras.Model, Solver | None] = weakref.WeakKeyDictionary()
 
 
 def check_precision(model: keras.Model, optimizer: QuasiNewton) -> None:
@@ -36,6 +41,12 @@ def check_precision(model: keras.Model, optimizer: QuasiNewton) -> None:
                 f"the small changes that {type(optimizer).__name__} measures. Use float32 or "
                 "float64."
             )
+
+
+def forget_outdated_step(model: keras.Model, optimizer: QuasiNewton) -> None:
+    """Has Keras trace its step again if the optimizer has since been built for other variables."""
+    if _traced_with.get(model, optimizer._solver) is not optimizer._solver:
+        model.train_function = None
 
 
 def evaluating(
@@ -51,25 +62,27 @@ def evaluating(
         if variables is not None:
             _build_in_a_step(optimizer, variables)
         parts = _parts(weigher, optimizer._solver.vector, grads)
-        is_random = _has_batch_statistics(model) or (
+        is_random = bool(_normalizations(model)) or (
             not tf.executing_eagerly() and may_be_random(current_graph())
         )
-        optimizer._batches.add(parts, weigher.batch.checksum(), is_random)
+        optimizer._batches.add(parts, weigher.batch.examples, weigher.batch.checksum(), is_random)
 
     def run(batch: Any) -> Any:
         if trainable_weights_of(model) and not overrides(model, "train_step") and model.built:
             optimizer.build(trainable_weights_of(model))
-        if optimizer._batches:
-            optimizer._batches.begin()
         with contextlib.ExitStack() as stack:
+            if optimizer._batches:
+                stack.enter_context(_in_a_batch(model, optimizer._batches))
             weigh(stack, model, "train_step", batch, {1})
             stack.enter_context(patched(optimizer, "_take_gradients", take_gradients))
             logs = step(batch)
         if optimizer._batches:
             optimizer._batches.end()
+        _traced_with[model] = optimizer._solver
         return _without_nan(logs, optimizer)
 
-    return run
+    unconverted: Callable[[Any], Any] = tf.autograph.experimental.do_not_convert(run)
+    return unconverted
 
 
 def _build_in_a_step(optimizer: QuasiNewton, variables: Sequence[Any]) -> None:
@@ -84,9 +97,21 @@ def _build_in_a_step(optimizer: QuasiNewton, variables: Sequence[Any]) -> None:
         trace_again()
 
 
-def _has_batch_statistics(model: keras.Model) -> bool:
-    layers = all_layers(model)
-    return any(is_a(layer, "layers.BatchNormalization") and layer.trainable for layer in layers)
+def _normalizations(model: keras.Model) -> list[Any]:
+    layers = [layer for layer in all_layers(model) if is_a(layer, "layers.BatchNormalization")]
+    return [layer for layer in layers if layer.trainable and layer.built]
+
+
+def _in_a_batch(model: keras.Model, batches: Batches) -> contextlib.AbstractContextManager[None]:
+    """Puts the trial point into the model, and returns the context for the forward pass."""
+    layers = _normalizations(model)
+    if layers != (batches.statistics.layers if batches.statistics else []):
+        batches.statistics = Statistics(layers) if layers else None
+    momentums = [layer.momentum for layer in layers]
+    batches.begin()  # no replica goes on until all have read the momentums
+    if batches.statistics:
+        return batches.statistics.of_a_batch(momentums)
+    return contextlib.nullcontext()
 
 
 def _without_nan(logs: Any, optimizer: QuasiNewton) -> Any:
@@ -100,7 +125,7 @@ def _without_nan(logs: Any, optimizer: QuasiNewton) -> Any:
 
 def _parts(weigher: Weigher, vector: Vector, grads: Sequence[Any]) -> list[Part]:
     """Divides a batch's loss and gradient into parts that each have one count."""
-    last = weigher.backward.last
+    last = weigher.backward.loss_for(grads)
     if last is None:
         raise ValueError("`train_step` must take the gradients from a `tf.GradientTape`.")
     loss = last.share_of_loss()
@@ -160,18 +185,27 @@ class Evaluations(Callback):
         self._trained = model
         self._optimizer = optimizer
         self._has_stopped = False
+        self._has_first_batch = False  # Keras 2 may resume in the middle of an epoch
+        self._best_logs: dict[str, Any] = {}
 
     def _forget_batches(self) -> None:
         if self._optimizer._batches:
             detached(self._optimizer._batches.clear)
 
     def _finish(self) -> None:
-        if self._trained.stop_training:  # a callback has cut the epoch short
+        is_whole = self._has_first_batch or self._optimizer.gradient_accumulation_steps
+        if self._trained.stop_training or not is_whole:  # a callback has cut the epoch short
             self._forget_batches()
         self._has_stopped = finish(self._optimizer)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._forget_batches()
+        solver = self._optimizer._solver
+        if solver and solver.progress().phase in ERRORS:  # `minimize` has reported it
+            self._optimizer.restart()
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._has_first_batch |= batch == 0
 
     def on_test_begin(self, logs: Logs = None) -> None:
         self._finish()
@@ -180,7 +214,13 @@ class Evaluations(Callback):
         self._finish()
         result = self._optimizer.result
         if logs is not None and result:
-            logs["loss"] = result.loss  # that of the weights which the model holds
+            # The logs are to describe the weights that the model holds, and not a rejected trial.
+            if self._best_logs.get("loss") != result.loss:
+                self._best_logs = {
+                    name: x for name, x in logs.items() if not name.startswith("val_")
+                }
+                self._best_logs["loss"] = result.loss
+            logs.update(self._best_logs)
         if self._has_stopped:
             self._trained.stop_training = True
 

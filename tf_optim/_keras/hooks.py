@@ -82,6 +82,7 @@ def fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         first: Callback
         if quasi_newton:
+            evaluations.forget_outdated_step(model, quasi_newton)
             first = evaluations.Evaluations(model, quasi_newton)
         else:
             first = Fit(model, optimizers)
@@ -98,8 +99,10 @@ def fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
 def train_on_batch(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     """Wraps `train_on_batch`. To a quasi-Newton optimizer, the batch is the whole data."""
     serving.before_a_batch(model)
-    logs = _on_batch(method, model, *args, **kwargs)
     if quasi_newton := quasi_newton_of(model):
+        evaluations.forget_outdated_step(model, quasi_newton)
+    logs = _on_batch(method, model, *args, **kwargs)
+    if quasi_newton:
         evaluations.finish(quasi_newton)
     return logs
 

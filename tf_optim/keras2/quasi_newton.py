@@ -38,6 +38,13 @@ class _QuasiNewton(Adapter, tf_keras.optimizers.Optimizer):
             return tf.Variable(self._engine.iterations, trainable=False)
 
     @property
+    def learning_rate(self) -> Any:
+        """Refuses the callbacks that would change it."""
+        raise ValueError(self._engine._refusal("learning_rate"))
+
+    lr = learning_rate
+
+    @property
     def variables(self) -> list[Any]:
         return list(self._engine.variables)
 

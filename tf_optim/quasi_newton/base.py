@@ -113,7 +113,9 @@ class QuasiNewton(keras.optimizers.Optimizer):
             variables: The variables to train.
         """
         variables = list(variables)
-        if self._solver and self._solver.vector.keys == list(map(key, variables)):
+        if not variables or (
+            self._solver and self._solver.vector.keys == list(map(key, variables))
+        ):
             return
         vector = detached(Vector, variables)
         self._check_size(vector.size)
@@ -147,7 +149,7 @@ class QuasiNewton(keras.optimizers.Optimizer):
             variables: A list of variables, one variable, or a model for its trainable ones.
             max_evaluations: The most evaluations of the loss and its gradient in this call.
             callback: A function that is given a `Result` after each iteration, while the variables
-                hold the best point. If it returns `True`, the call ends.
+                hold the best point. If it returns a true value, the call ends.
             verbose: Whether to show a progress bar.
             jit_compile: Whether XLA compiles the loss and its gradient, and with few weights the
                 whole loop.
@@ -178,7 +180,10 @@ class QuasiNewton(keras.optimizers.Optimizer):
         FLAG.check("jit_compile", jit_compile)
         if is_layer(variables):
             variables = trainable_weights_of(variables)
-        self.build([variables] if is_variable(variables) else variables)
+        variables = [variables] if is_variable(variables) else list(variables)
+        if not variables:
+            raise ValueError("There is no variable to train. Is the model built, and not frozen?")
+        self.build(variables)
         return minimizing.minimize(
             self._solver, loss_fn, max_evaluations, callback, bool(verbose), jit_compile
         )

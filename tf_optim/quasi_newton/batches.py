@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._utils.scopes import detached
 from tf_optim.quasi_newton.solver import Solver
+from tf_optim.quasi_newton.statistics import Statistics
 from tf_optim.rule import Tensor
 
 
@@ -31,17 +31,10 @@ class Batches:
         self._solver = solver
         self._in_an_evaluation = in_an_evaluation
         # The batches, their checksum, and whether their loss may be random.
-        self._tally = self._zeros(3)
+        self._tally = solver.vector.zeros(3)
         # For each part: the count, the loss and the gradient, and whether it is a sum.
         self._sums: list[tuple[tf.Variable, bool]] = []
-
-    def _zeros(self, size: int) -> tf.Variable:
-        def create() -> tf.Variable:
-            with tf.device(self._solver.vector.device):
-                zeros = tf.zeros([size], tf.float64)
-                return tf.Variable(zeros, trainable=False, name="optimizer_state")
-
-        return detached(create)
+        self.statistics: Statistics | None = None
 
     # Each replica calls these three in a training step.
 
@@ -51,12 +44,17 @@ class Batches:
         def begin() -> None:
             self.clear(when=self._solver.follow_weights())
             self._solver.put_trial()
+            if self.statistics:
+                self.statistics.set_aside()
 
         _once(begin)
 
-    def add(self, parts: Sequence[Part], checksum: Tensor, may_be_random: bool) -> None:
+    def add(
+        self, parts: Sequence[Part], examples: Tensor, checksum: Tensor, may_be_random: bool
+    ) -> None:
+        vector = self._solver.vector
         for part in parts[len(self._sums) :]:
-            self._sums.append((self._zeros(2 + self._solver.vector.size), part.weight is None))
+            self._sums.append((vector.zeros(2 + vector.size), part.weight is None))
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
 
         amounts = []
@@ -66,10 +64,14 @@ class Batches:
             # The mean of no examples is NaN.
             weighed = tf.math.multiply_no_nan(values, count)
             amounts.append(tf.concat([[count / replicas], weighed], 0))
+        variables = [variable for variable, _ in self._sums[: len(parts)]]
+        if self.statistics:
+            variables.append(self.statistics.sums)
+            amounts.append(self.statistics.amount(examples))
 
         def add(checksum: Tensor, *totals: Tensor) -> None:
             self._tally.assign_add(tf.stack([1, checksum, float(may_be_random)]))
-            for (variable, _), total in zip(self._sums, totals, strict=False):
+            for variable, total in zip(variables, totals, strict=True):
                 variable.assign_add(total)
 
         _once(add, checksum, *amounts)
@@ -80,7 +82,7 @@ class Batches:
         def end() -> None:
             if self._in_an_evaluation:
                 tf.cond(self._tally[0] >= self._in_an_evaluation, self._tell, lambda: None)
-            self._solver.put_best()
+            self._put_best()
 
         _once(end)
 
@@ -90,7 +92,12 @@ class Batches:
         """Ends an evaluation, unless a number of batches makes one."""
         if not self._in_an_evaluation and self._tally.numpy()[0]:
             self._tell()
-            self._solver.put_best()
+            self._put_best()
+
+    def _put_best(self) -> None:
+        self._solver.put_best()
+        if self.statistics:
+            self.statistics.put_best()
 
     def _tell(self) -> None:
         totals = []
@@ -100,10 +107,16 @@ class Batches:
         _, checksum, random_batches = tf.unstack(self._tally)
         gradient = tf.cast(total[1:], self._solver.vector.dtype)
         self._solver.tell(total[0], gradient, checksum, random_batches > 0, tf.constant(False))
+        if self.statistics:
+            is_best = tf.equal(total[0], self._solver.progress().best_loss)
+            self.statistics.end_evaluation(is_best)
         self.clear()
 
     def clear(self, when: Any = True) -> None:
-        for variable in (self._tally, *(variable for variable, _ in self._sums)):
+        variables = [self._tally, *(variable for variable, _ in self._sums)]
+        if self.statistics:
+            variables.append(self.statistics.sums)
+        for variable in variables:
             variable.assign(tf.where(when, tf.zeros([], tf.float64), variable))
 
 

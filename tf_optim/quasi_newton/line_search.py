@@ -52,14 +52,20 @@ def begin(loss: Tensor, slope: Tensor, step: Tensor) -> Search:
     return Search(start, start, Trial(zero + math.inf, loss, slope), step, zero)
 
 
-def advance(search: Search, loss: Tensor, slope: Tensor) -> tuple[Tensor, Search]:
-    """Returns whether the trial at `search.step` ends the search, and else how that goes on."""
+def advance(search: Search, loss: Tensor, slope: Tensor, noise: Tensor) -> tuple[Tensor, Search]:
+    """Returns whether the trial at `search.step` ends the search, and else how that goes on.
+
+    `noise` is the rounding error that a loss may have.
+    """
     start = search.start
     low = search.low
     trial = Trial(search.step, loss, slope)
     is_lower = (loss <= start.loss + SUFFICIENT_DECREASE * trial.step * start.slope) & (
         loss < low.loss
     )
+    # A step may be too short to show in the loss. The slope then still tells that it is.
+    is_too_short = (loss <= low.loss + noise) & (slope < CURVATURE * start.slope)
+    is_lower |= is_too_short & tf.math.is_inf(search.high.step)
     is_accepted = is_lower & (tf.abs(slope) <= -CURVATURE * start.slope)
 
     # A lower trial that slopes up toward `high` has the minimum on its other side.

@@ -25,7 +25,7 @@ UNTRACEABLE = (
     "`loss_fn` cannot be traced, so it runs eagerly, which is slower. `tf.function(loss_fn)()` "
     "shows why."
 )
-RUNNING = "It is still running."
+RUNNING = "It has not converged yet."
 
 Evaluate = Callable[[], tuple[Tensor, Tensor]]
 
@@ -47,7 +47,7 @@ def _with_gradient(solver: Solver, loss_fn: Callable[[], Any]) -> Evaluate:
 
     def evaluate() -> tuple[Tensor, Tensor]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(vector.values)
+            tape.watch(vector.first_copies)
             loss = loss_fn()
             if loss is None or isinstance(loss, list | tuple | dict):
                 raise TypeError(f"`loss_fn` must return one scalar; got {loss!r}.")
@@ -55,7 +55,7 @@ def _with_gradient(solver: Solver, loss_fn: Callable[[], Any]) -> Evaluate:
         if loss.shape.num_elements() not in (1, None):
             raise ValueError(f"`loss_fn` must return a scalar; got shape {loss.shape}.")
 
-        gradients = tape.gradient(loss, vector.values)
+        gradients = tape.gradient(loss, vector.first_copies)
         if all(gradient is None for gradient in gradients):
             raise ValueError(
                 "The loss has no gradient for any of the variables. `loss_fn` must compute it from "
@@ -93,6 +93,7 @@ class _Loop:
 
     def __init__(self, solver: Solver, loss_fn: Callable[[], Any], jit_compile: bool) -> None:
         self._solver = solver
+        self._loss_fn = loss_fn
         graph = None if tf.config.functions_run_eagerly() else _traced(solver, loss_fn, jit_compile)
         self.is_traced = graph is not None
         self._evaluate = graph or _with_gradient(solver, loss_fn)
@@ -103,6 +104,14 @@ class _Loop:
             function = tf.function(self._run, autograph=False, jit_compile=compiles or None)
             count = tf.TensorSpec([], tf.float64)
             self.run = function.get_concrete_function(count, count, tf.TensorSpec([], tf.bool))
+
+    def is_outdated(self) -> bool:
+        """Returns whether the loss now reads other Python values than when it was traced."""
+        if not self.is_traced:
+            return False
+        traced, _ = self._evaluate()
+        present = tf.cast(tf.reshape(self._loss_fn(), []), tf.float64)
+        return bool(abs(present - traced) > self._solver.vector.epsilon**0.5 * abs(traced))
 
     def _run(self, evaluations: Tensor, iterations: Tensor, resumes: Tensor) -> None:
         """`resumes` is as for `Solver.tell`, and holds for the first evaluation."""
@@ -164,7 +173,9 @@ def minimize(
                     break
                 if now.phase >= FIRST_STOP:  # it goes on if the callback has set the weights
                     solver.follow_weights()
-                now = solver.progress()  # the callback may have called `restart`
+                now = solver.progress()
+                if now.phase == Phase.START and loop.is_outdated():  # it has called `restart`
+                    loop = _Loop(solver, loss_fn, jit_compile)
     except BaseException:
         solver.put_best()
         raise

@@ -28,10 +28,14 @@ ERRORS = (Phase.NOT_FINITE, Phase.RANDOM, Phase.NEW_DATA)
 MESSAGES = {
     Phase.SMALL_GRADIENT: "Converged: the gradient is below `gradient_tolerance`.",
     Phase.SMALL_DECREASE: "Converged: a step has lowered the loss by less than `loss_tolerance`.",
-    Phase.PRECISION: "Converged: a further step would be lost in rounding.",
+    Phase.PRECISION: (
+        "Converged: a further step would be lost in rounding. For a lower loss, use float64, or "
+        "give the inputs and variables similar scales."
+    ),
     Phase.STUCK: (
         "The line search found no lower loss along the gradient. The loss may have a kink here, as "
-        "ReLU and absolute values give, or the gradient may not be that of the loss."
+        "ReLU and absolute values give, rounding may hide the decrease, or the gradient may not be "
+        "that of the loss."
     ),
     Phase.NOT_FINITE: "The loss or its gradient is NaN or infinite at the starting weights.",
     Phase.RANDOM: (

@@ -181,7 +181,9 @@ class Solver:
             return result
 
         with tf.device(self.vector.device):
-            self._save(tf.cond(resumes & is_same, lambda: progress, take))
+            # An error stays until the caller has seen it.
+            stays = (resumes & is_same) | _is(progress.phase, *ERRORS)
+            self._save(tf.cond(stays, lambda: progress, take))
 
     def _noise(self, progress: Progress) -> Tensor:
         """Returns the rounding error that the best loss may have.
@@ -203,19 +205,22 @@ class Solver:
         # With new data, a search's trial tells nothing. Any other evaluation is at the best point.
         was_trial = _is(phase, Phase.SEARCH)
         starts = (_is(phase, Phase.START) | has_new_data | (has_stopped & differs)) & ~was_trial
+        # Either the loss is random, or it has been replaced. A repeat tells which.
+        is_suspect = _is(phase, Phase.STALLED) & differs
+        starts |= is_suspect
         is_negligible = progress.is_negligible > 0
         next_phase = _first_of(
             (progress.new_data_in_a_row >= 2, Phase.NEW_DATA),
             (was_trial, Phase.START),
             (starts & tf.math.is_inf(loss), Phase.NOT_FINITE),
-            (starts & may_be_random, Phase.REPEAT),
+            (starts & (may_be_random | is_suspect), Phase.REPEAT),
             (starts, _NEW_SEARCH),
             (has_stopped, phase),
             (differs, Phase.RANDOM),
             (_is(phase, Phase.REPEAT), _NEW_SEARCH),
             # The search has stalled, though the loss is not random.
-            (is_negligible, Phase.PRECISION),
             (progress.pairs > 0, _NEW_SEARCH),
+            (is_negligible, Phase.PRECISION),
             otherwise=Phase.STUCK,
         )
         forgets = _is(phase, Phase.STALLED) & ~starts & _is(next_phase, _NEW_SEARCH)
@@ -225,6 +230,7 @@ class Solver:
         return progress._replace(
             phase=next_phase,
             pairs=progress.pairs * _number(~forgets),
+            is_negligible=progress.is_negligible * _number(~starts),
             best_loss=tf.where(starts, loss, progress.best_loss),
             first_loss=tf.where(is_first, loss, progress.first_loss),
             first_gradient=tf.where(is_first, _largest(gradient), progress.first_gradient),
@@ -240,15 +246,15 @@ class Solver:
         best_step = tf.where(is_best, progress.search.step, progress.best_step)
 
         slope = dot(gradient, self.slots["direction"])
-        is_accepted, search = line_search.advance(progress.search, loss, slope)
+        is_accepted, search = line_search.advance(
+            progress.search, loss, slope, self._noise(progress)
+        )
         # It gives up if what it could still gain is below the loss's last digit.
         gain = -search.start.slope * tf.abs(search.step - search.low.step)
-        ends = (
-            is_accepted
-            | (search.trials >= line_search.MOST_TRIALS)
-            | (gain <= self.vector.epsilon * tf.abs(search.start.loss))
-            | tf.reduce_all(tf.equal(trial, self.slots["point"]))
-        )
+        is_exhausted = gain <= self.vector.epsilon * tf.abs(search.start.loss)
+        is_exhausted |= tf.reduce_all(tf.equal(trial, self.slots["point"]))
+        is_exhausted &= tf.math.is_finite(search.high.step)
+        ends = is_accepted | is_exhausted | (search.trials >= line_search.MOST_TRIALS)
         return progress._replace(
             phase=_first_of(
                 (ends & (best_step > 0), _AFTER_A_STEP),
@@ -282,9 +288,11 @@ class Solver:
             step = tf.where(has_stepped, tf.minimum(2.02 * decrease / -slope, step), step)
         # Without curvature, nothing tells the scale, so the first trial has a length of 1.
         step = tf.where(has_curvature, step, tf.math.rsqrt(-slope))
-        is_negligible = (-step * slope <= self._noise(progress)) | (
-            step * _largest(direction) <= ROUNDINGS * self.vector.epsilon * _largest(point)
-        )
+        # Rounding the weights alone may change the loss by so much.
+        rounding = self.vector.epsilon * dot(tf.abs(gradient), tf.abs(point))
+        is_negligible = -step * slope <= tf.maximum(self._noise(progress), ROUNDINGS * rounding)
+        # The bare gradient, which has the last try after a stall, cannot tell.
+        is_negligible |= ~has_curvature & (progress.is_negligible > 0)
 
         limit = self.tolerances.gradient * tf.minimum(progress.first_gradient, 1.0)
         # A step along the bare gradient may be small only because the problem is badly scaled.

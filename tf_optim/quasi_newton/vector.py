@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_optim._runtime.checks import check_distinct
 from tf_optim._runtime.replicas import all_replicas
 from tf_optim._structure.variables import key, path_of, shape_of, storage
-from tf_optim._utils.scopes import local_copies, strategy_of
+from tf_optim._utils.scopes import detached, local_copies, strategy_of
 from tf_optim.rule import Tensor
 
 
@@ -25,8 +25,6 @@ class Vector:
     """
 
     def __init__(self, variables: Sequence[Any]) -> None:
-        if not variables:
-            raise ValueError("There is no variable to train. Is the model built, and not frozen?")
         self.values = [storage(variable) for variable in variables]
         check_distinct(variables)
         for variable, value in zip(variables, self.values, strict=True):
@@ -40,12 +38,23 @@ class Vector:
         self.dtype = types[-1]
         self.epsilon = float(np.finfo(types[0].as_numpy_dtype).eps)
         self.strategy = strategy_of(self.values[0])
-        self.device = local_copies(self.values[0], self.strategy)[0].device
+        self.first_copies = [local_copies(value, self.strategy)[0] for value in self.values]
+        self.device = self.first_copies[0].device
         devices = {
             copy.device for value in self.values for copy in local_copies(value, self.strategy)
         }
         self.is_on_one_device = len(devices) == 1
         self._replicas = all_replicas(self.strategy)
+
+    def zeros(self, size: int) -> tf.Variable:
+        """Returns a new float64 variable on the first variable's device."""
+
+        def create() -> tf.Variable:
+            with tf.device(self.device):
+                zeros = tf.zeros([size], tf.float64)
+                return tf.Variable(zeros, trainable=False, name="optimizer_state")
+
+        return detached(create)
 
     def joined(self, parts: Sequence[Any]) -> Tensor:
         """Returns a tensor for each variable as one. `None` stands for zeros."""
