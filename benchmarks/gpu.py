@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import timing  # isort: skip  (first: it quiets TensorFlow)
 import distributed
@@ -23,26 +24,38 @@ from workloads import WORKLOADS
 
 import tf_optim
 
-# The tests compare with float64 references, and resumed runs with unbroken ones to the bit.
-FOR_TESTS = {"NVIDIA_TF32_OVERRIDE": "0", "TF_DETERMINISTIC_OPS": "1", "REPLICAS": "2"}
+# The tests compare with float64 references.
+FOR_TESTS = {"NVIDIA_TF32_OVERRIDE": "0", "REPLICAS": "2"}
+QUICK = "not full and not slow"
+UPDATES = ["tests/_runtime", "tests/_update", "tests/algorithms", "tests/ops"]
+REPLICAS = "tests/distribute/replicas/"
+
+
+class Tests(NamedTuple):
+    arguments: list[str]
+    # It lets tests compare runs bit for bit. But then Keras does not compile a step whole, and
+    # tables take other paths.
+    deterministic: bool
+
+
 TESTS = {
-    "core tests": ["-m", "core and not full and not slow", "-n", "2"],
-    "tests on two replicas": [
-        "tests/distribute/replicas/mirrored.py",
-        "tests/distribute/replicas/mixed.py",
-        "-m",
-        "not handover",
-    ],
+    "core tests": Tests(["-m", f"core and {QUICK} and not whole_step"], True),
+    "tests of updates": Tests([*UPDATES, "-m", f"not core and {QUICK}"], True),
+    "tests with Keras's defaults": Tests(["tests/_runtime/test_gpu_defaults.py", "-m", ""], False),
+    "tests on two replicas": Tests(
+        [REPLICAS + "mirrored.py", REPLICAS + "mixed.py", "-m", "not handover"], True
+    ),
+    "tests of NCCL": Tests([REPLICAS + "second_device.py", "-m", "", "-k", "our_strategy"], False),
 }
 
 
-def run_tests(arguments: list[str]) -> tuple[bool, str]:
-    """Whether they passed, and pytest's last line."""
-    command, root = [sys.executable, "-m", "pytest", "-q", *arguments], Path(__file__).parents[1]
+def run_tests(tests: Tests, on_a_cpu: bool) -> tuple[bool, str]:
+    """Returns whether they passed, and pytest's last line."""
+    switches = {"TF_DETERMINISTIC_OPS": tests.deterministic, "AS_ON_A_GPU": on_a_cpu}
     done = subprocess.run(
-        command,
-        cwd=root,
-        env=os.environ | FOR_TESTS,
+        [sys.executable, "-m", "pytest", "-q", "-n", "2", *tests.arguments],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | FOR_TESTS | {name: "1" for name, is_on in switches.items() if is_on},
         stdout=subprocess.PIPE,
         text=True,
         check=False,
@@ -111,7 +124,9 @@ def measure(case: tuple[str, ...]) -> tuple[bool, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="run even if there is no GPU")
+    parser.add_argument(
+        "--cpu", action="store_true", help="without a GPU, force its paths on the CPU"
+    )
     parser.add_argument("--only", default="", help="the rows whose names contain this")
     arguments = parser.parse_args()
     gpus = [
@@ -119,7 +134,9 @@ def main() -> None:
     ]
     if not gpus and not arguments.cpu:
         parser.exit(1, "TensorFlow finds no GPU. Check the driver, or pass --cpu.\n")
-    results = {name: run_tests(each) for name, each in TESTS.items() if arguments.only in name}
+    results = {
+        name: run_tests(tests, not gpus) for name, tests in TESTS.items() if arguments.only in name
+    }
     results.update(
         {
             name: measure(each)

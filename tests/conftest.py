@@ -18,6 +18,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def gpu_paths():
+    """Forces the paths for GPUs on a CPU, for `tox -e gpu -- --cpu`."""
+    if not os.environ.get("AS_ON_A_GPU"):
+        yield
+        return
+    import audit  # noqa: PLC0415
+
+    with audit.as_on_a_gpu():
+        yield
+
+
 @pytest.fixture
 def traces(monkeypatch):
     """A function that counts the `tf.function`s that tf_optim has made so far in this test."""
@@ -36,9 +48,14 @@ def traces(monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Leaves all cases of a `grid` but the first to the full run."""
+    """Leaves all cases of a `grid` but the first to the full run, and skips `cpu` on a GPU."""
+    import tensorflow as tf  # noqa: PLC0415
+
+    on_a_gpu = os.environ.get("AS_ON_A_GPU") or tf.config.list_physical_devices("GPU")
     seen = set()
     for item in items:
+        if on_a_gpu and item.get_closest_marker("cpu"):
+            item.add_marker(pytest.mark.skip(reason="it is about CPUs"))
         if item.get_closest_marker("grid") and not item.get_closest_marker("full"):
             if item.function in seen:
                 item.add_marker(pytest.mark.full)

@@ -110,6 +110,7 @@ def test_a_schedule_that_is_written_in_updates_warns(knows_its_length):
     run(16)
 
 
+@pytest.mark.whole_step
 def test_an_id_out_of_range_under_xla_raises_before_the_checkpoint(tmp_path):
     model = keras.Sequential(
         [keras.Input((1,), dtype="int32"), keras.layers.Embedding(4, 3, name="table")]

@@ -147,9 +147,6 @@ def test_tensors_of_any_shape_share_an_elementwise_rule_s_trace(traces):
     assert traces() == before
 
 
-on_cpu = pytest.mark.skipif(
-    bool(tf.config.list_physical_devices("GPU")), reason="it reads the CPU compiler's program"
-)
 COPIES_BFLOAT16 = tf.__version__.startswith(("2.18.", "2.19.", "2.20."))
 SHAPE = (96, 160)
 ROWWISE = [name for name in NAMES if getattr(tf_optim, name).rule.rowwise]
@@ -174,7 +171,7 @@ def assert_copies_no_slot(optimizer, dtype="float32"):
 
 
 @pytest.mark.grid
-@on_cpu
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     "stage", [x if x == "plain" else pytest.param(x, marks=pytest.mark.full) for x in STAGES]
@@ -198,7 +195,7 @@ def test_no_rule_makes_xla_copy_a_slot(name, stage, request):
 
 
 @pytest.mark.grid
-@on_cpu
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "options", [*STAGES.values(), {"use_ema": True, "ema_overwrite_frequency": 2}], ids=str
 )
@@ -207,7 +204,7 @@ def test_no_stage_makes_xla_copy_a_slot(options, dtype):
     assert_copies_no_slot(tf_optim.AdamW(**options), dtype)
 
 
-@on_cpu
+@pytest.mark.cpu
 def test_a_new_rule_needs_no_ordering_of_its_own():
     def extrapolating(w, g, s, h):
         return w - h.lr * (2 * g - s["last"] + s["sum"]), {"last": g, "sum": s["sum"] + s["last"]}
@@ -222,6 +219,7 @@ def test_a_new_rule_needs_no_ordering_of_its_own():
     )
 
 
+@pytest.mark.cpu
 def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
     kinds = large_instructions(
         step_program(tf_optim.AdamW(state_dtype="bfloat16"), SHAPE), np.prod(SHAPE)
@@ -231,7 +229,7 @@ def test_rounding_state_to_bfloat16_keeps_no_table_of_places():
 
 
 @pytest.mark.grid
-@on_cpu
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "name", [x if x == "AdamW" else pytest.param(x, marks=pytest.mark.full) for x in ROWWISE]
 )
@@ -274,6 +272,7 @@ def test_int8_state_of_a_large_tensor_is_never_copied_or_decoded_whole(name, dty
         ("RowWiseAdagrad", {"gradient_accumulation_steps": 2}),
     ],
 )
+@pytest.mark.cpu
 def test_a_step_by_rows_copies_neither_a_table_nor_the_history(name, options):
     optimizer, w = (
         getattr(tf_optim, name)(global_clipnorm=1.0, **options),
@@ -300,7 +299,7 @@ def test_a_step_by_rows_copies_neither_a_table_nor_the_history(name, options):
         )
 
 
-@on_cpu
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "name", [x if x == "Adan" else pytest.param(x, marks=pytest.mark.full) for x in ROWWISE]
 )

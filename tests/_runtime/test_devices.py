@@ -15,6 +15,7 @@ from helpers import (
     fit,
     make_variables,
     named,
+    run_python,
     slices,
     small_data,
     small_model,
@@ -23,10 +24,11 @@ from helpers import (
 )
 
 import tf_optim
-from tf_optim._runtime import launch
+from tf_optim._runtime import launch, sparse
 from tf_optim._utils import devices
 
 pytestmark = pytest.mark.core
+HAS_TF32 = devices.has_tf32  # `as_on_a_gpu` replaces it
 
 
 def traced(optimizer, variables, grads):
@@ -62,6 +64,7 @@ def without_xla(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.cpu
 def test_a_file_that_was_saved_with_xla_trains_without_it(tmp_path, request):
     fit(model := compiled(small_model(), tf_optim.Adam(0.05, global_clipnorm=1.0)))
     model.save(tmp_path / "model.keras")
@@ -114,8 +117,12 @@ def test_the_sparse_paths_for_gpus_give_the_results_of_those_for_cpus(options, m
         assert_close(run(), expected)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("count", [0, 1, 16, 17, 1000])
-def test_on_a_gpu_repeated_rows_are_summed_without_a_scatter_whose_order_matters(count):
+def test_on_a_gpu_only_determinism_avoids_scatters_whose_order_matters(
+    count, deterministic, monkeypatch
+):
+    monkeypatch.setattr(devices, "is_deterministic", lambda: deterministic)
     rng = np.random.default_rng(count)
     ids, rows, expected = (
         rng.zipf(1.5, count) % 6,
@@ -132,10 +139,74 @@ def test_on_a_gpu_repeated_rows_are_summed_without_a_scatter_whose_order_matters
         operations = {
             node.op for f in traced(optimizer, table, [slices(ids, rows)]) for node in f.node_def
         }
-    assert {x for x in operations if "Scatter" in x or "Segment" in x} == {
-        "TensorScatterMin",
-        "TensorScatterMax",
-    }
+    scatters = {x for x in operations if "Scatter" in x or "Segment" in x}
+    assert (scatters == {"TensorScatterMin", "TensorScatterMax"}) == deterministic
+
+
+@pytest.mark.full
+def test_determinism_is_noticed():
+    program = """
+import tensorflow as tf
+from tf_optim._utils import devices
+before = devices.is_deterministic()
+tf.config.experimental.enable_op_determinism()
+print("found", before, devices.is_deterministic())
+"""
+    assert "found False True" in run_python("-c", program, TF_DETERMINISTIC_OPS="0")
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_on_a_gpu_a_row_that_holds_nan_is_replaced(deterministic, monkeypatch):
+    monkeypatch.setattr(devices, "is_deterministic", lambda: deterministic)
+    table = tf.Variable([[np.nan], [2.0]])
+    with audit.as_on_a_gpu():
+        mode = devices.mode_of("auto", table.device)
+    put = tf.function(lambda: sparse.put(table, tf.constant([0]), [[1.0]], mode), jit_compile=True)
+    assert_same([put()], [[[1.0], [2.0]]])
+
+
+@pytest.mark.parametrize(
+    ("capability", "enabled", "expected"),
+    [((9, 0), True, True), ((7, 5), True, False), ((9, 0), False, False)],
+)
+def test_tf32_follows_the_setting_and_the_gpu_whatever_a_product_shows(
+    capability, enabled, expected, monkeypatch
+):
+    monkeypatch.setattr(devices, "_succeeds", lambda *_: False)  # as with NVIDIA_TF32_OVERRIDE=0
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["a GPU"])
+    settings = tf.config.experimental
+    monkeypatch.setattr(
+        settings, "get_device_details", lambda _: {"compute_capability": capability}
+    )
+    monkeypatch.setattr(settings, "tensor_float_32_execution_enabled", lambda: enabled)
+    assert HAS_TF32("/device:GPU:0") == expected
+
+
+def test_cuda_without_libdevice_is_named(without_xla, monkeypatch):
+    def failing(_):
+        raise tf.errors.UnknownError(None, None, "JIT compilation failed.")
+
+    devices._check_square_root.cache_clear()
+    monkeypatch.setattr(tf, "sqrt", failing)
+    with audit.as_on_a_gpu(), pytest.raises(RuntimeError, match="libdevice"):
+        train(tf_optim.Adam(), [tf.Variable(1.0)], [[tf.ones([])]])
+
+
+@pytest.mark.parametrize(
+    ("create", "setting", "expected"),
+    [
+        (tf_optim.AdamW, "auto", True),
+        (tf_optim.Soap, "auto", False),
+        (lambda: tf_optim.AdamW(groups=[{"params": "*", "optimizer": "Soap"}]), "auto", False),
+        (tf_optim.Soap, True, True),
+    ],
+)
+@pytest.mark.whole_step
+def test_on_a_gpu_xla_compiles_soap_s_decompositions_only_on_request(create, setting, expected):
+    with audit.as_on_a_gpu():
+        model = compiled(small_model(), create(), jit_compile=setting)
+    assert model.jit_compile is expected
+    assert model.get_compile_config()["jit_compile"] is expected
 
 
 def error_of_soap_s_first_step(shape, rank, mode="eager"):

@@ -118,9 +118,7 @@ def test_more_ids_than_rows_give_keras_s_result_for_the_dense_gradient(name):
 
 
 @pytest.mark.grid
-@pytest.mark.skipif(
-    bool(tf.config.list_physical_devices("GPU")), reason="it compares addresses on the host"
-)
+@pytest.mark.cpu  # it compares addresses on the host
 @pytest.mark.parametrize("options", [{"lazy": True}, {"catch_up": True}, {}], ids=str)
 def test_neither_a_step_nor_the_next_lookup_copies_the_table(options):
     layer = keras.layers.Embedding(50_000, 16)

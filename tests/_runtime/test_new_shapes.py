@@ -14,8 +14,9 @@ from helpers import assert_close, in_mode, make_gradients, make_variables, slice
 import tf_optim
 from tf_optim._runtime import budget
 
+pytestmark = pytest.mark.cpu
 counts_programs = pytest.mark.skipif(
-    sys.platform != "linux" or bool(tf.config.list_physical_devices("GPU")),
+    sys.platform != "linux",
     reason="it reads a CPU's code in /proc",
 )
 

@@ -28,10 +28,7 @@ from tf_optim._runtime.tiles import tile_size
 from tf_optim._utils import devices
 from tf_optim.rule import Rule, elementwise, keeps
 
-pytestmark = [
-    pytest.mark.core,
-    pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="tiles are for CPUs"),
-]
+pytestmark = [pytest.mark.core, pytest.mark.cpu]
 
 SHAPE = (3, 87, 520)  # its tiles end in the middle of rows
 SHAPES = {"dense/kernel": SHAPE, "dense/bias": (520,)}

@@ -35,7 +35,7 @@ def every(names=NAMES):
 
 def test_the_registry_has_every_public_class():
     public = {name for name in tf_optim.__all__ if isinstance(getattr(tf_optim, name), type)}
-    assert set(NAMES) == public - {"Optimizer", "LossScaleOptimizer"}
+    assert set(NAMES) == public - {"Optimizer", "LossScaleOptimizer", "LBFGS", "BFGS"}
     with pytest.raises(TypeError, match="fast"):
         tf_optim.list_optimizers(fast=True)
 

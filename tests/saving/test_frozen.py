@@ -71,6 +71,7 @@ def test_by_every_route(route, tmp_path):
     assert_resumes("ema", route, tmp_path)
 
 
+@pytest.mark.cpu  # loading changes the packs, and with them the last bit on a GPU
 def test_the_average_of_a_layer_that_stays_frozen_is_finalized(tmp_path):
     assert_resumes("ema", "weights", tmp_path, unfreeze=False)
 

@@ -121,6 +121,7 @@ def test_pretrained_weights_load_and_only_foreign_state_warns(other, tmp_path):
     [small_model, lambda: saved_runs.new_model("Soap")],
     ids=["sequential", "renamed_on_load"],
 )
+@pytest.mark.cpu  # loading changes the packs, and with them the last bit on a GPU
 def test_a_frozen_layer_keeps_its_state_through_two_saves(make, tmp_path):
     def step(model, seed):
         variables = model.trainable_variables

@@ -7,6 +7,7 @@ import functools
 from typing import NamedTuple
 from unittest import mock
 
+import keras
 import tensorflow as tf
 from helpers import make_variables
 from tensorflow.python.framework import kernels
@@ -36,10 +37,32 @@ RARE_KERNELS = {"refresh", "catch_up_all_rows"}
 
 @contextlib.contextmanager
 def as_on_a_gpu():
-    """Inside, new optimizers take the paths that are meant for GPUs."""
-    with mock.patch.multiple(
-        devices, is_cpu=lambda _: False, has_float64=lambda _: True, has_tf32=lambda _: True
+    """Inside, new optimizers take the paths that are meant for GPUs, and `compile` has the default
+    that it has there: XLA compiles the whole step, unless there is a strategy.
+    """
+    list_devices = tf.config.list_physical_devices
+    resolve = keras.Model._resolve_auto_jit_compile
+
+    def resolve_with_a_gpu(model):
+        gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+        with mock.patch.object(
+            tf.config, "list_physical_devices", return_value=[*list_devices(), gpu]
+        ):
+            return resolve(model)
+
+    with (
+        mock.patch.multiple(
+            devices, is_cpu=lambda _: False, has_float64=lambda _: True, has_tf32=lambda _: True
+        ),
+        mock.patch.object(keras.Model, "_resolve_auto_jit_compile", resolve_with_a_gpu),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def as_with_determinism():
+    """Inside, new optimizers on a GPU take the paths for `enable_op_determinism`."""
+    with mock.patch.object(devices, "is_deterministic", return_value=True):
         yield
 
 
@@ -113,26 +136,11 @@ OPTIONS = [
 ]
 
 
-class Step:
-    """The trace of one `apply`, for any number of ids."""
+class Graph:
+    """The trace of a `tf.function`, with the functions that it calls."""
 
-    def __init__(self, optimizer, variables):
-        specs = [
-            (tf.TensorSpec([None, x.shape[1]], x.dtype), tf.TensorSpec([None], tf.int64))
-            if x.name == "embeddings"
-            else tf.TensorSpec(x.shape, x.dtype)
-            for x in variables
-        ]
-
-        def apply(grads):
-            optimizer.apply(
-                [tf.IndexedSlices(*g) if isinstance(g, tuple) else g for g in grads], variables
-            )
-
-        run = tf.distribute.get_strategy().run
-        traced = tf.function(
-            lambda grads: run(apply, (grads,)), autograph=False
-        ).get_concrete_function(specs)
+    def __init__(self, function, *arguments):
+        traced = function.get_concrete_function(*arguments)
         self.main = traced.function_def
         self.functions = {
             each.signature.name: each for each in traced.graph.as_graph_def().library.function
@@ -153,6 +161,26 @@ class Step:
             yield node, compiled
             for inner in self._called(node):
                 yield from self.nodes(inner, compiled)
+
+
+class Step(Graph):
+    """The trace of one `apply`, for any number of ids."""
+
+    def __init__(self, optimizer, variables):
+        specs = [
+            (tf.TensorSpec([None, x.shape[1]], x.dtype), tf.TensorSpec([None], tf.int64))
+            if x.name == "embeddings"
+            else tf.TensorSpec(x.shape, x.dtype)
+            for x in variables
+        ]
+
+        def apply(grads):
+            optimizer.apply(
+                [tf.IndexedSlices(*g) if isinstance(g, tuple) else g for g in grads], variables
+            )
+
+        run = tf.distribute.get_strategy().run
+        super().__init__(tf.function(lambda grads: run(apply, (grads,)), autograph=False), specs)
 
     def _is_rare(self, branch):
         """Whether it only refreshes preconditioners, brings all rows up to date, or checks for

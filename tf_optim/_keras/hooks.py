@@ -18,7 +18,13 @@ from tf_optim._keras import advice, evaluations, lookups, serving, steps, wrappe
 from tf_optim._keras.callback import Callback
 from tf_optim._keras.fitting import Fit
 from tf_optim._keras.multi_optimizer import MULTI_OPTIMIZER
-from tf_optim._keras.optimizers import Adapter, all_optimizers, compiled_optimizers, quasi_newton_of
+from tf_optim._keras.optimizers import (
+    Adapter,
+    all_optimizers,
+    compiled_optimizers,
+    ours_in,
+    quasi_newton_of,
+)
 from tf_optim._keras.patching import Method, defining_class, patched, wrap
 from tf_optim._keras.state_tree import renamed
 from tf_optim._keras_versions import is_a, keras_of
@@ -56,7 +62,13 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
     if isinstance(given, QuasiNewton):
         evaluations.check_precision(model, given)
     previous = getattr(model, "optimizer", None)
-    method(model, *args, **kwargs)
+    if _decomposes_matrices(given):
+        call = inspect.signature(method).bind(model, *args, **kwargs)
+        if call.arguments.get("jit_compile", "auto") == "auto":
+            call.arguments["jit_compile"] = False
+        method(*call.args, **call.kwargs)
+    else:
+        method(model, *args, **kwargs)
     added = model.optimizer
     if type(added) is keras.optimizers.LossScaleOptimizer and added is not given:
         inner = added.inner_optimizer
@@ -67,6 +79,14 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
     introduce(model, trains=given is not None)
     if compiled_optimizers(model) or quasi_newton_of(model):
         advice.warn_if_fit_cannot_work(model)
+
+
+def _decomposes_matrices(optimizer: Any) -> bool:
+    """Returns whether XLA would take minutes to compile a whole step.
+
+    It writes out its own solver for each of Soap's matrices, where TensorFlow calls a library's.
+    """
+    return any(part._opt_state.has_refresh for part in ours_in([optimizer]))
 
 
 def fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_optim._runtime import all_rows, budget, sparse
-from tf_optim._runtime.gradients import merge_repeated_rows
+from tf_optim._runtime.gradients import sum_over_replicas
 from tf_optim._runtime.launch import Job, launch, launch_all, read, run_on_tables_if, write
 from tf_optim._runtime.replicas import Gradients, Replicas
 from tf_optim._runtime.sparse import Masked, Rows
@@ -122,7 +122,7 @@ def update_and_clear(
                 local[parameter] = _drain_rows(state, replicas, parameter, capacities[parameter])
             else:
                 local[parameter] = _read(replicas, parameter, ACCUMULATOR)
-        gradients = merge_repeated_rows(state, replicas, replicas.sum(local))
+        gradients = sum_over_replicas(state, replicas, local)
         update(
             {**gradients, **_totals(replicas, possibly_unused, lazy)}, mean, None, possibly_unused
         )

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tf_optim._runtime import kernels, sparse, tiles, tuning
+from tf_optim._runtime import kernels, small_slots, sparse, tiles, tuning
 from tf_optim._runtime.launch import Body, Job, launch, read, write
 from tf_optim._runtime.packing import can_be_packed
 from tf_optim._runtime.packs import Members
@@ -141,9 +141,10 @@ class Dispatcher:
             if task.spec.gradient is Form.EMPTY:
                 jobs = [_after(row_updates, job) for job in jobs]
             launches.append(_Launches(jobs, functools.partial(self._finish_alone, task.parameter)))
-        outputs = iter(
-            launch_everywhere(body, [job for jobs, _ in launches for job in jobs], self.replicas)
-        )
+        all_jobs = [job for jobs, _ in launches for job in jobs]
+        outputs = iter(launch_everywhere(body, all_jobs, self.replicas))
+        if body is kernels.update:
+            small_slots.write_together(all_jobs)
 
         # 3. Write what the kernels have not.
         for group in launches:

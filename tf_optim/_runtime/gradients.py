@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,14 +24,41 @@ from tf_optim.rule.norms import FLOAT32_NORM_FROM, fits_float32
 # If all rows move anyway, a dense gradient costs less than gathering and scattering one row in so
 # many.
 DENSE_ROWS_FOR_EACH_ID = 16
+LARGEST_STACKED = 1 << 20  # values; beside a larger gradient's norm, a GPU's launches count little
+
+
+def sum_over_replicas(state: OptimizerState, replicas: Replicas, gradients: Gradients) -> Gradients:
+    """Returns the sum of all replicas' gradients, with repeated rows merged, equal on each replica.
+
+    A GPU merges rows fast only in no fixed order. So each merges its own before the exchange, and
+    only one row from each replica is left to add in a fixed order.
+    """
+    local = dict(gradients)
+    parts = {}
+    for parameter, copies in gradients.items():
+        mode = state.mode(parameter.value.device)
+        is_sparse = isinstance(copies[0], tf.IndexedSlices)
+        has_a_fixed_order = mode.cpu or mode.deterministic
+        if state.num_replicas == 1 or has_a_fixed_order or not is_sparse:
+            continue
+        parts[parameter] = state.num_replicas
+        merged = []
+        for weights, gradient in zip(replicas.copies(parameter.value), copies, strict=True):
+            with tf.device(weights.device):
+                merged.append(sparse.without_repeats(gradient, parameter.config.shape, mode))
+        local[parameter] = merged
+    return merge_repeated_rows(state, replicas, replicas.sum(local), parts)
 
 
 def merge_repeated_rows(
-    state: OptimizerState, replicas: Replicas, gradients: Gradients
+    state: OptimizerState,
+    replicas: Replicas,
+    gradients: Gradients,
+    parts: Mapping[Parameter, int] | None = None,
 ) -> Gradients:
     """Turns each `tf.IndexedSlices` into `Rows`, or into a dense gradient where that is cheaper.
 
-    The order of the sums is fixed, so equal copies stay equal.
+    `parts` has that argument of `sparse.merge`, where it is known.
     """
 
     def merge(parameter: Parameter, replica: int) -> sparse.Gradient:
@@ -40,11 +67,13 @@ def merge_repeated_rows(
         device = replicas.copies(parameter.value)[replica].device
         mode = state.mode(device)
         with tf.device(device):
-            if mode.cpu and _is_cheaper_dense(parameter):
+            count = parts.get(parameter) if parts else None
+            may_scatter = mode.cpu or not (mode.deterministic or count)
+            if may_scatter and _is_cheaper_dense(parameter, mode, state.accumulation_steps):
                 return sparse.dense(
                     gradient, config.shape, config.compute_dtype, mode, parameter.most_ids
                 )
-            return sparse.merge(gradient, config.shape, config.compute_dtype, mode)
+            return sparse.merge(gradient, config.shape, config.compute_dtype, mode, count)
 
     merged = dict(gradients)
     for parameter, copies in gradients.items():
@@ -55,7 +84,7 @@ def merge_repeated_rows(
     return merged
 
 
-def _is_cheaper_dense(parameter: Parameter) -> bool:
+def _is_cheaper_dense(parameter: Parameter, mode: Mode, accumulation_steps: int) -> bool:
     """Returns whether to turn a sparse gradient into a dense one.
 
     It goes by the longest batch so far, so a shorter one keeps the route that is compiled already.
@@ -67,6 +96,9 @@ def _is_cheaper_dense(parameter: Parameter) -> bool:
     if parameter.lazy and config.quantized:  # encoding a row again could change it
         return False
     if parameter.state.place:
+        return True
+    # A GPU's pass over all rows takes a dense gradient anyway, and this way spares it a sort.
+    if not mode.cpu and not parameter.lazy and accumulation_steps == 1:
         return True
     # A variable is also `lazy` without the setting, if a zero gradient changes nothing.
     rows_for_each_id = 1 if parameter.lazy else DENSE_ROWS_FOR_EACH_ID
@@ -150,6 +182,8 @@ def _norms(jobs: Sequence[Job]) -> Tensor:
 
     It takes large ones in float32, and compiles the programs for float64 only if that fails.
     """
+    if jobs[0].mode.xla_on_gpu:
+        return _norms_by_size(jobs)
     # A job's `static` is the `in_float32` of `_gradient_norm`.
     first_try = [replace(job, mode=job.mode.uncompiled) if job.static else job for job in jobs]
     norms = tf.stack(launch_all(_gradient_norm, first_try))
@@ -162,3 +196,22 @@ def _norms(jobs: Sequence[Job]) -> Tensor:
         return tf.tensor_scatter_nd_update(norms, [[place] for place in places], tf.stack(exact))
 
     return tf.cond(fits_float32(tf.gather(norms, places)), lambda: norms, in_float64)
+
+
+def _stacked_norms(_: None, *values: Tensor) -> Tensor:
+    return norm64(tf.stack([tf.reshape(x, [-1]) for x in values]), [1])[:, 0]
+
+
+def _norms_by_size(jobs: Sequence[Job]) -> Tensor:
+    """Returns each job's norm on a GPU, where gradients of one size can share their launches."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for place, job in enumerate(jobs):
+        (values,) = job.tensors
+        is_small = 0 < job.size <= LARGEST_STACKED
+        groups[(job.size, values.dtype, job.device) if is_small else place].append(place)
+    stacked = []
+    for places in groups.values():
+        tensors = [jobs[place].tensors[0] for place in places]
+        stacked.append(replace(jobs[places[0]], static=None, tensors=tensors, any_shape=False))
+    norms = tf.concat(launch_all(_stacked_norms, stacked), 0)
+    return tf.gather(norms, np.argsort(np.concatenate(list(groups.values()))))

@@ -17,7 +17,7 @@ from tf_optim._runtime.views import View, viewing
 from tf_optim._update import averaging, catch_up, coefficients, history, stages
 from tf_optim._update.config import ANY_SIZE
 from tf_optim._utils.mode import Mode
-from tf_optim._utils.ordering import depends_on
+from tf_optim._utils.ordering import depends_on, finished
 from tf_optim.rule import REFRESH_IN, Shape, Tensor
 
 
@@ -56,7 +56,7 @@ def _update_all_in_chunks(
     def update_chunk(ids: Tensor, is_last: Tensor) -> list[Tensor]:
         view = View(spec, inputs, ids, numbers)
         g, listed = gradient(view)
-        w, changed = view.rounded(*view.updated(g, listed), listed)
+        w, changed = finished(view.rounded(*view.updated(g, listed), listed))
         # Every chunk must see the old value of a slot that all rows share.
         changed = dict(changed)
         for slot in spec.config.slots:
@@ -73,7 +73,7 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
     ids, g = inputs.gradient
     rows = View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
     w, changed = rows.updated(g)
-    stored_w, stored_slots = rows.rounded(w, changed)
+    rows.ids, (stored_w, stored_slots) = finished((rows.ids, rows.rounded(w, changed)))
 
     def move_all_rows() -> None:
         if spec.walk is Walk.IN_CHUNKS:
@@ -119,8 +119,14 @@ def _catch_up_and_update(spec: KernelSpec, inputs: KernelInputs) -> KernelOutput
         past.ring,
         swept,
     )
-    changed = {**changed, **past.after(missed).with_step(step)}
-    return KernelOutputs(rows.store(*rows.rounded(w, changed)), rows.squared_norms(w))
+    if spec.mode.cpu:
+        past = past.after(missed)
+    # Nothing is written until everything has been read.
+    rows.ids, (stored_w, changed), entries = finished(
+        (rows.ids, rows.rounded(w, changed), past.entries_after(step))
+    )
+    changed = {**changed, **past.with_entries(*entries)}
+    return KernelOutputs(rows.store(stored_w, changed), rows.squared_norms(w))
 
 
 def catch_up_all_rows(spec: KernelSpec, *tensors: Tensor) -> KernelOutputs:

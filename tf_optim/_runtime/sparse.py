@@ -19,6 +19,7 @@ from tf_optim.rule import Shape, Tensor
 FEWEST_ROWS = 16
 COMPILED_SUM_FROM = 1 << 20  # values in a gradient
 NO_ROW = -1
+_INTEGERS = {dtype.size: dtype for dtype in (tf.int8, tf.int16, tf.int32, tf.int64)}
 
 
 class Rows(NamedTuple):
@@ -111,25 +112,37 @@ def append_rows(values: Tensor, count: int | Tensor) -> Tensor:
     return tf.pad(values, [[0, count], *other_axes])
 
 
-def _merge(static: tuple[int, tf.DType, Mode], ids: Tensor, values: Tensor) -> Rows:
+class _Merge(NamedTuple):
+    """The static argument of `_merge`."""
+
+    rows: int
+    dtype: tf.DType
+    mode: Mode
+    parts: int | None  # as for `merge`
+
+
+def _merge(static: _Merge, ids: Tensor, values: Tensor) -> Rows:
     """Sums repeated rows under XLA, where the result must have the size of the input."""
-    rows, dtype, mode = static
     id_type = tf.int32
-    if rows > tf.int32.max:
+    if static.rows > tf.int32.max:
         id_type = tf.int64
         ids = tf.cast(ids, tf.int64)
-    ids = tf.cast(tf.where((ids >= 0) & (ids < rows), ids, NO_ROW), id_type)
+    ids = tf.cast(tf.where((ids >= 0) & (ids < static.rows), ids, NO_ROW), id_type)
 
     # `tf.unique` would be simpler, but its result has no static size.
     ordered, order = tf.math.top_k(ids, tf.shape(ids)[0])
-    sum_rows = _sum_by_scatter if mode.cpu else _sum_by_scan
-    unique, summed = sum_rows(ordered, order, tf.cast(values, dtype))
+    values = tf.cast(values, static.dtype)
+    if static.mode.cpu or not (static.mode.deterministic or static.parts):
+        unique, summed = _sum_by_scatter(ordered, order, values)
+    else:
+        unique, summed = _sum_by_scan(ordered, order, values, static.parts)
     unique.set_shape(ids.shape)
     summed.set_shape(values.shape)
     return Rows(unique, summed)
 
 
 def _sum_by_scatter(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
+    """Sums repeated rows in one pass, on a GPU in no fixed order. The padding comes last."""
     count = tf.shape(ordered)[0]
     fresh = tf.concat([[False], tf.not_equal(ordered[1:], ordered[:-1])], 0)
     segments = tf.where(ordered >= 0, tf.cumsum(tf.cast(fresh, tf.int32)), NO_ROW)
@@ -138,34 +151,44 @@ def _sum_by_scatter(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
     return Rows(unique, tf.math.unsorted_segment_sum(values, places, count))
 
 
-def _sum_by_scan(ordered: Tensor, order: Tensor, values: Tensor) -> Rows:
-    """Sums repeated rows in a fixed order, which a GPU's scatter does not have.
+def _sum_by_scan(ordered: Tensor, order: Tensor, values: Tensor, most_repeats: int | None) -> Rows:
+    """Sums repeated rows in a fixed order, in as many passes as the logarithm of the repeats.
 
     Each row adds the sum that lies 1, 2, 4, … places before it, if that has its id.
     """
     count = tf.shape(ordered)[0]
     places = tf.range(count)
-    turns = tf.reduce_sum(tf.cast(2 ** tf.range(31) < count, tf.int32))
 
-    def turn(index: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-        earlier = places - tf.bitwise.left_shift(1, index)
+    def turn(distance: int | Tensor, sums: Tensor) -> tuple[int | Tensor, Tensor]:
+        earlier = places - distance
         same = (earlier >= 0) & tf.equal(take(ordered, earlier), ordered)
-        return index + 1, tf.ensure_shape(
-            tf.where(by_row(same, sums), sums + take(sums, earlier), sums), values.shape
-        )
+        sums = tf.where(by_row(same, sums), sums + take(sums, earlier), sums)
+        return 2 * distance, tf.ensure_shape(sums, values.shape)
 
-    start = tf.ensure_shape(tf.gather(values, order), values.shape)
-    sums = tf.while_loop(lambda index, _: index < turns, turn, (0, start))[1]
+    sums = tf.ensure_shape(tf.gather(values, order), values.shape)
+    if most_repeats is None:
+        _, sums = tf.while_loop(lambda distance, _: distance < count, turn, (1, sums))
+    else:
+        distance = 1
+        while distance < most_repeats:
+            distance, sums = turn(distance, sums)
+
     last = tf.concat([tf.not_equal(ordered[1:], ordered[:-1]), [True]], 0) & (ordered >= 0)
     return Rows(
         tf.where(last, ordered, NO_ROW), tf.where(by_row(last, sums), sums, tf.zeros_like(sums))
     )
 
 
-def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode) -> Rows:
+def merge(
+    gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode, parts: int | None = None
+) -> Rows:
     """Sums repeated rows in `dtype`.
 
     Under XLA, which drops the check for them, it drops rows out of range.
+
+    Args:
+        parts: If the gradient joins so many that each have no repeats, their number. The order of
+            the sums is then fixed on any device.
     """
     ids = gradient.indices
     values = gradient.values
@@ -180,7 +203,18 @@ def merge(gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode)
         places = tf.minimum(tf.range(size), count)
         ids = tf.gather(tf.concat([ids, [NO_ROW]], 0), places)
         values = tf.gather(append_rows(values, 1), places)
-    return Rows(*launch(_merge, (shape[0], dtype, mode), [ids, values], mode))
+    return Rows(*launch(_merge, _Merge(shape[0], dtype, mode, parts), [ids, values], mode))
+
+
+def without_repeats(gradient: tf.IndexedSlices, shape: Shape, mode: Mode) -> tf.IndexedSlices:
+    """Returns a gradient of the same length and types, in which repeats have become padding.
+
+    It is for a mode that sums by a scatter, which puts the padding last.
+    """
+    ids, values = merge(gradient, shape, gradient.dtype, mode)
+    count = length(gradient.indices)
+    ids = tf.cast(ids[:count], gradient.indices.dtype)
+    return tf.IndexedSlices(values[:count], ids, gradient.dense_shape)
 
 
 def _summed(rows: int, ids: Tensor, values: Tensor) -> Tensor:
@@ -190,7 +224,7 @@ def _summed(rows: int, ids: Tensor, values: Tensor) -> Tensor:
 def dense(
     gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode, most_ids: int
 ) -> Tensor:
-    """Sums the rows into a dense gradient. Only a CPU does that in a fixed order.
+    """Sums the rows into a dense gradient. A GPU does that in no fixed order.
 
     XLA is five times as fast at it, which repays a program if there are many. A batch with fewer
     ids than the `most_ids` so far is padded, so that it needs no other.
@@ -241,12 +275,13 @@ def put(table: Tensor, ids: Tensor, values: Tensor, mode: Mode) -> Tensor:
     if mode.runs_as != "xla":
         values = tf.boolean_mask(values, ids >= 0)
         ids = tf.boolean_mask(ids, ids >= 0)
-    elif not mode.cpu:
-        # Under `enable_op_determinism`, XLA makes a loop over rows of any scatter but those whose
-        # order cannot matter.
-        return tf.tensor_scatter_nd_max(
-            tf.tensor_scatter_nd_min(table, ids[:, None], values), ids[:, None], values
-        )
+    elif mode.deterministic:
+        # XLA would make a loop over rows of any scatter but those whose order cannot matter.
+        # A minimum and then a maximum replace any integer, but a NaN only if it is read as one.
+        integers = _INTEGERS[table.dtype.size]
+        bits = tf.bitcast(values, integers)
+        lowered = tf.tensor_scatter_nd_min(tf.bitcast(table, integers), ids[:, None], bits)
+        return tf.bitcast(tf.tensor_scatter_nd_max(lowered, ids[:, None], bits), table.dtype)
     return tf.tensor_scatter_nd_update(table, ids[:, None], values)
 
 

@@ -16,7 +16,7 @@ from tf_optim._runtime import (
     weighting,
     workers,
 )
-from tf_optim._runtime.gradients import gradient_norms, merge_repeated_rows
+from tf_optim._runtime.gradients import gradient_norms, merge_repeated_rows, sum_over_replicas
 from tf_optim._runtime.launch import run_if
 from tf_optim._runtime.loss_scaling import DynamicLossScale
 from tf_optim._runtime.replicas import Gradients, Replicas
@@ -58,9 +58,10 @@ def apply_step(
 
     # 2. Sum across replicas, which an accumulation leaves to its last micro-batch, and merge
     # repeated rows.
-    if not accumulating:
-        gradients = replicas.sum(gradients)
-    gradients = merge_repeated_rows(state, replicas, gradients)
+    if accumulating:
+        gradients = merge_repeated_rows(state, replicas, gradients)
+    else:
+        gradients = sum_over_replicas(state, replicas, gradients)
 
     # 3. Decide whether to skip, once for all variables and replicas.
     unscale = 1.0 / loss_scale.read(replicas) if loss_scale else tf.ones([], tf.float64)

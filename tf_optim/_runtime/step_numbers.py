@@ -15,6 +15,9 @@ from tf_optim._state.parameter import Parameter
 from tf_optim._update import clipping, coefficients
 from tf_optim._update.algorithm import Algorithm
 from tf_optim._update.coefficients import Coefficients
+from tf_optim._update.config import IN_CHUNKS_FROM
+from tf_optim._utils.mode import using
+from tf_optim._utils.ordering import finished
 from tf_optim.arguments.common import switched_on
 from tf_optim.rule import Settings, Tensor
 
@@ -50,6 +53,7 @@ class StepNumbers:
         }
         self._matrices: dict[Algorithm, Tensor] = {}
         self._rows: dict[tuple[Algorithm, str, tf.DType], list[Tensor]] = {}  # on each device
+        self._decoded = 0  # the weights with int8 state that share the present matrices
 
         switches = switched_on(state.settings)
         if steps is None:
@@ -118,11 +122,27 @@ class StepNumbers:
     def row(self, spec: KernelSpec, parameter: Parameter, device: str) -> Tensor:
         """Returns the parameter's coefficients. They reach each device as one matrix."""
         algorithm = spec.config.algorithm
+        if spec.config.quantized and spec.mode.in_callers_xla and spec.mode.xla_on_gpu:
+            self._part_if_full(spec, parameter)
         if (key := (algorithm, device, spec.number_type)) not in self._rows:
             matrix = tf.cast(self._matrices[algorithm], spec.number_type)
             with tf.device(device):
                 self._rows[key] = tf.unstack(matrix)
         return self._rows[key][self.index(parameter)]
+
+    def _part_if_full(self, spec: KernelSpec, parameter: Parameter) -> None:
+        """Gives the next variables with int8 state what XLA takes for another matrix.
+
+        On a GPU, it joins kernels that share one, and then needs all their decoded state at once.
+        """
+        self._decoded += parameter.config.size
+        if self._decoded > IN_CHUNKS_FROM:
+            self._decoded = parameter.config.size
+            with using(spec.mode):
+                self._matrices[spec.config.algorithm] = finished(
+                    self._matrices[spec.config.algorithm]
+                )
+            self.forget_rows()
 
     def forget_rows(self) -> None:
         """Drops the cached rows.

@@ -5,6 +5,7 @@ No form changes the maths.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from tf_optim._update.config import IN_CHUNKS_FROM, StaticConfig
 from tf_optim._utils.mode import Mode
 
 CHUNK_WEIGHTS = 1 << 15  # of a tensor with quantized state
+# On a GPU a chunk costs launches, so the step's largest tensor has only so many. Their temporaries
+# then take less memory than that tensor.
+GPU_CHUNKS = 4
 # How much of a table catches up at a time when all rows must. A step that XLA compiles whole
 # allocates that pass's temporary memory whether it runs or not, and on a CPU a large allocation
 # doubles the step's time.
@@ -58,13 +62,15 @@ class Workload(NamedTuple):
 
     largest_tiled: int = 0  # see `tiles.largest_tiled`
     large_shapes: int = 1  # how many different ones there are
+    largest: int = 0  # weights
 
     @classmethod
     def of(cls, specs: Sequence[KernelSpec], packed_weights: int) -> Workload:
         """Sums up a step, given the specs of the variables with their own slots."""
         passes = [spec.config.size for spec in specs if spec.gradient in (Form.DENSE, Form.EMPTY)]
         shapes = {spec.config.shape for spec in specs if spec.config.size >= budget.SMALL}
-        return cls(tiles.largest_tiled(packed_weights + sum(passes)), len(shapes))
+        largest = max((spec.config.size for spec in specs), default=0)
+        return cls(tiles.largest_tiled(packed_weights + sum(passes)), len(shapes), largest)
 
 
 def for_variable(body: Body, spec: KernelSpec, workload: Workload) -> KernelSpec:
@@ -73,7 +79,7 @@ def for_variable(body: Body, spec: KernelSpec, workload: Workload) -> KernelSpec
         return _for_catching_up(spec, workload)
     spec = spec._replace(mode=_mode(body, spec, workload))
     if body is kernels.update:
-        return _with_loops(spec, may_tile=spec.config.size <= workload.largest_tiled)
+        return _with_loops(spec, workload)
     return spec
 
 
@@ -110,7 +116,7 @@ def _mode(body: Body, spec: KernelSpec, workload: Workload) -> Mode:
     return budget.for_tensor(mode, config.size, (body, config.family), spec, workload.large_shapes)
 
 
-def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
+def _with_loops(spec: KernelSpec, workload: Workload) -> KernelSpec:
     """Lets an update share its trace with other shapes, and walk a large tensor in tiles
     or chunks.
     """
@@ -124,6 +130,7 @@ def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
     )
     if config.for_any_shape and treats_rows_alike:
         spec = spec._replace(config=config.for_any_shape)
+        may_tile = config.size <= workload.largest_tiled
         if loops and may_tile and tiles.tile_size(config.size) is not None:
             spec = spec._replace(walk=Walk.IN_TILES)
         return spec
@@ -132,10 +139,14 @@ def _with_loops(spec: KernelSpec, may_tile: bool) -> KernelSpec:
     if spec.gradient is Form.ROWS:
         moves_all_rows = spec.by_rows and not spec.lazy
     large = config.quantized and config.size >= IN_CHUNKS_FROM
-    # `may_use_chunks` comes last, because it may compile a probe.
-    if not (loops and large and moves_all_rows and spec.may_use_chunks):
+    if not (large and moves_all_rows) or spec.monitored:
         return spec
-    return spec.in_chunks_of(_rows_with(CHUNK_WEIGHTS, config))
+    if spec.mode.xla_on_gpu:
+        chunks = math.ceil(config.size / max(workload.largest / GPU_CHUNKS, IN_CHUNKS_FROM))
+        return spec.in_chunks_of(math.ceil(config.shape[0] / chunks)) if chunks > 1 else spec
+    if spec.may_use_chunks:  # it comes last, because it may compile a probe
+        return spec.in_chunks_of(_rows_with(CHUNK_WEIGHTS, config))
+    return spec
 
 
 def _rows_with(weights: int, config: StaticConfig) -> int:

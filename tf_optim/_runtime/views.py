@@ -17,6 +17,7 @@ from tf_optim._runtime.spec import Form, KernelInputs, KernelSpec, Walk
 from tf_optim._update import blocks, coefficients, stages, storage
 from tf_optim._update.config import SlotSpec, StaticConfig
 from tf_optim._utils import segments
+from tf_optim._utils.ordering import finished
 from tf_optim.rule import Result, Settings, Shape, State, Tensor, norm64
 
 WEIGHTS = ""  # their name beside the slots
@@ -259,7 +260,8 @@ class PackView(View):
             w, changed = self._in_place(w, changed)
         for name, value in changed.items():
             write(self.inputs.slots[name], value)
-        return [] if w is None else [w]
+        # XLA would compute each variable's part from the old weights of all, and so copy them.
+        return [] if w is None else [finished(w)]
 
 
 @contextlib.contextmanager

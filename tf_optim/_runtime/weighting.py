@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_optim._runtime import accumulation
-from tf_optim._runtime.gradients import merge_repeated_rows
+from tf_optim._runtime.gradients import sum_over_replicas
 from tf_optim._runtime.launch import run_on_tables_if
 from tf_optim._runtime.replicas import Gradients, Replicas
 from tf_optim._runtime.sparse import Gradient, map_values
@@ -169,7 +169,7 @@ def _accumulate_apart(
     """
     sums = state.window.sums(term, list(gradients))
     # Each replica gets the sum over all of them, and their accumulators will be added up.
-    summed = merge_repeated_rows(state, replicas, replicas.sum(gradients))
+    summed = sum_over_replicas(state, replicas, gradients)
 
     def move_out() -> None:
         accumulation.add(state, replicas, summed, -unscale * main.ratio / state.num_replicas)

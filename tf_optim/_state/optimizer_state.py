@@ -189,12 +189,16 @@ class OptimizerState:
             scalar for scalars in self.shared_scalars.values() for scalar in scalars.values()
         )
 
+    @property
+    def has_refresh(self) -> bool:
+        """Whether any of its rules takes an occasional step, as Soap's decompositions are."""
+        return any(algorithm.rule.refresh for algorithm in self.algorithms)
+
     def mode(self, device: str) -> Mode:
         """Returns how kernels run on a device, in the caller's present context."""
         if (key := (self.settings["jit_compile"], device)) not in self._modes:
-            has_matrices = any(algorithm.rule.refresh for algorithm in self.algorithms)
             self._modes[key] = devices.mode_of(*key)._replace(
-                tf32=has_matrices and devices.has_tf32(device)
+                tf32=self.has_refresh and devices.has_tf32(device)
             )
         return self._modes[key]._replace(in_callers_xla=in_xla())
 

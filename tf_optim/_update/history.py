@@ -304,10 +304,13 @@ class History:
         """
         return self.since(tf.range(self.size.length))
 
-    def with_step(self, step: Step) -> State:
-        """Returns the slots after one more step."""
+    def entries_after(self, step: Step) -> tuple[Tensor, Entries]:
+        """Returns the indices and the new values of the entries that a step changes."""
         indices = self.ring.changed(tf.range(self.size.changed))
-        new = self.ring.after_step(indices, self._entries(indices), step)
+        return indices, self.ring.after_step(indices, self._entries(indices), step)
+
+    def with_entries(self, indices: Tensor, new: Entries) -> State:
+        """Returns the slots after one more step, given the result of `entries_after`."""
         return {
             CLOCK: self.slots[CLOCK] + 1.0,
             PRODUCTS: tf.tensor_scatter_nd_update(self.slots[PRODUCTS], indices, new.products),

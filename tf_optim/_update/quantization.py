@@ -29,13 +29,14 @@ cover gradients that are 10⁹ times apart.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_optim._update.blocks import layout_of
+from tf_optim._utils import mode
 from tf_optim.rule import Tensor
 
 LARGEST_CODE = 126  # ±127 are reserved; see `saving.migration.int8`
@@ -116,10 +117,12 @@ def _as_integer(x: Tensor) -> Tensor:
     return tf.bitcast(x, tf.int32)
 
 
-def _runs(bits: Tensor, signed: Tensor) -> tuple[_Run, _Run]:
-    """Returns each block's fine levels, and the coarse ones below them, which only a signed block
-    uses.
+def _runs(scales: Tensor) -> tuple[Tensor, _Run, _Run]:
+    """Returns whether each block is signed, its fine levels, and the coarse ones below them, which
+    only a signed block uses.
     """
+    signed = scales > 0
+    bits = tf.maximum(tf.bitwise.bitwise_and(_as_integer(scales), _BITS_MASK), FEWEST_BITS)
     shift = _MANTISSA - bits
     quarter = tf.bitwise.left_shift(1, bits - 2)
     limit = tf.where(signed, LARGEST_CODE - _COARSE_LEVELS, 2 * LARGEST_CODE)
@@ -130,18 +133,23 @@ def _runs(bits: Tensor, signed: Tensor) -> tuple[_Run, _Run]:
     # They end at the first fine level, whose value is 2·bottom / n.
     top = _COARSE_LEVELS + 1
     top_bits = bottom + tf.bitwise.left_shift(1 - bits, _MANTISSA)
-    return fine, _Run(top, top_bits, _MANTISSA, _as_float(top_bits - (top << _MANTISSA)))
+    return signed, fine, _Run(top, top_bits, _MANTISSA, _as_float(top_bits - (top << _MANTISSA)))
+
+
+def _for_each_value(scales: Tensor, never: Tensor) -> Tensor:
+    """Returns the scales, which on a GPU seem to differ within a block.
+
+    XLA would launch further kernels there for what follows from each block's scale.
+    """
+    return tf.where(never, 0.0, scales) if mode.current().xla_on_gpu else scales
 
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
     """Returns the values, in float32."""
     layout = layout_of(codes, by_rows=scales.shape.rank == 2)
     q = layout.arranged(tf.cast(codes, tf.int32))
-    scales = layout.spread(scales)
-    signed = scales > 0
-    fine, coarse = _runs(
-        tf.maximum(tf.bitwise.bitwise_and(_as_integer(scales), _BITS_MASK), FEWEST_BITS), signed
-    )
+    scales = _for_each_value(layout.spread(scales), never=q < -LARGEST_CODE - 1)
+    signed, fine, coarse = _runs(scales)
     levels = tf.where(signed, tf.abs(q), q + LARGEST_CODE)
     sizes = coarse.where(signed & (levels <= _COARSE_LEVELS), fine).values(levels)
     # XLA keeps the result of a division by a tensor of this size. After a product it would decode
@@ -150,51 +158,65 @@ def decode(codes: Tensor, scales: Tensor) -> Tensor:
     return layout.restored(sizes / tf.where(signed & (q < 0), -divisor, divisor))
 
 
-def encode(x: Tensor, by_rows: bool, random_bits: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def encode(
+    x: Tensor, by_rows: bool, random_bits: Tensor | None = None, scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Returns the codes and the scales.
 
-    With a uint32 of `random_bits` for each value it rounds stochastically.
+    With a uint32 of `random_bits` for each value it rounds stochastically. `scales` is the result
+    of `scales_for`, if the caller has it already.
     """
-    # One infinite value would make its whole block NaN.
-    finite = tf.clip_by_value(tf.cast(x, tf.float32), -_LARGEST, _LARGEST)
     layout = layout_of(x, by_rows)
-    values = layout.arranged(finite)
+    values = layout.arranged(_finite(x))
     noise = tf.constant(1 << NOISE_BITS)
     if random_bits is not None:
         draws = _as_integer(tf.bitwise.right_shift(random_bits, 31 - NOISE_BITS))
         noise = layout.arranged(tf.bitwise.bitwise_or(draws, 1))
 
-    signed, bits, scales = _choose_levels(layout.by_block(values))
-    stored_scales = tf.where(signed, scales, -scales)[:, :, 0]
-    signed, bits, scales = map(layout.spread, (signed, bits, scales))
-    fine, coarse = _runs(bits, signed)
-    sizes = tf.abs(values) * tf.math.divide_no_nan(_TOP, scales)
+    if scales is None:
+        (scales,) = scales_for([x], by_rows)
+    spread = _for_each_value(layout.spread(scales), never=tf.equal(noise, 0))
+    signed, fine, coarse = _runs(spread)
+    sizes = tf.abs(values) * tf.math.divide_no_nan(_TOP, tf.abs(spread))
     levels = coarse.where(signed & (sizes < _as_float(coarse.top_bits)), fine).round(sizes, noise)
     signed_codes = tf.where(values < 0, -levels, levels)
     unsigned_codes = tf.where(values > 0, tf.maximum(levels, 1), 0) - LARGEST_CODE
     codes = tf.cast(tf.where(signed, signed_codes, unsigned_codes), tf.int8)
-    return layout.restored(codes), stored_scales if by_rows else stored_scales[0]
+    return layout.restored(codes), scales
 
 
-def _choose_levels(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns for each block whether it is signed, its mantissa bits, and its scale without the
-    sign.
-    """
+def _finite(x: Tensor) -> Tensor:
+    """Returns `x` in float32 and without infinities, which would make their whole block NaN."""
+    return tf.clip_by_value(tf.cast(x, tf.float32), -_LARGEST, _LARGEST)
+
+
+def scales_for(slots: Sequence[Tensor], by_rows: bool) -> list[Tensor]:
+    """Returns the scales for the values of some slots of one shape."""
+    layout = layout_of(slots[0], by_rows)
+    blocks = tf.stack([layout.by_block(layout.arranged(_finite(x))) for x in slots])
     nonzero = tf.not_equal(blocks, 0.0)
-    largest = tf.reduce_max(tf.abs(blocks), -1, keepdims=True)
-    lowest = tf.reduce_min(tf.where(nonzero, blocks, _LARGEST), -1, keepdims=True)
-    signed = lowest < 0
-
+    largest = tf.reduce_max(tf.abs(blocks), -1)
+    lowest = tf.reduce_min(tf.where(nonzero, blocks, _LARGEST), -1)
     # One sum gives both the number of nonzero values and the total of their exponents.
     exponents = tf.cast(tf.bitwise.right_shift(_as_integer(tf.abs(blocks)), _MANTISSA), tf.float32)
-    total = tf.reduce_sum(tf.where(nonzero, exponents + _COUNT_UNIT, 0.0), -1, keepdims=True)
+    total = tf.reduce_sum(tf.where(nonzero, exponents + _COUNT_UNIT, 0.0), -1)
+    summaries = zip(*map(tf.unstack, (largest, lowest, total)), strict=True)
+    scales = [_scales(*summary) for summary in summaries]
+    return scales if by_rows else [x[0] for x in scales]
+
+
+def _scales(largest: Tensor, lowest: Tensor, total: Tensor) -> Tensor:
+    """Returns each block's scale, given its largest size, lowest nonzero value, and that sum."""
+    signed = lowest < 0
     mean_exponent = total / tf.maximum(tf.floor(total / _COUNT_UNIT), 1.0) - _COUNT_UNIT
     distance = _log2(largest) - tf.where(signed, mean_exponent + 0.5, _log2(lowest))
 
-    fits = distance <= tf.where(signed, _SIGNED_DISTANCES, _UNSIGNED_DISTANCES)
-    bits = FEWEST_BITS + tf.reduce_sum(tf.cast(fits, tf.int32), -1, keepdims=True)
+    bits = FEWEST_BITS
+    for limits in zip(_SIGNED_DISTANCES, _UNSIGNED_DISTANCES, strict=True):
+        bits += tf.cast(distance <= tf.where(signed, *limits), tf.int32)
     scales = _as_float(tf.bitwise.bitwise_and(_as_integer(largest), ~_BITS_MASK) + bits)
-    return signed, bits, tf.where(largest >= _SMALLEST, scales, 0.0)
+    scales = tf.where(largest >= _SMALLEST, scales, 0.0)
+    return tf.where(signed, scales, -scales)
 
 
 def _log2(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_optim._update import precision, quantization
 from tf_optim._update.config import StaticConfig
 from tf_optim._update.precision import COMPENSATION, HALF
+from tf_optim._utils import mode
 from tf_optim.rule import Result, State, Tensor
 
 
@@ -22,6 +23,16 @@ def widened(config: StaticConfig, w: Tensor, stored: State) -> Result:
     if config.dtype in HALF:
         w = precision.join(w, slots[COMPENSATION])
     return w, slots
+
+
+def _scales_at_once(config: StaticConfig, changed: State) -> State:
+    """Returns the new scales of int8 slots that can share the launches for them, on a GPU."""
+    slots = [slot for slot in config.rule_slots if slot.quantized and slot.name in changed]
+    is_alike = len({(slot.shape, slot.per_row) for slot in slots}) == 1
+    if not (is_alike and mode.current().xla_on_gpu):
+        return {}
+    scales = quantization.scales_for([changed[slot.name] for slot in slots], slots[0].per_row)
+    return {slot.name: x for slot, x in zip(slots, scales, strict=True)}
 
 
 def rounded(
@@ -49,6 +60,7 @@ def rounded(
             numbers = tf.range(x.shape[0] if x.shape.rank else 1)
         return precision.random_bits(x, numbers + start, step, stream)
 
+    scales = _scales_at_once(config, changed)
     stored = dict(changed)  # in the rule's order, which is that of the passes over tiles
     for stream, slot in enumerate(config.slots):
         name = slot.name
@@ -60,7 +72,7 @@ def rounded(
             continue
         elif slot.quantized:
             stored[name], stored[slot.scales] = quantization.encode(
-                value, slot.per_row, noise(value, stream)
+                value, slot.per_row, noise(value, stream), scales.get(name)
             )
         elif slot.dtype == tf.bfloat16:
             stored[name] = precision.round_stochastically(value, noise(value, stream))

@@ -16,6 +16,7 @@ from tf_optim._utils.mode import Mode
 from tf_optim._utils.scopes import detached
 
 HOST = "CPU:0"
+FIRST_WITH_TF32 = (8, 0)  # the compute capability of Ampere
 _CALLS = ("PartitionedCall", "If", "While")  # also their stateful and stateless kinds
 
 
@@ -67,14 +68,44 @@ def has_float64(device: str) -> bool:
 def has_tf32(device: str) -> bool:
     """Returns whether matrix products lose the low bits of float32.
 
-    A program can turn that on and off.
+    A program can turn that on and off. On NVIDIA's GPUs a trial does not tell, since
+    `NVIDIA_TF32_OVERRIDE=0` reaches cuBLAS but not the kernels that XLA writes.
     """
+    if _kind(device) == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled():
+        details = map(
+            tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU")
+        )
+        if any(gpu.get("compute_capability", (0, 0)) >= FIRST_WITH_TF32 for gpu in details):
+            return True
 
     def attempt() -> tf.Tensor:
         x = tf.fill([128, 128], 1 + 2.0**-16)
         return tf.reduce_any(tf.not_equal(tf.matmul(x, tf.eye(128)), x))
 
     return _succeeds(device, attempt)
+
+
+def is_deterministic() -> bool:
+    """Returns whether op determinism is on.
+
+    TensorFlow has no public getter. But it then refuses this call before it reads the argument.
+    """
+    try:
+        tf.random.Generator.from_non_deterministic_state(alg="none")
+    except (RuntimeError, ValueError) as error:
+        return isinstance(error, RuntimeError)
+    return False
+
+
+@functools.cache
+def _check_square_root(device: str) -> None:
+    """Raises if CUDA lacks the file without which even TensorFlow's plain operations fail."""
+    if not _succeeds(device, lambda: tf.sqrt(tf.ones([])) > 0):
+        raise RuntimeError(
+            f"TensorFlow cannot take a square root on {device}, which usually means that it does "
+            "not find CUDA's libdevice. Install it with `pip install 'tensorflow[and-cuda]'`, or "
+            "set XLA_FLAGS=--xla_gpu_cuda_data_dir=<the folder that holds nvvm/libdevice>."
+        )
 
 
 def cpu_threads() -> tuple[int, int]:
@@ -106,10 +137,14 @@ def mode_of(jit_compile: bool | str, device: str) -> Mode:
     It leaves `tf32` unset, which takes a matrix product to find.
     """
     mode = Mode("python", cpu=is_cpu(device), float64=has_float64(device))
+    if not mode.cpu:
+        mode = mode._replace(deterministic=is_deterministic())
+    if jit_compile and has_xla(device):
+        return mode._replace(runs_as="xla")
+    if not mode.cpu:
+        _check_square_root(device)
     if not jit_compile:
         return mode
-    if has_xla(device):
-        return mode._replace(runs_as="xla")
     if jit_compile is True:
         raise ValueError(
             f'`jit_compile=True`, but XLA does not work on {device}. Leave it at "auto" to run '

@@ -17,6 +17,8 @@ class Mode(NamedTuple):
     cpu: bool = True
     float64: bool = True
     tf32: bool = False  # the device rounds the factors of a float32 matrix product
+    # The same inputs must give the same bits. XLA then turns most scatters on a GPU into loops.
+    deterministic: bool = False
     in_callers_xla: bool = False  # XLA compiles the whole step, with the kernel in it
 
     @property
@@ -26,6 +28,11 @@ class Mode(NamedTuple):
         On a GPU, such a size would make the host wait.
         """
         return self.cpu and not self.in_callers_xla
+
+    @property
+    def xla_on_gpu(self) -> bool:
+        """Whether each of XLA's kernels costs a launch on the device."""
+        return self.runs_as == "xla" and not self.cpu
 
     @property
     def inline(self) -> Mode:

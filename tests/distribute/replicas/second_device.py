@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from devices import KIND, strategy
+from devices import KIND, assert_copies_identical, strategy
 from helpers import (
     assert_close,
     compiled,
@@ -132,6 +132,26 @@ def test_our_strategy_with_uneven_batches_and_several_steps_per_execution(case, 
     with ours.scope():
         model = fits.new_model(fits.OPTIMIZERS[case](shard_state=True), steps_per_execution=steps)
     assert_close([fits.run(model)], [fits.run(fits.new_model(fits.OPTIMIZERS[case]()))])
+
+
+@pytest.mark.parametrize("options", [{}, {"lazy": True}, {"catch_up": True}], ids=str)
+@pytest.mark.full
+def test_our_strategy_on_gpus_merges_rows_before_the_exchange(options):
+    ids = np.random.default_rng(0).zipf(1.5, (21, 3)) % 50
+
+    def run():
+        layers = [keras.layers.Embedding(50, 4), keras.layers.Flatten(), keras.layers.Dense(1)]
+        model = seeded(keras.Sequential([keras.Input((3,), dtype="int32"), *layers]))
+        compiled(model, tf_optim.AdamW(0.01, global_clipnorm=1.0, **options))
+        model.fit(ids, np.sin(ids[:, :1]), batch_size=10, epochs=2, shuffle=False, verbose=0)
+        return model
+
+    with tf.device("CPU:0"):
+        expected = run().get_weights()
+    with audit.as_on_a_gpu(), ours.scope():
+        model = run()
+    assert_close(model.get_weights(), expected)
+    assert_copies_identical(model.weights)
 
 
 @pytest.mark.full

@@ -1,0 +1,71 @@
+"""`fit` as it runs on one GPU by default: XLA compiles the whole step, and determinism is off.
+
+Expected values come from the paths for CPUs, which other tests compare with references.
+"""
+
+import audit
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import assert_close, seeded
+
+import tf_optim
+from tf_optim._utils import devices
+
+pytestmark = [pytest.mark.core, pytest.mark.whole_step]
+ROWS = 5000
+IDS = np.random.default_rng(0).zipf(1.2, (37, 4)) % ROWS
+TARGETS = np.sin(IDS[:, :1])
+
+
+def trained(create):
+    """Returns a model with a table that is large enough for chunks, and two unpacked kernels."""
+    layers = [keras.layers.Embedding(ROWS, 64), keras.layers.Flatten()]
+    layers += [keras.layers.Dense(256, "tanh") for _ in range(2)]
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), *layers, keras.layers.Dense(1)])
+    model.set_weights([0.05 * x for x in seeded(model).get_weights()])
+    model.compile(create(), "mse")
+    model.fit(IDS, TARGETS, batch_size=8, epochs=2, shuffle=False, verbose=0)
+    return model
+
+
+@pytest.fixture
+def both(monkeypatch):
+    def run(create):
+        with audit.as_on_a_gpu():
+            model = trained(create)
+        assert model.jit_compile
+        with monkeypatch.context() as patch, tf.device("CPU:0"):
+            patch.setattr(devices, "is_cpu", lambda _: True)
+            patch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda _: False)
+            return model, trained(create)
+
+    return run
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"catch_up": True, "use_ema": True, "ema_momentum": 0.5, "global_clipnorm": 0.1}),
+        ("AdamW", {}),
+        ("AdamW", {"lazy": True, "clipnorm": 0.1, "lookahead_steps": 3}),
+        ("AdamW", {"catch_up": True, "gradient_accumulation_steps": 2, "skip_nonfinite": True}),
+        ("Nadam", {"swa_start": 3}),
+        ("ScheduleFreeAdamW", {}),
+        ("RowWiseAdam", {}),
+        ("Lamb", {}),
+    ],
+    ids=str,
+)
+def test_the_result_is_a_cpu_s(name, options, both):
+    model, expected = both(lambda: getattr(tf_optim, name)(0.002, epsilon=1e-3, **options))
+    assert_close(model.get_weights(), expected.get_weights())
+
+
+@pytest.mark.full
+def test_int8_state_gives_a_cpu_s_result_but_for_single_roundings(both):
+    model, expected = both(lambda: tf_optim.AdamW(0.002, epsilon=1e-3, state_dtype="int8"))
+    for got, wanted in zip(model.get_weights(), expected.get_weights(), strict=True):
+        assert np.mean(np.abs(got - wanted) > 1e-5) < 0.01
