@@ -56,7 +56,7 @@ MESSAGES = {
 class Result(NamedTuple):
     """What `minimize` has reached.
 
-    Attributes:
+    Args:
         loss: The loss at the best point, which the variables hold.
         evaluations: The evaluations of the loss and its gradient in this call.
         iterations: The steps that the line search has accepted in this call.
