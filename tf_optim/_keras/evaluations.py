@@ -125,20 +125,20 @@ def _without_nan(logs: Any, optimizer: QuasiNewton) -> Any:
 
 def _parts(weigher: Weigher, vector: Vector, grads: Sequence[Any]) -> list[Part]:
     """Divides a batch's loss and gradient into parts that each have one count."""
-    last = weigher.backward.loss_for(grads)
-    if last is None:
+    differentiated = weigher.backward.loss_for(grads)
+    if differentiated is None:
         raise ValueError("`train_step` must take the gradients from a `tf.GradientTape`.")
-    loss = last.share_of_loss()
+    loss = differentiated.share_of_loss()
     gradient = vector.joined(grads)
     examples = weigher.all_examples
-    if not last.terms:  # the step has computed the loss itself, which is taken for a mean
+    if not differentiated.terms:  # the step's own loss, which is taken for a mean
         share = weigher.example_share
         loss = tf.math.multiply_no_nan(loss, tf.cast(share, tf.float64))
         gradient = tf.math.multiply_no_nan(gradient, tf.cast(share, vector.dtype))
         return [Part(loss, gradient, examples)]
 
     families: dict[Hashable, list[WeighedTerm]] = {}
-    for weighed in last.terms:
+    for weighed in differentiated.terms:
         families.setdefault(weighed.term.family, []).append(weighed)
     means = [family for family, terms in families.items() if terms[0].term.count is not None]
     # The first mean stays with what does not depend on the batch, such as a regularizer. Each
@@ -194,7 +194,8 @@ class Evaluations(Callback):
 
     def _finish(self) -> None:
         is_whole = self._has_first_batch or self._optimizer.gradient_accumulation_steps
-        if self._trained.stop_training or not is_whole:  # a callback has cut the epoch short
+        # A callback has cut the epoch short, or it was resumed in the middle.
+        if self._trained.stop_training or not is_whole:
             self._forget_batches()
         self._has_stopped = finish(self._optimizer)
 

@@ -68,7 +68,7 @@ def merge_repeated_rows(
         mode = state.mode(device)
         with tf.device(device):
             count = parts.get(parameter) if parts else None
-            may_scatter = mode.cpu or not (mode.deterministic or count)
+            may_scatter = sparse.may_scatter(mode, count)
             if may_scatter and _is_cheaper_dense(parameter, mode, state.accumulation_steps):
                 return sparse.dense(
                     gradient, config.shape, config.compute_dtype, mode, parameter.most_ids

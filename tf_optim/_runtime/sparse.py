@@ -112,6 +112,14 @@ def append_rows(values: Tensor, count: int | Tensor) -> Tensor:
     return tf.pad(values, [[0, count], *other_axes])
 
 
+def may_scatter(mode: Mode, parts: int | None = None) -> bool:
+    """Returns whether a scatter may sum repeated rows, which a GPU does in no fixed order.
+
+    `parts` is as for `merge`.
+    """
+    return mode.cpu or not (mode.deterministic or parts)
+
+
 class _Merge(NamedTuple):
     """The static argument of `_merge`."""
 
@@ -132,7 +140,7 @@ def _merge(static: _Merge, ids: Tensor, values: Tensor) -> Rows:
     # `tf.unique` would be simpler, but its result has no static size.
     ordered, order = tf.math.top_k(ids, tf.shape(ids)[0])
     values = tf.cast(values, static.dtype)
-    if static.mode.cpu or not (static.mode.deterministic or static.parts):
+    if may_scatter(static.mode, static.parts):
         unique, summed = _sum_by_scatter(ordered, order, values)
     else:
         unique, summed = _sum_by_scan(ordered, order, values, static.parts)

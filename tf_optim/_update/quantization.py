@@ -139,7 +139,8 @@ def _runs(scales: Tensor) -> tuple[Tensor, _Run, _Run]:
 def _for_each_value(scales: Tensor, never: Tensor) -> Tensor:
     """Returns the scales, which on a GPU seem to differ within a block.
 
-    XLA would launch further kernels there for what follows from each block's scale.
+    XLA would launch further kernels there for what follows from each block's scale. `never` is
+    false for each value, which XLA cannot tell.
     """
     return tf.where(never, 0.0, scales) if mode.current().xla_on_gpu else scales
 
