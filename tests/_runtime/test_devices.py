@@ -143,6 +143,14 @@ def test_on_a_gpu_only_determinism_avoids_scatters_whose_order_matters(
     assert (scatters == {"TensorScatterMin", "TensorScatterMax"}) == deterministic
 
 
+def test_a_replica_on_a_gpu_sums_a_16_bit_table_s_rows_in_float32():
+    with audit.as_on_a_gpu():
+        mode = devices.mode_of("auto", "")._replace(deterministic=False)
+    gradient = slices([1, 1], [[2048.0], [1.0]], "float16")  # float16 has no 2049
+    merged = sparse.without_repeats(gradient, (3, 1), tf.float32, mode)
+    assert_same([merged.indices, merged.values], [[1, sparse.NO_ROW], [[2049], [0]]])
+
+
 @pytest.mark.full
 def test_determinism_is_noticed():
     program = """

@@ -42,10 +42,13 @@ def sum_over_replicas(state: OptimizerState, replicas: Replicas, gradients: Grad
         if state.num_replicas == 1 or has_a_fixed_order or not is_sparse:
             continue
         parts[parameter] = state.num_replicas
+        config = parameter.config
         merged = []
         for weights, gradient in zip(replicas.copies(parameter.value), copies, strict=True):
             with tf.device(weights.device):
-                merged.append(sparse.without_repeats(gradient, parameter.config.shape, mode))
+                merged.append(
+                    sparse.without_repeats(gradient, config.shape, config.compute_dtype, mode)
+                )
         local[parameter] = merged
     return merge_repeated_rows(state, replicas, replicas.sum(local), parts)
 

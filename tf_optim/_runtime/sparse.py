@@ -214,12 +214,14 @@ def merge(
     return Rows(*launch(_merge, _Merge(shape[0], dtype, mode, parts), [ids, values], mode))
 
 
-def without_repeats(gradient: tf.IndexedSlices, shape: Shape, mode: Mode) -> tf.IndexedSlices:
-    """Returns a gradient of the same length and types, in which repeats have become padding.
+def without_repeats(
+    gradient: tf.IndexedSlices, shape: Shape, dtype: tf.DType, mode: Mode
+) -> tf.IndexedSlices:
+    """Returns a gradient of the same length in `dtype`, in which repeats have become padding.
 
     It is for a mode that sums by a scatter, which puts the padding last.
     """
-    ids, values = merge(gradient, shape, gradient.dtype, mode)
+    ids, values = merge(gradient, shape, dtype, mode)
     count = length(gradient.indices)
     ids = tf.cast(ids[:count], gradient.indices.dtype)
     return tf.IndexedSlices(values[:count], ids, gradient.dense_shape)
