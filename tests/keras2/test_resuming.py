@@ -8,27 +8,13 @@ import tensorflow as tf
 import tf_keras
 from helpers import assert_close, assert_same, run_python
 from keras2_models import OwnStep, ids_and_targets, table_model, train, trained
+from keras2_runs import adam, new_model, schedules
 
-import tf_optim
 from tf_optim import keras2
-
-schedules = tf_keras.optimizers.schedules
-
-
-def adam():
-    rate = tf_optim.schedules.WarmUp(schedules.CosineDecay(0.02, 50), 3)
-    groups = [{"params": "head", "lr": schedules.ExponentialDecay(0.01, 5, 0.9)}]
-    return keras2.AdamW(rate, catch_up=True, gradient_accumulation_steps=3, groups=groups)
 
 
 def scaled():
     return keras2.LossScaleOptimizer(keras2.Adam(0.01, state_dtype="int8"), dynamic_growth_steps=5)
-
-
-def new_model(create):
-    model = table_model()
-    model.compile(create(), "mse")
-    return model
 
 
 def whole_model(name):
@@ -238,7 +224,7 @@ def test_a_model_that_reads_the_step_count_can_be_saved(tmp_path):
     assert_close([tf.saved_model.load(tmp_path)(ids)], [model(ids)])
 
 
-@pytest.mark.parametrize("route", [".keras", "checkpoint"])
+@pytest.mark.parametrize("route", [".keras", "checkpoint", "SavedModel", "pickle"])
 def test_lbfgs_takes_an_epoch_for_the_whole_loss_and_resumes(route, tmp_path):
     ids, targets = ids_and_targets()
     expected = table_model()
@@ -261,7 +247,7 @@ def test_lbfgs_resumes_from_a_backup_in_the_middle_of_an_epoch(tmp_path):
     def fit(*callbacks):
         model = new_model(keras2.LBFGS)
         backup = tf_keras.callbacks.BackupAndRestore(str(tmp_path), save_freq=3)
-        options = {"batch_size": len(ids) // 4, "epochs": 10, "shuffle": False, "verbose": 0}
+        options = {"batch_size": len(ids) // 4, "epochs": 10, "shuffle": True, "verbose": 0}
         return model.fit(ids, targets, callbacks=[backup, *callbacks], **options).history["loss"]
 
     ids, targets = ids_and_targets()

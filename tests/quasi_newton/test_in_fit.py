@@ -230,6 +230,38 @@ def test_the_loss_is_that_of_the_gradients_which_are_applied():
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_a_step_that_adds_a_sum_of_its_own_to_a_keras_loss(is_linear):
+    """The root of a sum does not add up over batches, so each batch's counts by its examples."""
+
+    def added(model, x):
+        total = tf.reduce_sum((model(x) - 1) ** 2)
+        return total if is_linear else tf.sqrt(total)
+
+    class Adding(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(y=data[1], y_pred=self(data[0])) + added(self, data[0])
+            self.optimizer.apply(
+                tape.gradient(loss, self.trainable_weights), self.trainable_weights
+            )
+            return {"loss": loss}
+
+    def whole_loss():
+        batches = np.split(X, range(5, len(X), 5))
+        shares = [1 if is_linear else len(x) / len(X) for x in batches]
+        terms = [share * added(expected, x) for share, x in zip(shares, batches, strict=True)]
+        return tf.reduce_mean((expected(X) - Y) ** 2) + sum(terms)
+
+    model = seeded(Adding([keras.Input((3,)), dense(1)]))
+    expected = seeded(Adding([keras.Input((3,)), dense(1)]))
+    model.compile(tf_optim.LBFGS(), "mse")
+    fit(model, 6, shuffle=False)
+    tf_optim.LBFGS().minimize(whole_loss, expected, 6, verbose=False)
+    assert_close(model.get_weights(), expected.get_weights())
+
+
+@pytest.mark.full
 def test_a_model_in_the_old_h5_format_loads(tmp_path):
     model = network(tf_optim.LBFGS())
     fit(model, 3)

@@ -130,6 +130,24 @@ def test_a_second_call_goes_on_where_the_first_has_stopped(method):
     assert_same([y], [x])
 
 
+@pytest.mark.full
+def test_a_new_run_at_a_minimum_has_converged():
+    rng = np.random.default_rng(0)
+    matrix = 30 * rng.normal(size=(50, 4)).astype("float32")
+    targets = matrix[:, :1] + rng.normal(size=(50, 1)).astype("float32")
+    solution = np.linalg.lstsq(matrix, targets, rcond=None)[0]
+    x = tf.Variable(solution)
+    result = minimize(tf_optim.LBFGS(), lambda: tf.reduce_mean((matrix @ x - targets) ** 2), x)
+    assert result.converged
+    assert_close([x], [solution], 1e-4)
+
+
+def test_one_evaluation_is_too_few_for_a_step():
+    x, loss = rosenbrock()
+    with pytest.raises(ValueError, match="max_evaluations"):
+        minimize(tf_optim.LBFGS(), loss, x, 1)
+
+
 def test_a_new_loss_keeps_the_curvature():
     x, target = tf.Variable(np.zeros(8)), tf.Variable(np.ones(8))
     scales = np.geomspace(1, 1e3, 8)

@@ -57,11 +57,24 @@ class OwnLoss(keras.Model):
     def call(self, x):
         return self.out(self.hidden(x))
 
+    def reduced(self, squares, targets):
+        return tf.reduce_mean(squares)
+
     def train_step(self, batch):
+        targets = tf.cast(batch[1], "float64")
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((self(batch[0]) - tf.cast(batch[1], "float64")) ** 2)
+            loss = self.reduced((self(batch[0]) - targets) ** 2, targets)
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
         return {"loss": loss}
+
+
+class OwnTerms(OwnLoss):
+    """Its loss has a sum, a mean, a masked mean and a regularizer."""
+
+    def reduced(self, squares, targets):
+        mask = tf.cast(targets > 0, "float64")
+        masked = tf.math.divide_no_nan(tf.reduce_sum(mask * squares), tf.reduce_sum(mask))
+        return 0.25 * tf.reduce_sum(squares) + tf.reduce_mean(squares**2) + masked + penalty(self)
 
 
 CASES = {
@@ -72,6 +85,7 @@ CASES = {
         {"y": [Y, Y], "sample_weight": [np.ones(len(X)), WEIGHTS]},
     ),
     "own loss": (OwnLoss, lambda model: tf.reduce_mean((model(X) - Y) ** 2), {}),
+    "own terms": (OwnTerms, lambda model: model.reduced((model(X) - Y) ** 2, Y), {}),
 }
 
 

@@ -81,6 +81,7 @@ class BackwardPasses:
         self._substitutes: list[tuple[Tensor, Substitute]] = []  # likewise
         self._graph: tf.Graph | None = None  # of that pass
         self._losses: list[tuple[list[Any], Differentiated]] = []  # with their variables' gradients
+        self.weighed: list[Tensor] = []  # what `substituted` has returned
 
     def substituted(self, substitute: Substitute, terms: Sequence[WeighedTerm] = ()) -> Tensor:
         """Returns the substitute's value with its gradient, and notes when a pass reaches it.
@@ -99,7 +100,8 @@ class BackwardPasses:
                 ]
                 self._substitutes.append((scale, substitute))
 
-        return with_gradients(*substitute, report)
+        self.weighed.append(with_gradients(*substitute, report))
+        return self.weighed[-1]
 
     def gradient(
         self,

@@ -130,20 +130,31 @@ def _parts(weigher: Weigher, vector: Vector, grads: Sequence[Any]) -> list[Part]
         raise ValueError("`train_step` must take the gradients from a `tf.GradientTape`.")
     loss = differentiated.share_of_loss()
     gradient = vector.joined(grads)
-    examples = weigher.all_examples
-    if not differentiated.terms:  # the step's own loss, which is taken for a mean
+    share = tf.ones([])
+    if not differentiated.terms:  # nothing has weighed this loss, and a regularizer counts once
         share = weigher.example_share
         loss = tf.math.multiply_no_nan(loss, tf.cast(share, tf.float64))
         gradient = tf.math.multiply_no_nan(gradient, tf.cast(share, vector.dtype))
-        return [Part(loss, gradient, examples)]
+
+    slopes = weigher.unweighed_slopes(differentiated.target, vector.values)
+    unweighed = [weigher.weighed_term(term, slope) for term, slope in slopes.items()]
+    if unweighed and weigher.replicas > 1:
+        # So far each has `share`, and it gets the difference to its own factor.
+        differences = [
+            x._replace(factor=x.factor - slopes[x.term] * tf.cast(share, x.factor.dtype))
+            for x in unweighed
+        ]
+        difference = _part(weigher, vector, differences)
+        loss += difference.loss
+        gradient += difference.gradient
 
     families: dict[Hashable, list[WeighedTerm]] = {}
-    for weighed in differentiated.terms:
+    for weighed in (*differentiated.terms, *unweighed):
         families.setdefault(weighed.term.family, []).append(weighed)
     means = [family for family, terms in families.items() if terms[0].term.count is not None]
     # The first mean stays with what does not depend on the batch, such as a regularizer. Each
     # other family takes a backward pass of its own.
-    count = families.pop(means[0])[0].count if means else examples
+    count = families.pop(means[0])[0].count if means else weigher.all_examples
     others = [_part(weigher, vector, terms) for terms in families.values()]
     for other in others:
         loss -= other.loss
@@ -185,7 +196,6 @@ class Evaluations(Callback):
         self._trained = model
         self._optimizer = optimizer
         self._has_stopped = False
-        self._has_first_batch = False  # Keras 2 may resume in the middle of an epoch
         self._best_logs: dict[str, Any] = {}
 
     def _forget_batches(self) -> None:
@@ -193,9 +203,7 @@ class Evaluations(Callback):
             detached(self._optimizer._batches.clear)
 
     def _finish(self) -> None:
-        is_whole = self._has_first_batch or self._optimizer.gradient_accumulation_steps
-        # A callback has cut the epoch short, or it was resumed in the middle.
-        if self._trained.stop_training or not is_whole:
+        if self._trained.stop_training:  # a callback has cut the epoch short
             self._forget_batches()
         self._has_stopped = finish(self._optimizer)
 
@@ -204,9 +212,6 @@ class Evaluations(Callback):
         solver = self._optimizer._solver
         if solver and solver.progress().phase in ERRORS:  # `minimize` has reported it
             self._optimizer.restart()
-
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        self._has_first_batch |= batch == 0
 
     def on_test_begin(self, logs: Logs = None) -> None:
         self._finish()

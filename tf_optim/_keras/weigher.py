@@ -9,7 +9,8 @@ and the gradient of this replica's share.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+import copy
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -17,6 +18,7 @@ import tensorflow as tf
 
 from tf_optim._keras.autodiff import Recorder, current_graph
 from tf_optim._keras.backward import BackwardPasses, Substitute, WeighedTerm
+from tf_optim._keras.graph_reader import GraphReader
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.patching import Method, overrides
 from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count
@@ -157,11 +159,8 @@ class Weigher:
         pairs = [(loss, base)]
         terms = []
         for term, slope in slopes.items():
-            factor = self._factor(term)
-            pairs.append((term.value, slope * tf.cast(factor - base, slope.dtype)))
-            terms.append(
-                WeighedTerm(term, slope * tf.cast(factor, slope.dtype), self._share(term).count)
-            )
+            pairs.append((term.value, slope * tf.cast(self._factor(term) - base, slope.dtype)))
+            terms.append(self.weighed_term(term, slope))
         return self.backward.substituted(Substitute(self._whole_value(loss, slopes), pairs), terms)
 
     def _weighed_array(self, loss: Tensor, is_sum: bool) -> Tensor:
@@ -170,6 +169,34 @@ class Weigher:
         factor = self._factor(term)
         weighed = WeighedTerm(term, factor, self._share(term).count)
         return self.backward.substituted(Substitute(loss, [(loss, factor)]), [weighed])
+
+    def unweighed_slopes(self, target: Any, variables: Sequence[Any]) -> dict[Term, Tensor]:
+        """Returns the terms that a step has computed itself, with the loss's derivative by each.
+
+        There are none unless the loss is linear in them, since only then do its batches add up.
+        """
+        graph = current_graph()
+        parts = tf.nest.flatten(target)
+        if graph is None or any(part.graph is not graph for part in parts):
+            return {}
+        # Plain means then share a family, and with it a backward pass.
+        batch = copy.copy(self.batch)
+        batch.has_fixed_shapes = True
+        known: dict[Any, list[Term]] = {loss.ref(): [] for loss in self.backward.weighed}
+        loss = tf.add_n([tf.cast(tf.reduce_sum(part), tf.float64) for part in parts])
+        terms = GraphReader(batch, known, self.replicas).terms_in(loss)
+        values = [term.value for term in terms]
+
+        derivatives = self.recorder.partial_derivatives(loss, values)
+        slopes = {term: x for term, x in zip(terms, derivatives, strict=True) if x is not None}
+        curvatures = self.recorder.gradients(list(slopes.values()), [*values, *variables])
+        if any(curvature is not None for curvature in curvatures):
+            return {}
+        return slopes
+
+    def weighed_term(self, term: Term, slope: Tensor) -> WeighedTerm:
+        factor = slope * tf.cast(self._factor(term), slope.dtype)
+        return WeighedTerm(term, factor, self._share(term).count)
 
     def _whole_value(self, loss: Tensor, slopes: dict[Term, Tensor]) -> Tensor:
         """Returns the value that a loss has for the batches of all replicas together."""

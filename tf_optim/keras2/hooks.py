@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 from tf_optim._keras import evaluations, hooks, lookups
-from tf_optim._keras.optimizers import all_optimizers, engine_of, quasi_newton_of
+from tf_optim._keras.optimizers import Adapter, all_optimizers, engine_of, quasi_newton_of
 from tf_optim._keras.patching import Method, wrap
 from tf_optim.keras2 import saved_model, weighing
 from tf_optim.keras2.loss_scale import LossScaleOptimizer
@@ -33,7 +33,7 @@ def _compile(method: Method, model: Any, *args: Any, **kwargs: Any) -> None:
     method(model, *args, **kwargs)
     hooks.introduce(model, trains=bool(args) or "optimizer" in kwargs)
     is_loading = kwargs.get("from_serialized") and previous is not None
-    if is_loading and isinstance(model.optimizer, Optimizer):
+    if is_loading and isinstance(model.optimizer, Adapter):
         saved_model.restore(model.optimizer, previous)
 
 
@@ -50,6 +50,15 @@ def _make_train_function(method: Method, model: Any, *args: Any, **kwargs: Any) 
 
         model = hooks.with_step(model, "train_step", step)
     return method(model, *args, **kwargs)
+
+
+def _initial_counters(method: Method, model: Any, *args: Any, **kwargs: Any) -> tuple[int, int]:
+    """Wraps the method that tells `fit` the epoch and the batch at which a backup goes on.
+
+    An evaluation of L-BFGS or BFGS that was under way starts again, and so must its epoch.
+    """
+    epoch, batch = method(model, *args, **kwargs)
+    return epoch, 0 if quasi_newton_of(model) else batch
 
 
 def _load_weights(method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,6 +88,7 @@ def _new_wrapper(method: Method, cls: type, inner_optimizer: Any, *args: Any, **
 wrap(tf_keras.Model, "compile", _compile)
 wrap(tf_keras.Model, "fit", hooks.fit)
 wrap(tf_keras.Model, "make_train_function", _make_train_function)
+wrap(tf_keras.Model, "_maybe_load_initial_counters_from_ckpt", _initial_counters)
 wrap(tf_keras.Model, "train_on_batch", hooks.train_on_batch)
 wrap(tf_keras.Model, "save", hooks.save)
 wrap(tf_keras.Model, "load_weights", _load_weights)

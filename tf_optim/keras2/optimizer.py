@@ -22,7 +22,7 @@ from tf_optim.loss_scale import unwrapped
 from tf_optim.optimizer.attributes import check_new_attribute
 from tf_optim.optimizer.base import KERAS_S_NAMES
 from tf_optim.registry import is_built_in
-from tf_optim.saving import wrappers
+from tf_optim.saving import loader, packing, saver, wrappers
 from tf_optim.saving.weights import Weights
 
 Self = TypeVar("Self", bound="Optimizer")
@@ -91,7 +91,10 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
             raise ValueError(arguments.FIXED_SCALE)
         # TensorFlow would track attributes, and save these a second time.
         self.__dict__.update(_engine=engine, _inner=inner)
-        self._reader = saved_model.StateReader(inner._opt_state)
+        self._reader = saved_model.StateReader(
+            packing.placeholders,
+            lambda tensors: loader.restore(inner._opt_state, packing.from_tensors(tensors)),
+        )
 
     # Settings are the engine's. Any other attribute, such as a subclass's, is this object's.
 
@@ -283,7 +286,10 @@ class Optimizer(Adapter, tf_keras.optimizers.Optimizer):
         if not self._is_traced_outside_fit:
             children = {name: x for name, x in children.items() if name.startswith("loss_scale_")}
             children.update({f"live_{name}": x for name, x in state.scalars.variables.items()})
-        return {**attributes, **children, **saved_model.state_variables(state)}
+        copies = saved_model.state_variables(
+            lambda: packing.to_tensors(saver.save(state)), lambda: state.calls
+        )
+        return {**attributes, **children, **copies}
 
 
 def _on_first_replica(gradient: Any) -> Any:

@@ -10,6 +10,7 @@ import tf_keras
 
 from tf_optim import quasi_newton
 from tf_optim._keras.optimizers import Adapter
+from tf_optim.keras2 import saved_model
 
 
 class _QuasiNewton(Adapter, tf_keras.optimizers.Optimizer):
@@ -18,7 +19,12 @@ class _QuasiNewton(Adapter, tf_keras.optimizers.Optimizer):
     engine_class: ClassVar[type[quasi_newton.QuasiNewton]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.__dict__["_engine"] = self.engine_class(*args, **kwargs)
+        self.__setstate__({"_engine": self.engine_class(*args, **kwargs)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        engine = state["_engine"]
+        reader = saved_model.StateReader(engine._placeholders, engine._from_tensors)
+        self.__dict__.update(_engine=engine, _reader=reader)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
@@ -78,14 +84,14 @@ class _QuasiNewton(Adapter, tf_keras.optimizers.Optimizer):
         return object.__new__, (type(self),), {"_engine": self._engine}
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        return self._engine._lookup_dependency(name)
+        return self._reader.child(name) or self._engine._lookup_dependency(name)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         if save_type == "checkpoint":
             return dict(self._engine._trackable_children())
-        # The object that Keras 2 makes of any saved optimizer must find its own variable.
-        count = self.iterations
-        return {"_iterations": count, "_variables": tf.__internal__.tracking.wrap([count])}
+        return saved_model.state_variables(
+            self._engine._to_tensors, lambda: self._engine.iterations
+        )
 
 
 @tf_keras.saving.register_keras_serializable("tf_optim")

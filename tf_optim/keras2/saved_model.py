@@ -5,57 +5,63 @@ A SavedModel holds only variables, so each of a checkpoint's tensors becomes one
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._state.optimizer_state import OptimizerState
 from tf_optim._state.variables import common_name
 from tf_optim._utils.scopes import detached
-from tf_optim.saving import loader, packing, saver, wrappers
-from tf_optim.saving.checkpoint import CheckpointState
+from tf_optim.saving import wrappers
+from tf_optim.saving.checkpoint import CheckpointState, Tensors
 
 PREFIX = "state_"
 
 
-def state_variables(state: OptimizerState) -> dict[str, Any]:
+def state_variables(save: Callable[[], Tensors], steps: Callable[[], Any]) -> dict[str, Any]:
     """Returns a copy of the state, as the optimizer's children in a SavedModel."""
 
     def create() -> dict[str, Any]:
-        tensors = packing.to_tensors(saver.save(state))
+        tensors = save()
         with tf.device("CPU:0"), common_name():
             parts = {PREFIX + name: tf.Variable(x, trainable=False) for name, x in tensors.items()}
             # The object that Keras 2 makes of any saved optimizer must find its own variable.
-            count = tf.Variable(state.calls, trainable=False, dtype=tf.int64)
+            count = tf.Variable(steps(), trainable=False, dtype=tf.int64)
         return {"_iterations": count, "_variables": tf.__internal__.tracking.wrap([count]), **parts}
 
     return detached(create)
 
 
 class StateReader:
-    """Collects those children as TensorFlow restores them, and loads them when it has all."""
+    """Collects those children as TensorFlow restores them, and loads them when it has all.
 
-    def __init__(self, state: OptimizerState) -> None:
-        self._state = state
-        self._tensors: dict[str, tf.Tensor] = {}
+    `placeholders` returns a tensor of the right type for each.
+    """
+
+    def __init__(
+        self, placeholders: Callable[[], Tensors], load: Callable[[Tensors], None]
+    ) -> None:
+        self._placeholders = placeholders
+        self._load = load
+        self._tensors: Tensors = {}
+        self._children: dict[str, CheckpointState] = {}  # a restore holds them only weakly
 
     def child(self, name: str) -> CheckpointState | None:
         """Returns the object that restores the child `name`, if that is a part of the state."""
         part = name.removeprefix(PREFIX)
-        if not name.startswith(PREFIX) or part not in packing.placeholders():
+        if not name.startswith(PREFIX) or part not in self._placeholders():
             return None
-        child = wrappers.checkpoint_scalar(
-            part, lambda: packing.placeholders()[part], self._collect
+        self._children[part] = wrappers.checkpoint_scalar(
+            part, lambda: self._placeholders()[part], self._collect
         )
-        self._state.checkpoint_children.append(child)
-        return child
+        return self._children[part]
 
     def _collect(self, tensors: dict[str, Any]) -> None:
         self._tensors.update(tensors)
-        if self._tensors.keys() == packing.placeholders().keys():
-            saved = packing.from_tensors(self._tensors)
+        if self._tensors.keys() == self._placeholders().keys():
+            complete = self._tensors
             self._tensors = {}
-            loader.restore(self._state, saved)
+            self._load(complete)
 
 
 def restore(optimizer: Any, loaded: Any) -> None:

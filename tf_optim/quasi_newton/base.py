@@ -13,7 +13,7 @@ from tf_optim._keras_versions import has_keras_2
 from tf_optim._state.variables import common_name
 from tf_optim._structure.variables import is_layer, is_variable, key, trainable_weights_of
 from tf_optim._utils.scopes import detached
-from tf_optim.arguments import COMMON, COUNT, FLAG, NON_NEGATIVE
+from tf_optim.arguments import COMMON, COUNT, FLAG, NON_NEGATIVE, Number
 from tf_optim.arguments.messages import for_keras_3, unknown
 from tf_optim.quasi_newton import minimizing, saving
 from tf_optim.quasi_newton.batches import Batches
@@ -147,7 +147,8 @@ class QuasiNewton(keras.optimizers.Optimizer):
             loss_fn: A function that takes no argument and returns a scalar. It runs eagerly if it
                 cannot be traced.
             variables: A list of variables, one variable, or a model for its trainable ones.
-            max_evaluations: The most evaluations of the loss and its gradient in this call.
+            max_evaluations: Integer >= 2. The most evaluations of the loss and its gradient in this
+                call. The first is at the starting point.
             callback: A function that is given a `Result` after each iteration, while the variables
                 hold the best point. If it returns a true value, the call ends.
             verbose: Whether to show a progress bar.
@@ -176,7 +177,7 @@ class QuasiNewton(keras.optimizers.Optimizer):
             raise TypeError(f"`callback` must be a function or None; got {callback!r}.")
         if not tf.executing_eagerly():
             raise RuntimeError("Call `minimize` outside `tf.function`. It traces its own loop.")
-        max_evaluations = COUNT.check("max_evaluations", max_evaluations)
+        max_evaluations = Number(2, integer=True).check("max_evaluations", max_evaluations)
         FLAG.check("jit_compile", jit_compile)
         if is_layer(variables):
             variables = trainable_weights_of(variables)

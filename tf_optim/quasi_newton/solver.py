@@ -194,6 +194,14 @@ class Solver:
         scale = tf.maximum(loss, tf.sqrt(loss * tf.abs(progress.first_loss)))
         return ROUNDINGS * self.vector.epsilon * scale
 
+    def _is_negligible(
+        self, progress: Progress, gain: Tensor, point: Tensor, gradient: Tensor
+    ) -> Tensor:
+        """Returns whether a gain from `point` would be within the rounding errors."""
+        # Rounding the weights alone may change the loss by so much.
+        rounding = self.vector.epsilon * dot(tf.abs(gradient), tf.abs(point))
+        return gain <= tf.maximum(self._noise(progress), ROUNDINGS * rounding)
+
     def _take_best(
         self, progress: Progress, loss: Tensor, gradient: Tensor, may_be_random: Tensor
     ) -> Progress:
@@ -254,6 +262,11 @@ class Solver:
         is_exhausted = gain <= self.vector.epsilon * tf.abs(search.start.loss)
         is_exhausted |= tf.reduce_all(tf.equal(trial, self.slots["point"]))
         is_exhausted &= tf.math.is_finite(search.high.step)
+        is_negligible = tf.cond(
+            tf.equal(progress.pairs, 0) & tf.equal(progress.search.trials, 0),
+            lambda: self._is_at_a_minimum(progress, slope),
+            lambda: tf.constant(False),
+        )
         ends = is_accepted | is_exhausted | (search.trials >= line_search.MOST_TRIALS)
         return progress._replace(
             phase=_first_of(
@@ -263,8 +276,20 @@ class Solver:
             ),
             best_loss=tf.minimum(loss, progress.best_loss),
             best_step=best_step,
+            is_negligible=tf.maximum(progress.is_negligible, _number(is_negligible)),
             search=search,
         )
+
+    def _is_at_a_minimum(self, progress: Progress, slope: Tensor) -> Tensor:
+        """Returns whether there is nothing to gain along the bare gradient.
+
+        Its first trial has an arbitrary length, but the `slope` there tells the curvature.
+        """
+        start = progress.search.start
+        curvature = (slope - start.slope) / progress.search.step
+        gain = tf.square(start.slope) / curvature
+        is_small = self._is_negligible(progress, gain, self.slots["point"], self.slots["gradient"])
+        return is_small & (curvature > 0) & tf.math.is_finite(curvature)
 
     def _begin(self, progress: Progress) -> Progress:
         """Starts a search from the best point, unless the run has converged there."""
@@ -288,9 +313,7 @@ class Solver:
             step = tf.where(has_stepped, tf.minimum(2.02 * decrease / -slope, step), step)
         # Without curvature, nothing tells the scale, so the first trial has a length of 1.
         step = tf.where(has_curvature, step, tf.math.rsqrt(-slope))
-        # Rounding the weights alone may change the loss by so much.
-        rounding = self.vector.epsilon * dot(tf.abs(gradient), tf.abs(point))
-        is_negligible = -step * slope <= tf.maximum(self._noise(progress), ROUNDINGS * rounding)
+        is_negligible = self._is_negligible(progress, -step * slope, point, gradient)
         # The bare gradient, which has the last try after a stall, cannot tell.
         is_negligible |= ~has_curvature & (progress.is_negligible > 0)
 
