@@ -46,6 +46,8 @@ def test_pickled_variables_have_their_values_and_can_be_assigned(path):
         ("pickles_format_1/listed_rate", 0.0625),
         ("pickles_format_2/listed_rate", 0.0625),
         ("pickles_format_2/variable_rate", 0.25),
+        ("pickles_format_3/listed_rate", 0.0625),
+        ("pickles_format_3/variable_rate", 0.25),
     ],
 )
 def test_a_pickled_optimizer_has_its_rate_and_moments(name, rate):
@@ -61,7 +63,7 @@ def test_a_pickled_optimizer_has_its_rate_and_moments(name, rate):
     )
 
 
-@pytest.mark.parametrize("folder", ["pickles_format_1", "pickles_format_2"])
+@pytest.mark.parametrize("folder", ["pickles_format_1", "pickles_format_2", "pickles_format_3"])
 def test_pickled_callbacks_work_in_fit(folder):
     callbacks = [opened(f"{folder}/averaged_weights"), opened(f"{folder}/monitor")]
     history = fit(compiled(small_model(), tf_optim.Adam(use_ema=True)), callbacks=callbacks).history
