@@ -89,6 +89,25 @@ os._exit(0)
 
 
 @pytest.mark.full
+def test_an_iterator_can_be_freed_while_it_reads_ahead():
+    """`evaluate` does that after one batch. The options are those that Keras gives to arrays."""
+    program = """
+import tensorflow as tf, tf_optim
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+strategy = tf_optim.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+options = tf.data.Options()
+options.experimental_optimization.apply_default_optimizations = False
+slow = tf.data.Dataset.range(99).map(lambda _: tf.linalg.inv(tf.random.normal([500, 500]))[0])
+dataset = strategy.experimental_distribute_dataset(slow.batch(2).with_options(options))
+print("batches:", len([next(iter(dataset)) for _ in range(10)]))
+"""
+    # With these, glibc overwrites memory as it is freed.
+    scribbling = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    assert "batches: 10" in run_python("-c", program, **scribbling)
+
+
+@pytest.mark.full
 @pytest.mark.core
 def test_a_second_device(tmp_path):
     assert_cases_pass(2, tmp_path, "-m", "not full", files=["second_device.py"])

@@ -38,6 +38,24 @@ class _ForKeras(CorrectsAnyOptimizer, tf.distribute.Strategy):
         super().__init__(*args, **kwargs)
         _stop_tuning_device_iterators()
 
+    def experimental_distribute_dataset(
+        self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
+    ) -> tf.distribute.DistributedDataset:
+        """Divides each batch of a dataset among the replicas, as TensorFlow's method does.
+
+        Args:
+            dataset: A `tf.data.Dataset` of global batches.
+            options: A `tf.distribute.InputOptions`, or `None`.
+
+        Returns:
+            A `tf.distribute.DistributedDataset`.
+        """
+        # TensorFlow's iterator owns its dataset only if it has rewritten that, which Keras turns
+        # off for arrays. Freeing the iterator in the middle of an epoch could then be a crash.
+        rewriting = tf.data.Options()
+        rewriting.experimental_optimization.noop_elimination = True
+        return super().experimental_distribute_dataset(dataset.with_options(rewriting), options)
+
     def run(
         self,
         fn: Callable[..., Any],
