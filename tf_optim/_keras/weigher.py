@@ -204,10 +204,18 @@ class Weigher:
             return loss
         for term, slope in slopes.items():
             loss += tf.cast(slope * (self._share(term).value - term.value), loss.dtype)
-        # The mean of no examples is NaN, which would stay in the logs for the rest of the epoch.
+        # The mean of no examples is NaN. Keras's step counts each replica's logs by its examples,
+        # but what a user's step returns counts equally, so it needs the others' value.
+        if not self._is_in_keras_s_step:
+            share = tf.cast(self.example_share, loss.dtype)
+            return self._sum_of_replicas(tf.math.multiply_no_nan(loss, share))
         return tf.where(
             (self.batch.examples == 0) & tf.math.is_nan(loss), tf.zeros_like(loss), loss
         )
+
+    def _sum_of_replicas(self, value: Tensor) -> Tensor:
+        with _keeping_added_losses(self._model):
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(value))
 
     def _factor(self, term: Term) -> Tensor:
         # An accumulation takes the mean of its micro-batches, which is 1/k of their sum.
@@ -225,9 +233,8 @@ class Weigher:
             return Share(one, count, term.value)
         # The mean of no examples is NaN.
         amount = tf.math.multiply_no_nan(term.value, tf.cast(count, term.value.dtype))
-        sums = tf.stop_gradient(tf.stack([tf.cast(count, tf.float64), tf.cast(amount, tf.float64)]))
-        with _keeping_added_losses(self._model):
-            total, amount = tf.unstack(tf.distribute.get_replica_context().all_reduce("SUM", sums))
+        sums = tf.stack([tf.cast(count, tf.float64), tf.cast(amount, tf.float64)])
+        total, amount = tf.unstack(self._sum_of_replicas(sums))
         if term.count is None:
             return Share(one / self._copies, one, tf.cast(amount / self._copies, term.value.dtype))
         scale = self.replicas if term.is_shared else 1

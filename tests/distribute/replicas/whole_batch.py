@@ -120,6 +120,13 @@ def test_a_train_step_of_the_user_s_trains_and_logs_as_on_one_device(kind):
     )
 
 
+def test_a_replica_without_examples_logs_the_others_loss():
+    def fit(model):
+        return model.fit(X, X**2, batch_size=6, shuffle=False, verbose=0).history["loss"]
+
+    assert_close(*on_both(lambda optimizer: dense_model(optimizer, None, SeveralLosses), fit))
+
+
 class AddsALoss(keras.Layer):
     def __init__(self, loss):
         super().__init__()

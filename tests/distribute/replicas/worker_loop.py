@@ -94,5 +94,5 @@ results = {"unbroken": run(10)[1], "fit": fit()}
 if phase == "resume":
     results["resumed_from"], results["resumed"] = run(10, restore=True)
     with strategy.scope(), pytest.warns(UserWarning, match="tf_optim.distribute"):
-        tf_optim.Adam()
+        small_model().compile(tf_optim.Adam(), "mse")
 np.savez(f"{folder}/{name}.npz", **results)
