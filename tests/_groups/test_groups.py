@@ -322,3 +322,27 @@ def test_a_layer_with_weights_that_do_not_train_can_be_a_group_of_a_list():
         model.trainable_variables, groups=[{"params": model.layers[1], "lr": 0.3}]
     )
     assert moves(optimizer, model.trainable_variables) == [0.1, 0.1, 0.3, 0.3]
+
+
+@pytest.mark.parametrize("trains_the_first", [False, True])
+def test_layer_decay_follows_the_optimizer_to_a_model_that_is_built_again(trains_the_first):
+    first = small_model()
+    optimizer = tf_optim.create_optimizer(first, "sgd", 0.1, momentum=0, layer_decay=0.5)
+    if trains_the_first:
+        fit(compiled(first, optimizer))
+    ours = compiled(small_model(), optimizer)
+    plain = compiled(small_model(), keras.optimizers.SGD(0.1))
+    start = plain.get_weights()
+    for model in (ours, plain):
+        fit(model, batch_size=16)
+    scales = [0.25, 0.25, 0.5, 0.5, 1, 1]
+    steps = zip(start, plain.get_weights(), scales, strict=True)
+    assert_close(ours.get_weights(), [w + scale * (after - w) for w, after, scale in steps])
+
+
+def test_a_group_of_another_model_s_layers_is_refused():
+    first = small_model()
+    groups = [{"params": first.layers[-1], "lr_scale": 10}]
+    optimizer = tf_optim.create_optimizer(first, groups=groups)
+    with pytest.raises(ValueError, match="created for another model"):
+        fit(compiled(small_model(), optimizer))

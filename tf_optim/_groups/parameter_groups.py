@@ -73,6 +73,7 @@ class ParameterGroups:
         self.needs_saved_assignments = False
         self.has_model_from_factory = False  # rather than from `compile`
         self._model: weakref.ref[Any] | None = None
+        self._compiled_model: weakref.ref[Any] | None = None
         self._structure = ModelStructure()
         scheduled = [index for index, group in enumerate(self.groups) if callable(group.lr)]
         self._rate_indices = {
@@ -173,8 +174,35 @@ class ParameterGroups:
 
         It only serves to read the variables: a `train_step` of the user's may train others too.
         """
-        if not self.closed and not self.has_model_from_factory:
-            self._model = weakref.ref(model)
+        if self.closed:
+            return
+        self._compiled_model = weakref.ref(model)
+        if not self.has_model_from_factory:
+            self._model = self._compiled_model
+
+    def _follow_compiled_model(self, variables: Sequence[Any]) -> None:
+        """Leaves the factory's model for an unrelated one that the optimizer is now to train.
+
+        That happens when a notebook builds its model again, or for each fold of a cross-validation.
+        """
+        compiled = self._compiled_model() if self._compiled_model else None
+        if compiled is None or compiled is self.model:
+            return
+        keys = set(map(key, weights_of(compiled)))
+        is_related = self.model is not None and not keys.isdisjoint(
+            map(key, weights_of(self.model))
+        )
+        if is_related or keys.isdisjoint(map(key, variables)):
+            return
+
+        selections = [group.params for group in self.groups]
+        for selection in (*selections, *self.layer_decay.blocks, self.exclusions.no_weight_decay):
+            if selection.names_objects and keys.isdisjoint(map(key, selection.pick())):
+                raise ValueError(
+                    f"This optimizer was created for another model, whose layers or variables are "
+                    f"in {selection.where}. Call `create_optimizer` again, with {compiled.name}."
+                )
+        self._model = self._compiled_model
 
     def known(self) -> list[Any]:
         """Returns every variable that the optimizer can name by itself, frozen ones too."""
@@ -189,7 +217,7 @@ class ParameterGroups:
     ) -> Assignments:
         """Returns the present assignments together with new ones for `variables`.
 
-        It changes nothing.
+        It changes no assignment.
 
         Args:
             variables: The variables to assign. Those that have an assignment keep it.
@@ -199,6 +227,7 @@ class ParameterGroups:
         """
         before = self.assignments.without_freed()
         variables = [variable for variable in variables if key(variable) not in before.live]
+        self._follow_compiled_model(variables)
 
         # Saved assignments come first, since a pattern that names an automatic layer may now mean
         # another layer.

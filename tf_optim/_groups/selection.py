@@ -103,6 +103,11 @@ class Selection:
         return [layer for layer in alive if layer is not None]
 
     @property
+    def names_objects(self) -> bool:
+        """Whether it holds layers or variables, which are those of one model."""
+        return len(self.patterns) + len(self.predicates) < len(self.items)
+
+    @property
     def is_text(self) -> bool:
         return len(self.patterns) == len(self.items)
 
