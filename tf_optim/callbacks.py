@@ -17,6 +17,7 @@ from tf_optim._keras_versions import is_a
 from tf_optim._structure.layers import all_layers
 from tf_optim.loss_scale import LossScaleOptimizer, unwrapped
 from tf_optim.optimizer import Optimizer
+from tf_optim.quasi_newton import QuasiNewton
 
 __all__ = ["AveragedWeights", "OptimizerMonitor", "refresh_batch_norm"]
 
@@ -25,6 +26,11 @@ def _unwrapped(optimizer: Any, needs: str) -> Optimizer:
     optimizer = unwrapped(engine_of(optimizer))
     if isinstance(optimizer, Optimizer):
         return optimizer
+    if isinstance(optimizer, QuasiNewton):
+        raise TypeError(
+            f"{type(optimizer).__name__} has no averages or updates for this callback. Its "
+            "`result` tells how far it has come."
+        )
     hint = USE_GROUPS if is_multi_optimizer(optimizer) else ""
     raise TypeError(f"{needs}; got {type(optimizer).__name__}. {hint}".strip())
 

@@ -10,7 +10,7 @@ pytestmark = [
     pytest.mark.skipif(
         not tf.test.is_built_with_cuda(), reason="this TensorFlow lists no GPU kernels"
     ),
-    pytest.mark.filterwarnings("ignore:.*is lazy"),
+    pytest.mark.filterwarnings("ignore:.*touches all"),
 ]
 
 

@@ -278,7 +278,7 @@ def test_what_defeats_lazy_warns_once(layer, options, cause):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(model, 1, id_data())
-    messages = [str(w.message) for w in caught if "is lazy" in str(w.message)]
+    messages = [str(w.message) for w in caught if "touches all" in str(w.message)]
     assert [cause in message for message in messages] == [True] * bool(cause)
 
 

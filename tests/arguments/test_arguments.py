@@ -4,6 +4,7 @@ raise.
 
 import warnings
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -242,3 +243,22 @@ def test_scalar_and_empty_variables(mode):
         mode,
     )
     assert_close(got, [0.9, np.ones((0, 3))])
+
+
+@pytest.mark.parametrize(
+    ("create", "error", "text"),
+    [
+        (lambda: tf_optim.Adam(lr=0.1), ValueError, "Did you mean 'learning_rate'"),
+        (
+            lambda: tf_optim.Adam(groups=[{"params": "head", "learning_rate": 0.1}]),
+            ValueError,
+            "Did you mean 'lr'",
+        ),
+        (lambda: tf_optim.AdamW(layer_decay=0.75), ValueError, 'create_optimizer.model, "AdamW"'),
+        (lambda: tf_optim.AdamW([keras.Variable([1.0])], 1e-3), TypeError, "a model's variables"),
+        (lambda: tf_optim.LBFGS(max_iter=10), ValueError, "max_evaluations"),
+    ],
+)
+def test_a_habit_from_another_library_is_answered_with_our_way(create, error, text):
+    with pytest.raises(error, match=text):
+        create()

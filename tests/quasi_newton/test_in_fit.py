@@ -269,6 +269,20 @@ def test_a_model_in_the_old_h5_format_loads(tmp_path):
     assert_same(keras.models.load_model(tmp_path / "model.h5").get_weights(), model.get_weights())
 
 
+@pytest.mark.parametrize(
+    ("callback", "error", "text"),
+    [
+        (keras.callbacks.ReduceLROnPlateau, ValueError, "Remove ReduceLROnPlateau"),
+        (tf_optim.callbacks.OptimizerMonitor, TypeError, "LBFGS has no averages or updates"),
+    ],
+)
+def test_a_callback_that_cannot_work_is_refused_before_the_first_step(callback, error, text):
+    model = network(tf_optim.LBFGS())
+    with pytest.raises(error, match=text):
+        fit(model, 3, callbacks=[callback()])
+    assert model.optimizer.result is None
+
+
 def test_mixed_precision_is_refused():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, dtype="mixed_float16")])
     with pytest.raises(ValueError, match="computes in float16"):

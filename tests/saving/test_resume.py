@@ -3,6 +3,7 @@
 import signal
 import textwrap
 
+import keras
 import numpy as np
 import pytest
 import saved_runs
@@ -123,3 +124,19 @@ def test_saved_models_serve_and_train_without_tf_optim(tmp_path):
     run_python("-c", textwrap.dedent(script), cwd=tmp_path)
     steps = [trainer.step([1, 2]) for _ in range(3)]
     assert_close(np.load(tmp_path / "results.npz").values(), [model(x), steps[-1]], 1e-6)
+
+
+@pytest.mark.filterwarnings("error:Loading the optimizer")
+def test_a_backup_brings_back_a_callback_s_rate_without_a_warning(tmp_path):
+    def stop(epoch, logs):
+        model.optimizer.learning_rate = 0.25
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+    model = compiled(small_model(), tf_optim.SGD(0.5))
+    backup = keras.callbacks.BackupAndRestore(str(tmp_path))
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, 2, callbacks=[backup, keras.callbacks.LambdaCallback(on_epoch_begin=stop)])
+    resumed = compiled(small_model(), tf_optim.SGD(0.5))
+    fit(resumed, 2, callbacks=[keras.callbacks.BackupAndRestore(str(tmp_path))])
+    assert float(resumed.optimizer.learning_rate) == 0.25

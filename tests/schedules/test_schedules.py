@@ -100,9 +100,9 @@ def test_schedules_count_micro_batches_and_serve_keras_s_optimizers_too(module):
     ("name", "options", "error", "message"),
     [
         ("cosin", {}, ValueError, "Did you mean 'cosine_decay'"),
-        ("cosine_decay", {}, ValueError, "decay_steps"),
+        ("cosine_decay", {}, ValueError, "total_steps"),
         ("cosine_decay", {"num_epochs": 3}, ValueError, "steps_per_epoch"),
-        ("cosine_decay", {"total_steps": 3, "warmup_steps": 5}, ValueError, "at least one step"),
+        ("cosine_decay", {"total_steps": 3, "warmup_steps": 5}, ValueError, "shorter than the run"),
         ("cosine_decay", {"total_steps": 3, "power": 2}, TypeError, "'power'"),
         ("cosine_decay", {"total_steps": 3, "min_lr": 2}, ValueError, "min_lr"),
         ("multi_step_decay", {}, ValueError, "milestones"),

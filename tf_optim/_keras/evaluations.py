@@ -43,6 +43,16 @@ def check_precision(model: keras.Model, optimizer: QuasiNewton) -> None:
             )
 
 
+def check_callbacks(callbacks: Any, optimizer: QuasiNewton) -> None:
+    """Refuses a callback that would set the learning rate, which it may do only hours later."""
+    for callback in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)):
+        for name in ("ReduceLROnPlateau", "LearningRateScheduler"):
+            if is_a(callback, f"callbacks.{name}"):
+                raise ValueError(
+                    f"Remove {name} from the callbacks. {optimizer._refusal('learning_rate')}"
+                )
+
+
 def forget_outdated_step(model: keras.Model, optimizer: QuasiNewton) -> None:
     """Has Keras trace its step again if the optimizer has since been built for other variables."""
     if _traced_with.get(model, optimizer._solver) is not optimizer._solver:

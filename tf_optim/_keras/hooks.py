@@ -102,6 +102,7 @@ def fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         first: Callback
         if quasi_newton:
+            evaluations.check_callbacks(callbacks, quasi_newton)
             evaluations.forget_outdated_step(model, quasi_newton)
             first = evaluations.Evaluations(model, quasi_newton)
         else:

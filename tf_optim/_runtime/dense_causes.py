@@ -30,10 +30,9 @@ def warn_if_all_rows_are_touched(
         causes.append(_why_dense(parameter))
     elif wants_to_catch_up and not info.may_be_table:
         causes.append("it has the name of a layer's dense weight. Give it another name")
+    mode = "has `catch_up`" if wants_to_catch_up else "is lazy"
     for cause in causes:
-        state.warn_once(
-            f"{info.path} is lazy, but every step touches all its rows because {cause}."
-        )
+        state.warn_once(f"{info.path} {mode}, but every step touches all its rows because {cause}.")
 
 
 def _why_dense(parameter: Parameter) -> str:

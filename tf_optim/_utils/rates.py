@@ -67,6 +67,11 @@ def checked_rate(name: str, value: Any, is_multiplier: bool = False) -> Rate:
             )
         NON_NEGATIVE.check(name, first_value(VariableRate(value)))
         return VariableRate(value)
+    if isinstance(value, list | tuple) and any(getattr(x, "trainable", False) for x in value):
+        raise TypeError(
+            f"`{name}` comes first, but got a model's variables. The optimizer learns of those "
+            "from `fit` or `apply`, so leave them out."
+        )
     if isinstance(value, list | tuple | np.ndarray | tf.Tensor) and np.ndim(value) == 1:
         if not len(value):
             raise ValueError(f"`{name}` is an empty list; it needs one rate for each step.")

@@ -10,6 +10,8 @@ from typing import Any
 # YAML 1.1, which PyYAML follows, reads these as strings unless they have both a dot and a sign in
 # the exponent.
 EXPONENT_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+# Names that other libraries use for one thing, and that are too unlike for `difflib`.
+_SYNONYMS = (("lr", "learning_rate"), ("wd", "weight_decay"), ("params", "variables", "layers"))
 
 
 def why_not_a_number(value: Any) -> str:
@@ -28,6 +30,9 @@ def unknown(what: str, name: Any, known: Iterable[str]) -> str:
     """Returns the message for a name that is not among `known`, with the nearest one that is."""
     spellings = {spelling.lower(): spelling for spelling in known}
     near = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=0.5)
+    for synonyms in _SYNONYMS:
+        if name in synonyms:
+            near = [synonym for synonym in synonyms if synonym in spellings] or near
     hint = f" Did you mean {spellings[near[0]]!r}?" if near else ""
     return f"Unknown {what} {name!r}.{hint} Allowed: {', '.join(spellings.values()) or 'none'}."
 

@@ -44,6 +44,7 @@ from tf_optim.saving.saver import PARTLY_RESTORED
 
 # Programs written for Keras use these private attributes, so they lead to the live values.
 KERAS_S_NAMES = ("_iterations", "_learning_rate")
+_OF_THE_FACTORY = ("layer_decay", "blocks", "filter_bias_and_bn", "no_weight_decay")
 
 
 class Optimizer(
@@ -131,6 +132,11 @@ class Optimizer(
                 "`decay` is ignored, as in Keras. Use a learning rate schedule.", stacklevel=4
             )
         for name in given:
+            if name in _OF_THE_FACTORY and name not in ranges:
+                raise ValueError(
+                    f"`{name}` needs to know the model, so {class_name} does not take it. Use "
+                    f'`tf_optim.create_optimizer(model, "{class_name}", {name}=...)`.'
+                )
             if name not in ranges:
                 known = ["learning_rate", *ranges, "groups", "name"]
                 raise ValueError(unknown(f"argument of {class_name}:", name, known))
@@ -167,8 +173,8 @@ class Optimizer(
         if h.catch_up and rule.drift is None:
             raise ValueError(
                 f"{kind} cannot `catch_up`: it has no closed form for the steps that a row has "
-                "missed. Give the tables a group whose `optimizer` is one of "
-                f"{', '.join(registry.list_optimizers(catch_up=True))}."
+                "missed. Move `catch_up=True` to a group for the tables, whose `optimizer` is one "
+                f"of {', '.join(registry.list_optimizers(catch_up=True))}."
             )
         if h.catch_up and h.weight_decay and h.weight_decay_mode == "l2":
             raise ValueError(

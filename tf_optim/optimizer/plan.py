@@ -79,7 +79,7 @@ def _is_exact(parameter: Parameter, in_embeddings: set[int]) -> bool:
     if not parameter.config.catch_up:
         return not parameter.is_set_lazy
     if parameter.lookups.are_exact is None:
-        return key(parameter.variable) in in_embeddings
+        return key(parameter.variable) in in_embeddings or parameter.info.is_position
     return parameter.lookups.are_exact
 
 

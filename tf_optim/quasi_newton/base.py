@@ -24,9 +24,13 @@ from tf_optim.quasi_newton.vector import Vector
 from tf_optim.saving.checkpoint import CheckpointState
 
 _NO_RATE = "its line search chooses the length of each step"
+_NO_LIMIT = "pass `epochs` to `fit`, or `max_evaluations` to `minimize`"
 _REASONS = {
     "learning_rate": _NO_RATE,
     "lr": _NO_RATE,
+    "max_iter": _NO_LIMIT,
+    "max_eval": _NO_LIMIT,
+    "maxiter": _NO_LIMIT,
     "weight_decay": "it minimizes one loss. Add a penalty to that, as with `kernel_regularizer`",
     "groups": "it treats all weights as one vector. Freeze those that are not to change",
 }

@@ -300,7 +300,9 @@ def _warn_of_differences(state: OptimizerState, snapshot: Snapshot) -> None:
         present = state.saved_learning_rate()
     rate = 0.0 if present is None else float(present)
     saved_rate = snapshot.scalars.get("learning_rate", rate)
-    if present is not None and not np.isclose(saved_rate, rate, rtol=1e-6, atol=0):
+    # What is loaded during `fit` is the run's own backup, whose rate a callback may have set.
+    is_expected = present is None or state.in_fit
+    if not is_expected and not np.isclose(saved_rate, rate, rtol=1e-6, atol=0):
         warnings.warn(
             f"Loading the optimizer's state replaced its learning rate {rate:g} with the saved "
             f"{saved_rate:g}. " + AFRESH,

@@ -54,13 +54,24 @@ class _Request:
             return self.in_steps(epochs, in_epochs)
         return default if in_steps is None else int(STEPS.check(steps, in_steps))
 
-    def needed(self, steps: str, epochs: str, default: int | None = None) -> int:
-        value = self.length(steps, epochs, default)
+    def needed(self, steps: str, epochs: str) -> int:
+        value = self.length(steps, epochs)
         if value is None or value < 1:
             raise ValueError(
                 f"This schedule needs `{steps}` or `{epochs}`, at least one step long; got {value}."
             )
         return value
+
+    def decay_length(self, warmup: int) -> int:
+        """Returns the length of the decay, which by default is the rest of the run."""
+        if self.length("decay_steps", "decay_epochs") is not None:
+            return self.needed("decay_steps", "decay_epochs")
+        total = self.needed("total_steps", "num_epochs")
+        if total <= warmup:
+            raise ValueError(
+                f"The warm-up ({warmup} steps) must be shorter than the run ({total} steps)."
+            )
+        return total - warmup
 
 
 def _multi_step(lr: float, request: _Request) -> Schedule:
@@ -81,9 +92,8 @@ def _multi_step(lr: float, request: _Request) -> Schedule:
 
 def _after_warmup(name: str, lr: float, request: _Request, warmup: int) -> Schedule:
     built_in = keras.optimizers.schedules
-    total = request.length("total_steps", "num_epochs")
+    request.length("total_steps", "num_epochs")  # checks them, also where they are not needed
     min_lr = request["min_lr"]
-    rest = None if total is None else total - warmup
     if name == "constant":
         return RateList([lr])
     if name == "multi_step_decay":
@@ -93,7 +103,7 @@ def _after_warmup(name: str, lr: float, request: _Request, warmup: int) -> Sched
         floor = POSITIVE.check(
             "min_lr", lr / options["div_factor"] / 1e4 if min_lr is None else min_lr
         )
-        steps = request.needed("decay_steps", "decay_epochs", rest)
+        steps = request.decay_length(warmup)
         return OneCycle(lr, steps, final_div_factor=lr / options["div_factor"] / floor, **options)
     if name in ("exponential_decay", "step_decay"):
         factor = FRACTION.check("decay_rate", request["decay_rate"])
@@ -104,9 +114,9 @@ def _after_warmup(name: str, lr: float, request: _Request, warmup: int) -> Sched
 
     floor = Number(0.0, lr, "[]").check("min_lr", 0.0 if min_lr is None else min_lr)
     if name == "cyclic":
-        half = max(1, request.needed("decay_steps", "decay_epochs", rest) // 2)
+        half = max(1, request.decay_length(warmup) // 2)
         return Cyclic(floor, lr, half, mode=request["mode"], gamma=request["gamma"])
-    steps = request.needed("decay_steps", "decay_epochs", rest)
+    steps = request.decay_length(warmup)
     if name == "cosine_decay":
         return built_in.CosineDecay(lr, steps, alpha=floor / lr if lr else 0.0)
     if name == "polynomial_decay":
