@@ -72,6 +72,7 @@ nav:
       - groups.md
       - configuration.md
       - learning_rate.md
+      - state.md
       - moving.md
       - benchmarks.md
       - extending.md

@@ -234,7 +234,7 @@ def run(name, options, frozen, events, folder=None):
             optimizer.learning_rate = argument
         elif kind in ("toggle", "build"):
             # Loaded state is refused if one layer is newly frozen and another is new to it: see
-            # docs/saving.md.
+            # docs/state.md.
             if kind == "build" or not model.parts[argument].trainable or unmet:
                 optimizer.build(model.trainable_variables)
             if kind == "toggle":

@@ -71,7 +71,7 @@ class Case(NamedTuple):
     options: dict = {}
     dtype: str = "float32"
     loss_scale: bool = False
-    # At most, on one device and on two replicas; docs/devices.md states these.
+    # At most, on one device and on two replicas; docs/architecture.md states these.
     waits: tuple = (
         0,
         1,
