@@ -20,7 +20,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def gpu_paths():
-    """Forces the paths for GPUs on a CPU, for `tox -e gpu -- --cpu`."""
+    """Forces the paths for GPUs on a CPU, for `tox -e gpu -- --cpu`. A real GPU has no TF32."""
+    import tensorflow as tf  # noqa: PLC0415
+
+    if tf.config.list_physical_devices("GPU"):
+        tf.config.experimental.enable_tensor_float_32_execution(False)
     if not os.environ.get("AS_ON_A_GPU"):
         yield
         return

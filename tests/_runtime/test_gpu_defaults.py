@@ -69,3 +69,38 @@ def test_int8_state_gives_a_cpu_s_result_but_for_single_roundings(both):
     model, expected = both(lambda: tf_optim.AdamW(0.002, epsilon=1e-3, state_dtype="int8"))
     for got, wanted in zip(model.get_weights(), expected.get_weights(), strict=True):
         assert np.mean(np.abs(got - wanted) > 1e-5) < 0.01
+
+
+@pytest.mark.full
+def test_int8_state_with_accumulation_and_a_large_layer_that_the_loss_does_not_reach():
+    class Unused(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.used = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+            self.pooler = keras.layers.Dense(768, kernel_initializer="ones")
+            self.pooler.build((None, 768))
+
+        def call(self, x):
+            return self.used(x)
+
+    with audit.as_on_a_gpu():
+        model = Unused()
+        model.compile(tf_optim.Adam(0.5, state_dtype="int8", gradient_accumulation_steps=2), "mse")
+        with pytest.warns(UserWarning, match="radients"):
+            model.fit(np.ones((4, 1)), np.ones((4, 1)), batch_size=2, verbose=0)
+    assert_close([model.used.kernel, model.pooler.kernel], [0.5, 1], 1e-4)
+
+
+@pytest.mark.full
+def test_apply_inside_an_open_tape():
+    @tf.function
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            loss = sum(tf.reduce_sum(x**2) for x in variables)
+            optimizer.apply(tape.gradient(loss, variables), variables)
+
+    with audit.as_on_a_gpu():
+        variables = [keras.Variable([1.0, 2.0]), keras.Variable([3.0])]
+        optimizer = tf_optim.Adam(0.5)
+        step()
+    assert_close(variables, [[0.5, 1.5], [2.5]], 1e-4)

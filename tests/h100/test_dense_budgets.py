@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import audit
 import h100
@@ -40,17 +41,26 @@ def step_of(create, shapes=SMALL_MODEL, where=h100.on_one_gpu, **options):
     return where(apply, *map(tf.ones, shapes))
 
 
-# For SMALL_MODEL: the launches on one GPU and on a replica, the largest copy in values, and the
-# temporaries as a multiple of the largest tensor.
-ELEMENTWISE = (15, 66, 1, 0.1)
+class Budget(NamedTuple):
+    """For SMALL_MODEL."""
+
+    launches: int
+    on_a_replica: int
+    largest_copy: int  # in values
+    temporaries: float  # as a multiple of the largest tensor
+
+
+ELEMENTWISE = Budget(15, 66, 1, 0.1)
 BUDGETS = {
-    "Adafactor": (80, 92, 256, 3.1),
-    "Adan": (18, 55, 1024 * WIDTH, 3.1),  # it copies the previous gradient
-    "Lamb": (36, 68, WIDTH**2, 1.6),  # XLA copies some moments, to compute the direction twice
-    "Lars": (38, 60, 1, 0.1),
-    "Muon": (200, 245, WIDTH**2, 38),  # 32 of them are cuBLAS's workspace
-    "Prodigy": (66, 138, 1024 * WIDTH, 2.1),
-    "ScheduleFreeAdamW": (16, 58, 26 * 128, 0.1),  # one slot of a pack
+    "Adafactor": Budget(80, 92, 256, 3.1),
+    "Adan": Budget(18, 55, 1024 * WIDTH, 3.1),  # it copies the previous gradient
+    "Lamb": Budget(
+        36, 68, WIDTH**2, 1.6
+    ),  # XLA copies some moments, to compute the direction twice
+    "Lars": Budget(38, 60, 1, 0.1),
+    "Muon": Budget(200, 245, WIDTH**2, 38),  # 32 of them are cuBLAS's workspace
+    "Prodigy": Budget(66, 138, 1024 * WIDTH, 2.1),
+    "ScheduleFreeAdamW": Budget(16, 58, 26 * 128, 0.1),  # one slot of a pack
 }
 
 

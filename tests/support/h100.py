@@ -54,7 +54,6 @@ class Program:
     """
 
     def __init__(self, text, temporary_bytes):
-        self.text = text
         self.temporary_bytes = temporary_bytes
         self._computations = {}
         for block in re.split(r"\n(?=(?:ENTRY )?%)", text)[1:]:

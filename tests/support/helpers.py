@@ -20,8 +20,8 @@ TABLE = {"table/embeddings": (6, 3)}
 MODES = ("eager", "graph", "xla")
 
 # On a busy machine, freeing an autotuned `tf.data` iterator can stall for a minute
-# (docs/devices.md), and the tests free thousands. Options on a dataset do not reach the iterators
-# that a strategy adds, but all of them prefetch.
+# (docs/architecture.md), and the tests free thousands. Options on a dataset do not reach the
+# iterators that a strategy adds, but all of them prefetch.
 _NO_AUTOTUNING, _prefetch = tf.data.Options(), tf.data.Dataset.prefetch
 _NO_AUTOTUNING.autotune.enabled = False
 tf.data.Dataset.prefetch = lambda *args, **kwargs: _prefetch(*args, **kwargs).with_options(

@@ -61,7 +61,7 @@ def merge_repeated_rows(
 ) -> Gradients:
     """Turns each `tf.IndexedSlices` into `Rows`, or into a dense gradient where that is cheaper.
 
-    `parts` has that argument of `sparse.merge`, where it is known.
+    `parts` says of how many pieces without repeats a gradient consists, where that is known.
     """
 
     def merge(parameter: Parameter, replica: int) -> sparse.Gradient:
@@ -185,7 +185,7 @@ def _norms(jobs: Sequence[Job]) -> Tensor:
 
     It takes large ones in float32, and compiles the programs for float64 only if that fails.
     """
-    if jobs[0].mode.xla_on_gpu:
+    if any(job.mode.xla_on_gpu for job in jobs):
         return _norms_by_size(jobs)
     # A job's `static` is the `in_float32` of `_gradient_norm`.
     first_try = [replace(job, mode=job.mode.uncompiled) if job.static else job for job in jobs]
@@ -210,11 +210,14 @@ def _norms_by_size(jobs: Sequence[Job]) -> Tensor:
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for place, job in enumerate(jobs):
         (values,) = job.tensors
-        is_small = 0 < job.size <= LARGEST_STACKED
+        # For a table that is kept on the host, `size` is not that of the gradient.
+        is_small = job.mode.xla_on_gpu and 0 < job.size <= LARGEST_STACKED
         groups[(job.size, values.dtype, job.device) if is_small else place].append(place)
     stacked = []
     for places in groups.values():
         tensors = [jobs[place].tensors[0] for place in places]
-        stacked.append(replace(jobs[places[0]], static=None, tensors=tensors, any_shape=False))
+        first = jobs[places[0]]
+        mode = first.mode if first.mode.xla_on_gpu else first.mode.uncompiled
+        stacked.append(replace(first, static=None, tensors=tensors, mode=mode, any_shape=False))
     norms = tf.concat(launch_all(_stacked_norms, stacked), 0)
     return tf.gather(norms, np.argsort(np.concatenate(list(groups.values()))))

@@ -73,7 +73,8 @@ def _update_by_rows(spec: KernelSpec, inputs: KernelInputs) -> KernelOutputs:
     ids, g = inputs.gradient
     rows = View(spec, inputs, sparse.within(ids, *spec.span) if spec.span else ids)
     w, changed = rows.updated(g)
-    rows.ids, (stored_w, stored_slots) = finished((rows.ids, rows.rounded(w, changed)))
+    places, stored_w, stored_slots = finished((rows.ids, *rows.rounded(w, changed)))
+    rows.ids = places
 
     def move_all_rows() -> None:
         if spec.walk is Walk.IN_CHUNKS:
@@ -122,9 +123,10 @@ def _catch_up_and_update(spec: KernelSpec, inputs: KernelInputs) -> KernelOutput
     if spec.mode.cpu:
         past = past.after(missed)
     # Nothing is written until everything has been read.
-    rows.ids, (stored_w, changed), entries = finished(
-        (rows.ids, rows.rounded(w, changed), past.entries_after(step))
+    places, stored_w, changed, entries = finished(
+        (rows.ids, *rows.rounded(w, changed), past.entries_after(step))
     )
+    rows.ids = places
     changed = {**changed, **past.with_entries(*entries)}
     return KernelOutputs(rows.store(stored_w, changed), rows.squared_norms(w))
 

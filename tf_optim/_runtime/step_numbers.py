@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -131,9 +132,10 @@ class StepNumbers:
         return self._rows[key][self.index(parameter)]
 
     def _part_if_full(self, spec: KernelSpec, parameter: Parameter) -> None:
-        """Gives the next variables with int8 state what XLA takes for another matrix.
+        """Puts the matrix behind a new barrier, once enough weights with int8 state have used it.
 
-        On a GPU, it joins kernels that share one, and then needs all their decoded state at once.
+        On a GPU, XLA joins kernels that share an input, and then needs all their decoded state at
+        once.
         """
         self._decoded += parameter.config.size
         if self._decoded > IN_CHUNKS_FROM:
@@ -142,13 +144,14 @@ class StepNumbers:
                 self._matrices[spec.config.algorithm] = finished(
                     self._matrices[spec.config.algorithm]
                 )
-            self.forget_rows()
+            self._rows.clear()
 
-    def forget_rows(self) -> None:
-        """Drops the cached rows.
-
-        Call it after a branch, whose tensors cannot be used outside it.
-        """
+    @contextlib.contextmanager
+    def in_a_branch(self) -> Iterator[None]:
+        """Forgets the tensors that are made inside, since they cannot be used after the branch."""
+        matrices = dict(self._matrices)
+        yield
+        self._matrices = matrices
         self._rows.clear()
 
     def share(self, algorithm: Algorithm, scalars: Mapping[str, Tensor]) -> None:
@@ -156,7 +159,7 @@ class StepNumbers:
         columns = tf.tile(tf.stack(list(scalars.values()))[None], [len(self.members[algorithm]), 1])
         self.shared[algorithm] += tuple(scalars)
         self._matrices[algorithm] = tf.concat([self._matrices[algorithm], columns], 1)
-        self.forget_rows()
+        self._rows.clear()
 
     def settings(self, parameter: Parameter) -> Settings:
         """Returns the numbers that the parameter's rule sees, in float64."""

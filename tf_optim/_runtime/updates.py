@@ -152,8 +152,8 @@ class UpdateStep:
                 self._update_if(~self._used[parameter], dispatcher.task(parameter, None, config))
 
     def _update_if(self, condition: Tensor, task: Task) -> None:
-        run_if(condition, self.dispatcher.run, kernels.update, [task])
-        self.numbers.forget_rows()
+        with self.numbers.in_a_branch():
+            run_if(condition, self.dispatcher.run, kernels.update, [task])
 
     def apply_constraints(self) -> None:
         for parameter in self.gradients:

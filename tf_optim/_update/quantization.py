@@ -207,7 +207,10 @@ def scales_for(slots: Sequence[Tensor], by_rows: bool) -> list[Tensor]:
 
 
 def _scales(largest: Tensor, lowest: Tensor, total: Tensor) -> Tensor:
-    """Returns each block's scale, given its largest size, lowest nonzero value, and that sum."""
+    """Returns each block's scale, given its largest size and its lowest nonzero value.
+
+    `total` is the sum of its nonzero values' exponents, each with `_COUNT_UNIT` added.
+    """
     signed = lowest < 0
     mean_exponent = total / tf.maximum(tf.floor(total / _COUNT_UNIT), 1.0) - _COUNT_UNIT
     distance = _log2(largest) - tf.where(signed, mean_exponent + 0.5, _log2(lowest))

@@ -40,4 +40,6 @@ def _barrier(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     types = tf.compat.v1.AttrValue()
     types.list.type.extend(x.dtype.as_datatype_enum for x in tensors)
     graph = tf.compat.v1.get_default_graph()
-    return list(graph.create_op("XlaOptimizationBarrier", tensors, attrs={"T": types}).outputs)
+    barrier = graph.create_op("XlaOptimizationBarrier", tensors, attrs={"T": types})
+    # It has no gradient, for which a tape that is open around `apply` would ask.
+    return list(map(tf.stop_gradient, barrier.outputs))

@@ -136,7 +136,7 @@ def test_our_strategy_with_uneven_batches_and_several_steps_per_execution(case, 
 
 @pytest.mark.parametrize("options", [{}, {"lazy": True}, {"catch_up": True}], ids=str)
 @pytest.mark.full
-def test_our_strategy_on_gpus_merges_rows_before_the_exchange(options):
+def test_our_strategy_on_gpus_sums_rows_that_repeat_across_replicas(options):
     ids = np.random.default_rng(0).zipf(1.5, (21, 3)) % 50
 
     def run():
@@ -303,3 +303,18 @@ def test_a_sparse_gradient_that_is_empty_on_all_replicas():
     before, empty = table.numpy(), slices([], np.zeros((0, 3)))
     tf.function(lambda: strategy.run(lambda: optimizer.apply([empty], [table])))()
     assert_close([table.numpy(), optimizer.iterations.numpy()], [before, 1], 0)
+
+
+@pytest.mark.cpu
+def test_the_global_norm_with_tables_on_the_host_and_a_kernel_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(tf_optim._utils.devices, "is_cpu", lambda name: not name.endswith(SECOND))
+    monkeypatch.setattr(tf_optim._utils.devices, "has_float64", lambda _: True)
+    with tf.device(SECOND):
+        kernel = tf.Variable(tf.zeros([256, 256]), name="kernel")
+    with tf.device(FIRST):
+        tables = [tf.Variable(tf.zeros([50_000, 8]), name="embeddings") for _ in range(2)]
+    rows = [tf.IndexedSlices(tf.ones([3, 8]), tf.constant(ids)) for ids in ([1, 1, 2], [1, 2, 3])]
+    optimizer = tf_optim.SGD(1.0, global_clipnorm=1.0)
+    optimizer.apply([tf.fill([256, 256], 1 / 256), *rows], [kernel, *tables])
+    norm = np.sqrt(1 + 8 * (4 + 1) + 8 * 3)
+    assert_close([table[:4, 0] * -norm for table in tables], [[0, 2, 1, 0], [0, 1, 1, 1]])
