@@ -340,9 +340,11 @@ def test_layer_decay_follows_the_optimizer_to_a_model_that_is_built_again(trains
     assert_close(ours.get_weights(), [w + scale * (after - w) for w, after, scale in steps])
 
 
-def test_a_group_of_another_model_s_layers_is_refused():
+@pytest.mark.parametrize(("by_name", "text"), [(False, "another model"), (True, "matches no")])
+def test_a_group_of_another_model_s_layers_is_refused(by_name, text):
     first = small_model()
-    groups = [{"params": first.layers[-1], "lr_scale": 10}]
+    head = first.layers[-1]
+    groups = [{"params": head.name if by_name else head, "lr_scale": 10}]
     optimizer = tf_optim.create_optimizer(first, groups=groups)
-    with pytest.raises(ValueError, match="created for another model"):
+    with pytest.raises(ValueError, match=text):
         fit(compiled(small_model(), optimizer))

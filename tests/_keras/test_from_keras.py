@@ -63,7 +63,7 @@ def test_an_unbuilt_optimizer_gives_its_settings():
 
 def test_other_classes_are_refused():
     for other in ("adam", tf_optim.Adam(), type("Adam", (keras.optimizers.Adam,), {})()):
-        with pytest.raises(TypeError, match="takes an instance of Keras's"):
+        with pytest.raises(TypeError, match="takes an instance of Keras 3's"):
             tf_optim.from_keras(other)
 
 

@@ -262,6 +262,32 @@ def test_a_step_that_adds_a_sum_of_its_own_to_a_keras_loss(is_linear):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("in_a_step", [True, False])
+def test_a_quotient_whose_denominator_is_learned_counts_by_its_examples(in_a_step):
+    def dice(targets, outputs):
+        overlap = tf.reduce_sum(outputs * targets)
+        return 1 - 2 * overlap / (tf.reduce_sum(outputs**2) + tf.reduce_sum(targets**2))
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = dice(data[1], self(data[0]))
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": loss}
+
+    def whole_loss():
+        parts = [slice(start, start + 5) for start in range(0, len(X), 5)]
+        return sum(len(X[i]) / len(X) * dice(Y[i], expected(X[i])) for i in parts)
+
+    model = seeded((Own if in_a_step else keras.Sequential)([keras.Input((3,)), dense(1)]))
+    expected = seeded(keras.Sequential([keras.Input((3,)), dense(1)]))
+    model.compile(tf_optim.LBFGS(), dice)
+    fit(model, 6, shuffle=False)
+    tf_optim.LBFGS().minimize(whole_loss, expected, 6, verbose=False)
+    assert_close(model.get_weights(), expected.get_weights())
+
+
+@pytest.mark.full
 def test_a_model_in_the_old_h5_format_loads(tmp_path):
     model = network(tf_optim.LBFGS())
     fit(model, 3)

@@ -74,6 +74,7 @@ class ParameterGroups:
         self.has_model_from_factory = False  # rather than from `compile`
         self._model: weakref.ref[Any] | None = None
         self._compiled_model: weakref.ref[Any] | None = None
+        self._factory_variables: list[weakref.ref[Any]] = []
         self._structure = ModelStructure()
         scheduled = [index for index, group in enumerate(self.groups) if callable(group.lr)]
         self._rate_indices = {
@@ -150,6 +151,8 @@ class ParameterGroups:
         self.filter_bias_and_bn = FLAG.check("filter_bias_and_bn", filter_bias_and_bn)
         self._model = None if model is None else weakref.ref(model)
         self.has_model_from_factory = model is not None
+        if model is not None:
+            self._factory_variables = list(map(weakref.ref, weights_of(model)))
         self.closed = listed is not None
         self.listed = list(listed or ())
         self.layer_decay = layer_decay
@@ -189,9 +192,11 @@ class ParameterGroups:
         if compiled is None or compiled is self.model:
             return
         keys = set(map(key, weights_of(compiled)))
-        is_related = self.model is not None and not keys.isdisjoint(
-            map(key, weights_of(self.model))
-        )
+        # The factory's model may have been built later, or be gone while its layers live on.
+        earlier = [reference() for reference in self._factory_variables]
+        if self.model is not None:
+            earlier += weights_of(self.model)
+        is_related = any(key(variable) in keys for variable in earlier if variable is not None)
         if is_related or keys.isdisjoint(map(key, variables)):
             return
 
@@ -202,6 +207,7 @@ class ParameterGroups:
                     f"This optimizer was created for another model, whose layers or variables are "
                     f"in {selection.where}. Call `create_optimizer` again, with {compiled.name}."
                 )
+            selection.check(Candidates(weights_of(compiled)))
         self._model = self._compiled_model
 
     def known(self) -> list[Any]:

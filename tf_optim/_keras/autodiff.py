@@ -70,6 +70,10 @@ class Recorder:
             return list(self._tape.gradient(list(ys), list(xs), upstream))
         return list(tf.gradients(list(ys), list(xs), upstream))
 
+    def has_gradient(self, ys: Sequence[Tensor], xs: Sequence[Any]) -> bool:
+        """Returns whether any y has a gradient for any x."""
+        return any(gradient is not None for gradient in self.gradients(ys, xs))
+
     def partial_derivatives(self, y: Tensor, xs: Sequence[Tensor]) -> list[Tensor | None]:
         """Returns the derivative of `y` by each tensor, which is taken to be independent of the
         others.

@@ -164,7 +164,7 @@ def _parts(weigher: Weigher, vector: Vector, grads: Sequence[Any]) -> list[Part]
     means = [family for family, terms in families.items() if terms[0].term.count is not None]
     # The first mean stays with what does not depend on the batch, such as a regularizer. Each
     # other family takes a backward pass of its own.
-    count = families.pop(means[0])[0].count if means else weigher.all_examples
+    count = _count(weigher, vector, families.pop(means[0])[0]) if means else weigher.all_examples
     others = [_part(weigher, vector, terms) for terms in families.values()]
     for other in others:
         loss -= other.loss
@@ -180,8 +180,19 @@ def _part(weigher: Weigher, vector: Vector, terms: Sequence[WeighedTerm]) -> Par
         tf.cast(tf.math.multiply_no_nan(value, factor), tf.float64)
         for value, factor in zip(values, factors, strict=True)
     ]
-    count = None if terms[0].term.count is None else terms[0].count
-    return Part(tf.add_n(losses), vector.joined(gradients), count)
+    return Part(tf.add_n(losses), vector.joined(gradients), _count(weigher, vector, terms[0]))
+
+
+def _count(weigher: Weigher, vector: Vector, weighed: WeighedTerm) -> Tensor | None:
+    """Returns what a batch's term counts by, or None for a sum."""
+    count = weighed.term.count
+    if count is None:
+        return None
+    # A denominator that depends on the weights, as in a Dice loss, would give the whole loss
+    # another gradient than the batches' have.
+    if not weigher.recorder.is_eager and weigher.recorder.has_gradient([count], vector.values):
+        return weigher.all_examples
+    return weighed.count
 
 
 def finish(optimizer: QuasiNewton) -> bool:

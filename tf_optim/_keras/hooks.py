@@ -82,9 +82,10 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
 
 
 def _decomposes_matrices(optimizer: Any) -> bool:
-    """Returns whether XLA would take minutes to compile a whole step.
+    """Returns whether the optimizer decomposes matrices, as Soap does.
 
-    It writes out its own solver for each of Soap's matrices, where TensorFlow calls a library's.
+    XLA would take minutes to compile such a step whole. It writes out its own solver for each
+    matrix, where TensorFlow calls a library's.
     """
     return any(part._opt_state.has_refresh for part in ours_in([optimizer]))
 

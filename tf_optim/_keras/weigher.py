@@ -179,9 +179,9 @@ class Weigher:
         parts = tf.nest.flatten(target)
         if graph is None or any(part.graph is not graph for part in parts):
             return {}
-        # Plain means then share a family, and with it a backward pass.
+        # With fixed shapes, plain means share a family, and with it a backward pass.
         batch = copy.copy(self.batch)
-        batch.has_fixed_shapes = True
+        batch.has_fixed_shapes = all(x.shape[1:].is_fully_defined() for x in batch.tensors)
         known: dict[Any, list[Term]] = {loss.ref(): [] for loss in self.backward.weighed}
         loss = tf.add_n([tf.cast(tf.reduce_sum(part), tf.float64) for part in parts])
         terms = GraphReader(batch, known, self.replicas).terms_in(loss)
@@ -189,8 +189,8 @@ class Weigher:
 
         derivatives = self.recorder.partial_derivatives(loss, values)
         slopes = {term: x for term, x in zip(terms, derivatives, strict=True) if x is not None}
-        curvatures = self.recorder.gradients(list(slopes.values()), [*values, *variables])
-        if any(curvature is not None for curvature in curvatures):
+        counts = [term.count for term in slopes if term.count is not None]
+        if self.recorder.has_gradient([*slopes.values(), *counts], [*values, *variables]):
             return {}
         return slopes
 

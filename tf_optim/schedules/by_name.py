@@ -45,14 +45,14 @@ class _Request:
             raise ValueError(f"`{name}` is in epochs, so it needs `steps_per_epoch`.")
         return round(float(NON_NEGATIVE.check(name, epochs)) * self.steps_per_epoch)
 
-    def length(self, steps: str, epochs: str, default: int | None = None) -> int | None:
+    def length(self, steps: str, epochs: str) -> int | None:
         in_steps = self[steps]
         in_epochs = self[epochs]
         if in_steps is not None and in_epochs is not None:
             raise ValueError(f"Give `{steps}` or `{epochs}`, not both.")
         if in_epochs is not None:
             return self.in_steps(epochs, in_epochs)
-        return default if in_steps is None else int(STEPS.check(steps, in_steps))
+        return None if in_steps is None else int(STEPS.check(steps, in_steps))
 
     def needed(self, steps: str, epochs: str) -> int:
         value = self.length(steps, epochs)
@@ -61,6 +61,10 @@ class _Request:
                 f"This schedule needs `{steps}` or `{epochs}`, at least one step long; got {value}."
             )
         return value
+
+    def check_total(self) -> None:
+        """Raises for a bad length of the run, also if the schedule does not need it."""
+        self.length("total_steps", "num_epochs")
 
     def decay_length(self, warmup: int) -> int:
         """Returns the length of the decay, which by default is the rest of the run."""
@@ -92,7 +96,7 @@ def _multi_step(lr: float, request: _Request) -> Schedule:
 
 def _after_warmup(name: str, lr: float, request: _Request, warmup: int) -> Schedule:
     built_in = keras.optimizers.schedules
-    request.length("total_steps", "num_epochs")  # checks them, also where they are not needed
+    request.check_total()
     min_lr = request["min_lr"]
     if name == "constant":
         return RateList([lr])

@@ -118,7 +118,7 @@ def call_for(theirs: Any, overrides: Mapping[str, Any]) -> Call:
         keras.optimizers, name, None
     ):
         raise TypeError(
-            f"`from_keras` takes an instance of Keras's {', '.join(SLOTS)} or MultiOptimizer; "
+            f"`from_keras` takes an instance of Keras 3's {', '.join(SLOTS)} or MultiOptimizer; "
             f"got {type(theirs).__module__}.{name}."
         )
     config = _config(theirs)
