@@ -15,7 +15,7 @@ from tf_optim.rate_finder import find_learning_rate
 from tf_optim.registry import list_optimizers
 from tf_optim.warm_starting import warm_start
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BFGS",
