@@ -114,11 +114,17 @@ def test_a_second_device(tmp_path):
 
 
 @pytest.mark.full
-def test_the_audit_and_our_strategy_on_two_devices(tmp_path):
-    assert_cases_pass(2, tmp_path, "-m", "full", files=["second_device.py"])
+def test_our_strategy_on_two_devices(tmp_path):
+    assert_cases_pass(2, tmp_path, "-m", "full", "-k", "our_strategy", files=["second_device.py"])
 
 
-@pytest.mark.full
+@pytest.mark.slow
+def test_the_audit_of_every_algorithm_on_two_devices(tmp_path):
+    selection = ["-m", "full", "-k", "not our_strategy"]
+    assert_cases_pass(2, tmp_path, *selection, files=["second_device.py"])
+
+
+@pytest.mark.slow
 def test_lenet_recipes(tmp_path):
     assert_cases_pass(2, tmp_path, files=["lenet.py"])
 
