@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def gpu_paths():
-    """Forces the paths for GPUs on a CPU, for `tox -e gpu -- --cpu`. A real GPU has no TF32."""
+    """Turns TF32 off on a real GPU. For `tox -e gpu -- --cpu`, forces the paths for GPUs."""
     import tensorflow as tf  # noqa: PLC0415
 
     if tf.config.list_physical_devices("GPU"):

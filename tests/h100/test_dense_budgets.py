@@ -54,9 +54,8 @@ ELEMENTWISE = Budget(15, 66, 1, 0.1)
 BUDGETS = {
     "Adafactor": Budget(80, 92, 256, 3.1),
     "Adan": Budget(18, 55, 1024 * WIDTH, 3.1),  # it copies the previous gradient
-    "Lamb": Budget(
-        36, 68, WIDTH**2, 1.6
-    ),  # XLA copies some moments, to compute the direction twice
+    # XLA copies some moments, to compute the direction twice.
+    "Lamb": Budget(36, 68, WIDTH**2, 1.6),
     "Lars": Budget(38, 60, 1, 0.1),
     "Muon": Budget(200, 245, WIDTH**2, 38),  # 32 of them are cuBLAS's workspace
     "Prodigy": Budget(66, 138, 1024 * WIDTH, 2.1),

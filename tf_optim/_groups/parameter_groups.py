@@ -191,7 +191,8 @@ class ParameterGroups:
         compiled = self._compiled_model() if self._compiled_model else None
         if compiled is None or compiled is self.model:
             return
-        keys = set(map(key, weights_of(compiled)))
+        weights = weights_of(compiled)
+        keys = set(map(key, weights))
         # The factory's model may have been built later, or be gone while its layers live on.
         earlier = [reference() for reference in self._factory_variables]
         if self.model is not None:
@@ -200,15 +201,20 @@ class ParameterGroups:
         if is_related or keys.isdisjoint(map(key, variables)):
             return
 
-        selections = [group.params for group in self.groups]
-        for selection in (*selections, *self.layer_decay.blocks, self.exclusions.no_weight_decay):
+        among = Candidates(weights)
+        for selection in self._selections():
             if selection.names_objects and keys.isdisjoint(map(key, selection.pick())):
                 raise ValueError(
                     f"This optimizer was created for another model, whose layers or variables are "
                     f"in {selection.where}. Call `create_optimizer` again, with {compiled.name}."
                 )
-            selection.check(Candidates(weights_of(compiled)))
+            selection.check(among)
         self._model = self._compiled_model
+
+    def _selections(self) -> list[Selection]:
+        """Returns those of the groups, the blocks and `no_weight_decay`."""
+        of_groups = [group.params for group in self.groups]
+        return [*of_groups, *self.layer_decay.blocks, self.exclusions.no_weight_decay]
 
     def known(self) -> list[Any]:
         """Returns every variable that the optimizer can name by itself, frozen ones too."""
@@ -473,8 +479,7 @@ class ParameterGroups:
         """Refuses patterns and groups that select nothing, another model's variables, or a variable
         twice.
         """
-        selections = [group.params for group in self.groups]
-        for selection in (*selections, *self.layer_decay.blocks, self.exclusions.no_weight_decay):
+        for selection in self._selections():
             selection.check(among)
 
         model = self.model if self.has_model_from_factory else None

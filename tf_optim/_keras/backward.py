@@ -100,8 +100,9 @@ class BackwardPasses:
                 ]
                 self._substitutes.append((scale, substitute))
 
-        self.weighed.append(with_gradients(*substitute, report))
-        return self.weighed[-1]
+        loss = with_gradients(*substitute, report)
+        self.weighed.append(loss)
+        return loss
 
     def gradient(
         self,

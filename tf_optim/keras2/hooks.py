@@ -58,7 +58,9 @@ def _initial_counters(method: Method, model: Any, *args: Any, **kwargs: Any) -> 
     An evaluation of L-BFGS or BFGS that was under way starts again, and so must its epoch.
     """
     epoch, batch = method(model, *args, **kwargs)
-    return epoch, 0 if quasi_newton_of(model) else batch
+    if quasi_newton_of(model):
+        batch = 0
+    return epoch, batch
 
 
 def _load_weights(method: Method, model: Any, *args: Any, **kwargs: Any) -> Any:

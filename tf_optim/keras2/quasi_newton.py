@@ -19,10 +19,9 @@ class _QuasiNewton(Adapter, tf_keras.optimizers.Optimizer):
     engine_class: ClassVar[type[quasi_newton.QuasiNewton]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.__setstate__({"_engine": self.engine_class(*args, **kwargs)})
+        self._adopt(self.engine_class(*args, **kwargs))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        engine = state["_engine"]
+    def _adopt(self, engine: quasi_newton.QuasiNewton) -> None:
         reader = saved_model.StateReader(engine._placeholders, engine._from_tensors)
         self.__dict__.update(_engine=engine, _reader=reader)
 
@@ -82,6 +81,9 @@ class _QuasiNewton(Adapter, tf_keras.optimizers.Optimizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), {"_engine": self._engine}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._adopt(state["_engine"])
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return self._reader.child(name) or self._engine._lookup_dependency(name)
