@@ -1,15 +1,15 @@
 """Gradient accumulation gives the whole batch's gradient. replicas/whole_batch.py does the same on
 several replicas.
 
-`BATCH_CASES=300 pytest tests/test_whole_batch.py` runs that many random cases.
+`BATCH_CASES=300 pytest tests/_keras/test_whole_batch.py` runs that many random cases.
 """
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODES, assert_close, assert_same, in_mode, named
-from whole_batches import CASES, Case
+from helpers import MODES, assert_close, assert_same, in_mode, named, seeded
+from whole_batches import CASES, REMAINDERS, Case, adding
 
 import tf_optim
 
@@ -114,6 +114,22 @@ def test_a_loss_that_the_user_computes(loss):
         model = one_weight(Own)
         model.compile(optimizer)
         model.fit(x, x, batch_size=size, shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    assert_close(*weights)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("name", ["sum", "masked_mean", "tensorflow_s"])
+def test_what_a_step_adds_to_keras_s_loss(name):
+    x = np.random.default_rng(0).normal(size=(6, 3)).astype("f")
+    weights = []
+    for optimizer, size in (
+        (tf_optim.SGD(0.1, gradient_accumulation_steps=2), 4),
+        (keras.optimizers.SGD(0.1), 6),
+    ):
+        model = seeded(adding(REMAINDERS[name])([keras.Input((3,)), keras.layers.Dense(3)]))
+        model.compile(optimizer, "mse")
+        model.fit(x, x**2, batch_size=size, epochs=2, shuffle=False, verbose=0)
         weights.append(model.get_weights())
     assert_close(*weights)
 

@@ -217,6 +217,26 @@ def test_on_a_gpu_xla_compiles_soap_s_decompositions_only_on_request(create, set
     assert model.get_compile_config()["jit_compile"] is expected
 
 
+@pytest.mark.parametrize("setting", ["auto", True])
+@pytest.mark.whole_step
+def test_that_holds_for_a_soap_that_the_model_has_as_an_attribute(setting):
+    class HasSoap(keras.Sequential):
+        def compile(self, soap, **options):
+            super().compile(**options)
+            self.soap = soap
+
+        def train_step(self, batch):
+            self.soap.apply([tf.ones_like(w) for w in self.weights], self.weights)
+            return {}
+
+    with audit.as_on_a_gpu():
+        model = HasSoap([keras.Input((3,)), keras.layers.Dense(3)])
+        model.compile(tf_optim.Soap(), jit_compile=setting)
+        assert model.jit_compile
+        model.make_train_function()
+    assert model.jit_compile is (setting is True)
+
+
 def error_of_soap_s_first_step(shape, rank, mode="eager"):
     """For g = U·S·Vᵀ the step is U·Vᵀ."""
     rng = np.random.default_rng(0)

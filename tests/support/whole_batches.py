@@ -54,6 +54,46 @@ class OwnStep(keras.Model):
         return {"own_loss": loss}
 
 
+def adding(remainder):
+    """Returns a class whose step adds something to Keras's loss, outside `compute_loss`."""
+
+    class Adding(keras.Sequential):
+        def train_step(self, batch):
+            x, y = batch
+            with tf.GradientTape() as tape:
+                output = self(x)
+                total = remainder(self, self.compute_loss(y=y, y_pred=output), x, output)
+            self.optimizer.apply(tape.gradient(total, self.weights), self.weights)
+            return {"loss": 0.0}
+
+    return Adding
+
+
+def mean_where_positive(x, output):
+    mask = tf.cast(x > 0, tf.float32)
+    return tf.math.divide_no_nan(tf.reduce_sum(mask * output**2), tf.reduce_sum(mask))
+
+
+# Each takes the model, Keras's loss, and a batch's inputs and outputs.
+REMAINDERS = {
+    "regularizer": lambda model, loss, x, z: 0.5 * loss + tf.reduce_sum(model.weights[0] ** 2),
+    "mean": lambda model, loss, x, z: loss + tf.reduce_mean(z**2),
+    "sum": lambda model, loss, x, z: loss + 0.1 * tf.reduce_sum(z**2),
+    "masked_mean": lambda model, loss, x, z: loss + mean_where_positive(x, z),
+    "tensorflow_s": lambda model, loss, x, z: (
+        loss
+        + tf.nn.compute_average_loss(tf.reduce_sum(z**2, 1))
+        + tf.nn.scale_regularization_loss(model.weights[0] ** 2)
+    ),
+    "learned_weight": lambda model, loss, x, z: (
+        tf.exp(-model.weights[1][0]) * loss + model.weights[1][0]
+    ),
+    "weighted_stack": lambda model, loss, x, z: tf.reduce_sum(
+        tf.stack([loss, tf.reduce_mean(z**2)]) * [0.5, 0.2]
+    ),
+}
+
+
 @dataclass
 class Case:
     seed: int

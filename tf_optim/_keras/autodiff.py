@@ -5,7 +5,7 @@ own tape.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +15,12 @@ from tf_optim.rule import Tensor
 
 def current_graph() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def is_at_hand(x: Any) -> bool:
+    """Returns whether `x` is a tensor of the current graph, or an eager one in eager code."""
+    graph = x.graph if tf.is_symbolic_tensor(x) else None
+    return isinstance(x, tf.Tensor) and graph is current_graph()
 
 
 def with_gradients(
@@ -51,14 +57,25 @@ class Recorder:
         self.is_eager = tf.executing_eagerly()
         self._tape = tf.GradientTape(persistent=True)
         self._recording = contextlib.ExitStack()
+        self._is_recording = False
 
     def start(self) -> None:
         self.stop()
         if self.is_eager:
             self._recording.enter_context(self._tape)
+            self._is_recording = True
 
     def stop(self) -> None:
         self._recording.close()
+        self._is_recording = False
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        was_recording = self._is_recording
+        self.stop()
+        yield
+        if was_recording:
+            self.start()
 
     def watch(self, tensor: Tensor) -> None:
         if self.is_eager:
@@ -67,11 +84,14 @@ class Recorder:
     def gradients(self, ys: Sequence[Tensor], xs: Sequence[Any], upstream: Any = None) -> list[Any]:
         """Returns the gradient of Σ upstream·y for each x, or `None` where there is none."""
         if self.is_eager:
-            return list(self._tape.gradient(list(ys), list(xs), upstream))
+            with self._paused():
+                return list(self._tape.gradient(list(ys), list(xs), upstream))
         return list(tf.gradients(list(ys), list(xs), upstream))
 
     def has_gradient(self, ys: Sequence[Tensor], xs: Sequence[Any]) -> bool:
         """Returns whether any y has a gradient for any x."""
+        if not ys or not xs:
+            return False
         return any(gradient is not None for gradient in self.gradients(ys, xs))
 
     def partial_derivatives(self, y: Tensor, xs: Sequence[Tensor]) -> list[Tensor | None]:

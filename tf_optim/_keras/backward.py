@@ -4,12 +4,12 @@ weighed.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._keras.autodiff import Recorder, current_graph, with_gradients
+from tf_optim._keras.autodiff import Recorder, current_graph, is_at_hand, with_gradients
 from tf_optim._keras.patching import Method
 from tf_optim._keras.terms import Term
 from tf_optim._runtime.weighting import LossTerms
@@ -30,25 +30,35 @@ class Substitute(NamedTuple):
     pairs: Sequence[tuple[Tensor, Any]]  # of x and factor
 
 
+class Seeds(NamedTuple):
+    """Has a backward pass take the gradient of Σ factor·x in place of its target's."""
+
+    pairs: Sequence[tuple[Tensor, Any]]  # of x and factor
+    terms: Sequence[WeighedTerm] = ()  # which these weigh
+
+
 class Differentiated(NamedTuple):
     """A loss whose gradient has been taken."""
 
-    target: Any
+    pairs: Sequence[tuple[Tensor, Any]]  # the loss is Σ factor·x
     terms: list[WeighedTerm]
     substitutes: list[tuple[Tensor, Substitute]]  # each with the target's derivative by it
 
     def share_of_loss(self) -> Tensor:
         """Returns in float64 the value that goes with this replica's gradient."""
-
-        def total(x: Tensor) -> Tensor:
-            return tf.reduce_sum(tf.cast(x, tf.float64))
-
-        loss = tf.add_n(list(map(total, tf.nest.flatten(self.target))))
+        loss = _total(self.pairs)
         for slope, (value, pairs) in self.substitutes:
-            # The mean of no examples is NaN.
-            amounts = [tf.math.multiply_no_nan(total(x), total(factor)) for x, factor in pairs]
-            loss += total(slope) * (tf.add_n(amounts) - total(value))
+            loss += tf.cast(slope, tf.float64) * _total([*pairs, (value, -1.0)])
         return loss
+
+
+def _total(pairs: Sequence[tuple[Tensor, Any]]) -> Tensor:
+    """Returns Σ factor·x in float64. A factor of 0 removes the NaN that is the mean of nothing."""
+    products = [
+        tf.math.multiply_no_nan(tf.cast(x, tf.float64), tf.cast(factor, tf.float64))
+        for x, factor in pairs
+    ]
+    return tf.add_n(list(map(tf.reduce_sum, products)))
 
 
 class _Pass(NamedTuple):
@@ -75,7 +85,7 @@ class BackwardPasses:
 
     def __init__(self, recorder: Recorder, accumulates: bool) -> None:
         self._recorder = recorder
-        self._accumulates = accumulates
+        self.accumulates = accumulates
         self._passes: list[_Pass] = []
         self._reached: list[WeighedTerm] = []  # by the pass that is under way
         self._substitutes: list[tuple[Tensor, Substitute]] = []  # likewise
@@ -100,27 +110,50 @@ class BackwardPasses:
                 ]
                 self._substitutes.append((scale, substitute))
 
+        # To the recorder, a weighed loss is an input of the arithmetic that follows.
+        self._recorder.stop()
         loss = with_gradients(*substitute, report)
+        self._recorder.start()
+        self._recorder.watch(loss)
         self.weighed.append(loss)
         return loss
 
+    def slopes_of_weighed(self, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Returns the weighed losses that `loss` is computed from, each with its derivative."""
+        weighed = list(filter(is_at_hand, self.weighed))
+        slopes = self._recorder.partial_derivatives(loss, weighed) if weighed else []
+        return [(x, slope) for x, slope in zip(weighed, slopes, strict=True) if slope is not None]
+
     def gradient(
         self,
+        find_seeds: Callable[[Any, Sequence[Any]], Seeds | None],
         method: Method,
         tape: tf.GradientTape,
         target: Any,
         sources: Any,
+        output_gradients: Any = None,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Wraps `GradientTape.gradient`."""
-        self._reached = []
+        """Wraps `GradientTape.gradient`. `find_seeds` gets the target and the variables."""
+        variables = [source for source in tf.nest.flatten(sources) if is_variable(source)]
+        seeds = None
+        if variables and output_gradients is None:
+            seeds = find_seeds(target, list(map(storage, variables)))
+        if seeds:
+            target = [x for x, _ in seeds.pairs]
+            output_gradients = [
+                tf.cast(factor, x.dtype) * tf.ones_like(x) for x, factor in seeds.pairs
+            ]
+        else:
+            seeds = Seeds([(x, 1.0) for x in tf.nest.flatten(target)])
+
+        self._reached = list(seeds.terms)
         self._substitutes = []
         self._graph = current_graph()
-        gradients = method(tape, target, sources, *args, **kwargs)
-        variables = [source for source in tf.nest.flatten(sources) if is_variable(source)]
+        gradients = method(tape, target, sources, output_gradients, *args, **kwargs)
         if variables:
-            loss = Differentiated(target, list(self._reached), list(self._substitutes))
+            loss = Differentiated(seeds.pairs, list(self._reached), list(self._substitutes))
             self._losses.append((tf.nest.flatten(gradients), loss))
         if self._reached:
             self._recorder.stop()
@@ -139,7 +172,7 @@ class BackwardPasses:
         for weighed in self._reached:
             families.setdefault(weighed.term.family, []).append(weighed)
         first, *others = families.values()
-        if not self._accumulates or not variables:
+        if not self.accumulates or not variables:
             others = []
         further = []
         for terms in others:

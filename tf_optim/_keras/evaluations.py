@@ -83,7 +83,8 @@ def evaluating(
         with contextlib.ExitStack() as stack:
             if optimizer._batches:
                 stack.enter_context(_in_a_batch(model, optimizer._batches))
-            weigh(stack, model, "train_step", batch, {1})
+            weigher = weigh(stack, model, "train_step", batch, {1})
+            weigher.remainders.in_any_loss = True
             stack.enter_context(patched(optimizer, "_take_gradients", take_gradients))
             logs = step(batch)
         if optimizer._batches:
@@ -139,27 +140,12 @@ def _parts(weigher: Weigher, vector: Vector, grads: Sequence[Any]) -> list[Part]
     if differentiated is None:
         raise ValueError("`train_step` must take the gradients from a `tf.GradientTape`.")
     loss = differentiated.share_of_loss()
-    gradient = vector.joined(grads)
-    share = tf.ones([])
-    if not differentiated.terms:  # nothing has weighed this loss, and a regularizer counts once
-        share = weigher.example_share
-        loss = tf.math.multiply_no_nan(loss, tf.cast(share, tf.float64))
-        gradient = tf.math.multiply_no_nan(gradient, tf.cast(share, vector.dtype))
-
-    slopes = weigher.unweighed_slopes(differentiated.target, vector.values)
-    unweighed = [weigher.weighed_term(term, slope) for term, slope in slopes.items()]
-    if unweighed and weigher.replicas > 1:
-        # So far each has `share`, and it gets the difference to its own factor.
-        differences = [
-            x._replace(factor=x.factor - slopes[x.term] * tf.cast(share, x.factor.dtype))
-            for x in unweighed
-        ]
-        difference = _part(weigher, vector, differences)
-        loss += difference.loss
-        gradient += difference.gradient
+    # Without examples, the gradient of a factor of a mean is NaN, as that mean is.
+    has_examples = tf.cast(weigher.batch.examples > 0, vector.dtype)
+    gradient = tf.math.multiply_no_nan(vector.joined(grads), has_examples)
 
     families: dict[Hashable, list[WeighedTerm]] = {}
-    for weighed in (*differentiated.terms, *unweighed):
+    for weighed in differentiated.terms:
         families.setdefault(weighed.term.family, []).append(weighed)
     means = [family for family, terms in families.items() if terms[0].term.count is not None]
     # The first mean stays with what does not depend on the batch, such as a regularizer. Each

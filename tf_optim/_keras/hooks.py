@@ -8,7 +8,8 @@ import contextlib
 import inspect
 import json
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -33,6 +34,9 @@ from tf_optim.loss_scale import LossScaleOptimizer
 from tf_optim.optimizer import Optimizer
 from tf_optim.quasi_newton import QuasiNewton
 from tf_optim.saving.validation import WARM_START
+
+# The models whose `jit_compile` Keras has chosen, before their optimizers were all known.
+_with_default_jit = weakref.WeakSet[keras.Model]()
 
 
 def introduce(model: keras.Model, trains: bool = False) -> None:
@@ -62,13 +66,16 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
     if isinstance(given, QuasiNewton):
         evaluations.check_precision(model, given)
     previous = getattr(model, "optimizer", None)
-    if _decomposes_matrices(given):
+    _with_default_jit.discard(model)
+    if _decomposes_matrices([given]):
         call = inspect.signature(method).bind(model, *args, **kwargs)
         if call.arguments.get("jit_compile", "auto") == "auto":
             call.arguments["jit_compile"] = False
         method(*call.args, **call.kwargs)
     else:
         method(model, *args, **kwargs)
+        if kwargs.get("jit_compile", "auto") == "auto":
+            _with_default_jit.add(model)
     added = model.optimizer
     if type(added) is keras.optimizers.LossScaleOptimizer and added is not given:
         inner = added.inner_optimizer
@@ -81,13 +88,13 @@ def _compile(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> N
         advice.warn_if_fit_cannot_work(model)
 
 
-def _decomposes_matrices(optimizer: Any) -> bool:
-    """Returns whether the optimizer decomposes matrices, as Soap does.
+def _decomposes_matrices(optimizers: Sequence[Any]) -> bool:
+    """Returns whether an optimizer decomposes matrices, as Soap does.
 
     XLA would take minutes to compile such a step whole. It writes out its own solver for each
     matrix, where TensorFlow calls a library's.
     """
-    return any(part._opt_state.has_refresh for part in ours_in([optimizer]))
+    return any(part._opt_state.has_refresh for part in ours_in(optimizers))
 
 
 def fit(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +175,8 @@ def _make_function(step_name: str) -> Method:
     """Returns the wrapper for the method that turns `train_step` or `test_step` into a function."""
 
     def make(method: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        if model in _with_default_jit and _decomposes_matrices(all_optimizers(model)):
+            model.jit_compile = False
         if steps.needs_corrections(model):
             model = with_step(model, step_name, step_of(model, step_name, steps.weigh_keras_3))
         return method(model, *args, **kwargs)

@@ -19,7 +19,7 @@ import tensorflow as tf
 from tf_optim._keras.autodiff import Recorder, current_graph
 from tf_optim._keras.graph_reader import GraphReader
 from tf_optim._keras.patching import Method, patched
-from tf_optim._keras.terms import EXAMPLES, Batch, Term, as_count, of_loss_object
+from tf_optim._keras.terms import EXAMPLES, Batch, Term, of_loss_object
 from tf_optim.rule import Tensor
 
 # Patches are seen by all threads, and each replica runs in a thread of its own.
@@ -65,7 +65,7 @@ class Listener:
         """Wraps `keras.Model.compute_loss`, inside which all parts are divided."""
         with self._dividing(True):
             loss = method(*args, **kwargs)
-        return self._as_expected(self._undivided(loss))
+        return self._as_expected(self.undivided(loss))
 
     def call_loss(
         self, method: Method, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None
@@ -104,32 +104,17 @@ class Listener:
 
     def _before_division(self, value: Tensor) -> Tensor:
         """Returns the mean that a loss object has computed, as it would be on one device."""
-        return self._undivided(value)
+        return self.undivided(value)
 
     def _returned(self, value: Tensor, loss: keras.Loss) -> Tensor:
         """Returns a loss object's value on one device, in the form that its caller expects."""
         return self._as_expected(value)
 
-    def compute_average_loss(
-        self,
-        method: Method,
-        per_example_loss: Any,
-        sample_weight: Any = None,
-        global_batch_size: Any = None,
-    ) -> Any:
-        """Wraps the function of `tf.nn`, which divides by the examples of all replicas."""
-        value = self._undivided(method(per_example_loss, sample_weight, global_batch_size))
-        if global_batch_size is None:
-            self._note(value, [Term(value, as_count(tf.shape(per_example_loss)[0]), EXAMPLES)])
-        else:
-            self._note(
-                value, [Term(value, as_count(global_batch_size) / self._replicas, "global batch")]
-            )
+    def undivided_term(self, term: Term) -> Tensor:
+        """Returns the value on one device of a term that is divided among the replicas."""
+        value = self.undivided(term.value)
+        self._note(value, [Term(value, term.count, term.family)])
         return value
-
-    def scale_regularization_loss(self, method: Method, *args: Any, **kwargs: Any) -> Any:
-        """Wraps the function of `tf.nn`."""
-        return self._undivided(method(*args, **kwargs))
 
     def update_mean(
         self, method: Method, metric: keras.Metric, values: Any, sample_weight: Any = None
@@ -153,7 +138,7 @@ class Listener:
         finally:
             self._is_divided = before
 
-    def _undivided(self, value: Tensor) -> Tensor:
+    def undivided(self, value: Tensor) -> Tensor:
         return value if self._replicas == 1 else value * self._replicas
 
     def _as_expected(self, value: Tensor) -> Tensor:

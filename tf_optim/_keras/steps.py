@@ -135,11 +135,10 @@ def start_weighing(stack: contextlib.ExitStack, weigher: Weigher) -> Callable[..
 
         stack.enter_context(patched(owner, name, call))
 
-    def gradient(current: Weigher, *args: Any, **kwargs: Any) -> Any:
-        return current.backward.gradient(*args, **kwargs)
-
     stack.callback(current_weigher.reset, current_weigher.set(weigher))
-    patch(tf.GradientTape, "gradient", current_weigher, gradient)
+    patch(tf.GradientTape, "gradient", current_weigher, Weigher.gradient)
+    patch(tf.nn, "compute_average_loss", current_weigher, Weigher.compute_average_loss)
+    patch(tf.nn, "scale_regularization_loss", current_weigher, Weigher.scale_regularization_loss)
     weigher.recorder.start()
     stack.callback(weigher.recorder.stop)
     return patch
@@ -162,8 +161,6 @@ def weigh_keras_3(
     trainer = defining_class(keras.Model, "compute_loss")
     patch(trainer, "compute_loss", current_listener, Listener.keras_compute_loss)
     patch(keras.metrics.Mean, "update_state", current_listener, Listener.update_mean)
-    patch(tf.nn, "compute_average_loss", current_listener, Listener.compute_average_loss)
-    patch(tf.nn, "scale_regularization_loss", current_listener, Listener.scale_regularization_loss)
     patch(defining_class(keras.Model, name), name, current_weigher, Weigher.keras_step)
     patch(model, "compute_loss", current_weigher, Weigher.compute_loss)
     patch(keras.Loss, "__call__", current_weigher, Weigher.call_loss)

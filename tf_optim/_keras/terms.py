@@ -102,5 +102,12 @@ def of_loss_object(
     )
 
 
+def of_average_loss(value: Tensor, losses: Any, global_batch_size: Any, replicas: int) -> Term:
+    """Returns the term for a `value` that `tf.nn.compute_average_loss` has given."""
+    if global_batch_size is None:
+        return Term(value, as_count(tf.shape(losses)[0]), EXAMPLES, is_shared=True)
+    return Term(value, as_count(global_batch_size) / replicas, "global batch", is_shared=True)
+
+
 def _with_rank(x: Tensor, rank: int) -> Tensor:
     return x[(..., *[None] * (rank - x.shape.rank))]

@@ -9,7 +9,6 @@ and the gradient of this replica's share.
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +16,11 @@ import keras
 import tensorflow as tf
 
 from tf_optim._keras.autodiff import Recorder, current_graph
-from tf_optim._keras.backward import BackwardPasses, Substitute, WeighedTerm
-from tf_optim._keras.graph_reader import GraphReader
+from tf_optim._keras.backward import BackwardPasses, Seeds, Substitute, WeighedTerm
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.patching import Method, overrides
-from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count
+from tf_optim._keras.remainder import Remainders
+from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count, of_average_loss
 from tf_optim._keras_versions import keras_of
 from tf_optim._structure.layers import all_layers
 from tf_optim.rule import Tensor
@@ -58,6 +57,7 @@ class Weigher:
     """Weighs the losses of one replica in one step. Its methods wrap those that compute a loss."""
 
     listener_class = Listener
+    weighs_remainders = True
 
     def __init__(
         self, model: keras.Model, step_name: str, data: Any, copies: int, sizes: Collection[int]
@@ -81,6 +81,9 @@ class Weigher:
         examples = self._share(Term(self.batch.examples, self.batch.examples, EXAMPLES))
         self.example_share = examples.factor
         self.all_examples = examples.count
+        self.remainders = Remainders(
+            self.backward, self.recorder, self.example_share, self._weighed_term
+        )
 
     # The wrappers
 
@@ -125,12 +128,47 @@ class Weigher:
             return self._weighed(lambda listener: listener.call_loss(method, loss, *args, **kwargs))
         return method(loss, *args, **kwargs)
 
+    def compute_average_loss(
+        self,
+        method: Method,
+        per_example_loss: Any,
+        sample_weight: Any = None,
+        global_batch_size: Any = None,
+    ) -> Any:
+        """Wraps the function of `tf.nn`, which divides by the examples of all replicas."""
+        value = method(per_example_loss, sample_weight, global_batch_size)
+        term = of_average_loss(value, per_example_loss, global_batch_size, self.replicas)
+        if listener := current_listener.get():
+            return listener.undivided_term(term)
+        self.remainders.note(term)
+        return value
+
+    def scale_regularization_loss(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+        """Wraps the function of `tf.nn`, which divides by the number of replicas."""
+        value = method(*args, **kwargs)
+        if listener := current_listener.get():
+            return listener.undivided(value)
+        self.remainders.note(Term(value, self.batch.examples, EXAMPLES, is_shared=True))
+        return value
+
+    def gradient(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+        """Wraps `GradientTape.gradient`."""
+        return self.backward.gradient(self._seeds, method, *args, **kwargs)
+
     # Weighing
+
+    def _seeds(self, target: Any, variables: Sequence[Any]) -> Seeds | None:
+        is_in_user_s_step = not self._is_in_keras_s_step and current_graph() is self._step_graph
+        if self.remainders.in_any_loss or (self.weighs_remainders and is_in_user_s_step):
+            return self.remainders.seeds(target, variables, self.batch)
+        return None
 
     def _weighed(self, compute: Callable[[Listener], Any]) -> Any:
         """Computes a loss as one device would, and returns it weighed."""
         listener = self.listener_class(self.batch, self.recorder, self.replicas)
         listener.known.update(self._added_terms)
+        # In a step of the user's, a layer may have added a loss that is weighed already.
+        listener.known.update({loss.ref(): [] for loss in self.backward.weighed})
         with listener.listening():
             loss = compute(listener)
         for update, value in listener.logs:
@@ -157,10 +195,12 @@ class Weigher:
         # Each term then gets the difference to its own factor.
         base = self.example_share
         pairs = [(loss, base)]
+        for weighed, slope in self.backward.slopes_of_weighed(loss):
+            pairs.append((weighed, slope * tf.cast(1 - base, slope.dtype)))
         terms = []
         for term, slope in slopes.items():
             pairs.append((term.value, slope * tf.cast(self._factor(term) - base, slope.dtype)))
-            terms.append(self.weighed_term(term, slope))
+            terms.append(self._weighed_term(term, slope))
         return self.backward.substituted(Substitute(self._whole_value(loss, slopes), pairs), terms)
 
     def _weighed_array(self, loss: Tensor, is_sum: bool) -> Tensor:
@@ -170,31 +210,7 @@ class Weigher:
         weighed = WeighedTerm(term, factor, self._share(term).count)
         return self.backward.substituted(Substitute(loss, [(loss, factor)]), [weighed])
 
-    def unweighed_slopes(self, target: Any, variables: Sequence[Any]) -> dict[Term, Tensor]:
-        """Returns the terms that a step has computed itself, with the loss's derivative by each.
-
-        There are none unless the loss is linear in them, since only then do its batches add up.
-        """
-        graph = current_graph()
-        parts = tf.nest.flatten(target)
-        if graph is None or any(part.graph is not graph for part in parts):
-            return {}
-        # With fixed shapes, plain means share a family, and with it a backward pass.
-        batch = copy.copy(self.batch)
-        batch.has_fixed_shapes = all(x.shape[1:].is_fully_defined() for x in batch.tensors)
-        known: dict[Any, list[Term]] = {loss.ref(): [] for loss in self.backward.weighed}
-        loss = tf.add_n([tf.cast(tf.reduce_sum(part), tf.float64) for part in parts])
-        terms = GraphReader(batch, known, self.replicas).terms_in(loss)
-        values = [term.value for term in terms]
-
-        derivatives = self.recorder.partial_derivatives(loss, values)
-        slopes = {term: x for term, x in zip(terms, derivatives, strict=True) if x is not None}
-        counts = [term.count for term in slopes if term.count is not None]
-        if self.recorder.has_gradient([*slopes.values(), *counts], [*values, *variables]):
-            return {}
-        return slopes
-
-    def weighed_term(self, term: Term, slope: Tensor) -> WeighedTerm:
+    def _weighed_term(self, term: Term, slope: Tensor) -> WeighedTerm:
         factor = slope * tf.cast(self._factor(term), slope.dtype)
         return WeighedTerm(term, factor, self._share(term).count)
 

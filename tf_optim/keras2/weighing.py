@@ -55,12 +55,13 @@ class _Listener(Listener):
 
     def _log(self, update: Method, values: Tensor, sample_weight: Any = None) -> None:
         if values.shape.rank != 0:  # losses without a reduction, as `_returned` has divided them
-            values = self._undivided(values)
+            values = self.undivided(values)
         self.log(functools.partial(update, sample_weight=sample_weight), values)
 
 
 class _Weigher(Weigher):
     listener_class = _Listener
+    weighs_remainders = False
 
     def compiled_loss(self, method: Method, *args: Any, **kwargs: Any) -> Any:
         """Wraps the model's `compiled_loss`, whose value is this replica's part of the whole."""

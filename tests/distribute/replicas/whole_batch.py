@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from devices import COUNT, KIND
 from helpers import assert_close, named, seeded
-from whole_batches import CASES, Case
+from whole_batches import CASES, REMAINDERS, Case, adding
 
 import tf_optim
 
@@ -31,9 +31,9 @@ def on_both(new, run):
 X = np.random.default_rng(0).normal(size=(7, 3)).astype("f")
 
 
-def dense_model(optimizer, loss=None, kind=keras.Sequential):
+def dense_model(optimizer, loss=None, kind=keras.Sequential, **options):
     model = seeded(kind([keras.Input((3,)), keras.layers.Dense(3, kernel_regularizer="l2")]))
-    model.compile(optimizer, loss)
+    model.compile(optimizer, loss, **options)
     return model
 
 
@@ -120,6 +120,41 @@ def test_a_train_step_of_the_user_s_trains_and_logs_as_on_one_device(kind):
     )
 
 
+def fit_with_a_last_batch_of_one(model):
+    x = np.concatenate([X, -2 * X[:4]])
+    return model.fit(x, x**2, batch_size=5, shuffle=False, verbose=0).history["loss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_eager"),
+    [*((name, False) for name in REMAINDERS), ("regularizer", True), ("tensorflow_s", True)],
+)
+def test_what_a_step_adds_to_keras_s_loss_counts_as_on_one_device(name, is_eager):
+    def new(optimizer):
+        return dense_model(optimizer, "mse", adding(REMAINDERS[name]), run_eagerly=is_eager)
+
+    assert_close(*on_both(new, fit_with_a_last_batch_of_one))
+
+
+@pytest.mark.parametrize("name", ["regularizer", "mean"])
+def test_it_does_under_lbfgs_too(name):
+    kind = adding(REMAINDERS[name])
+    with strategy.scope():
+        model = dense_model(tf_optim.LBFGS(), "mse", kind)
+    model.fit(X, X**2, batch_size=6, epochs=4, shuffle=False, verbose=0)
+
+    alone = dense_model(keras.optimizers.SGD(), "mse")
+
+    def whole_loss():
+        output = alone(X)
+        return REMAINDERS[name](alone, alone.compute_loss(y=X**2, y_pred=output), X, output)
+
+    result = tf_optim.LBFGS().minimize(whole_loss, alone, 4, verbose=False)
+    assert_close(
+        [model.optimizer.result.loss, *model.get_weights()], [result.loss, *alone.get_weights()]
+    )
+
+
 def test_a_replica_without_examples_logs_the_others_loss():
     def fit(model):
         return model.fit(X, X**2, batch_size=6, shuffle=False, verbose=0).history["loss"]
@@ -151,8 +186,9 @@ class ReadsItsLossesLater(keras.Sequential):
     [
         (keras.Sequential, keras.losses.MeanSquaredError()),
         (ReadsItsLossesLater, lambda _, x: tf.reduce_sum(x**2)),
+        (adding(REMAINDERS["mean"]), keras.losses.MeanSquaredError()),
     ],
-    ids=["a_loss_object", "read_after_an_exchange"],
+    ids=["a_loss_object", "read_after_an_exchange", "a_loss_object_in_a_user_s_step"],
 )
 def test_a_loss_that_a_layer_adds(kind, loss):
     def new(optimizer):
