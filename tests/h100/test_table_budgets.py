@@ -95,3 +95,20 @@ def test_the_default_mode_has_no_loop_and_half_of_keras_s_temporaries():
     assert step.loops == 0
     assert step.launches <= 22
     assert step.temporary_bytes <= 0.51 * fit_step(keras.optimizers.AdamW()).temporary_bytes
+
+
+@pytest.mark.parametrize("tables", [8, 26])
+def test_several_tables_need_no_more_launches_than_with_keras(tables):
+    def launches(optimizer):
+        with audit.as_on_a_gpu():
+            ids = keras.Input((tables,), dtype="int32")
+            rows = [
+                keras.layers.Embedding(20_000 + 1000 * i, 16)(column)
+                for i, column in enumerate(keras.ops.unstack(ids, axis=1))
+            ]
+            model = keras.Model(ids, keras.layers.Dense(1)(keras.layers.Concatenate()(rows)))
+            model.compile(optimizer, "mse")
+            x = np.ones((IDS, tables), "int32")
+            return h100.fit_step(model, x, np.ones((IDS, 1), "float32")).launches
+
+    assert launches(tf_optim.AdamW()) <= launches(keras.optimizers.AdamW())

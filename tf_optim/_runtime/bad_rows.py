@@ -38,14 +38,15 @@ def record(
     ]
     for replica, copy in enumerate(replicas.copies(state.table_with_bad_rows())):
         with tf.device(copy.device):
-            is_bad = []
-            for table in tables:
-                ids = gradients[table][replica].indices
-                is_bad.append(tf.reduce_any(sparse.outside(ids, table.info.shape)))
-            latest = tf.reduce_max(
-                tf.cast(tf.stack(is_bad), tf.int64) * tf.constant(numbers, tf.int64)
-            )
-            write(copy.handle, tf.maximum(read(copy.handle, tf.int64, ()), latest))
+            zero = tf.zeros([1], tf.int64)
+            reports = [zero]
+            for table, number in zip(tables, numbers, strict=True):
+                is_bad = sparse.outside(gradients[table][replica].indices, table.info.shape)
+                reports.append(tf.where(is_bad, tf.constant(number, tf.int64), zero))
+            # All tables share one reduction. XLA would split it up again, into launches for each
+            # table, if it came right after the concatenation.
+            latest = tf.maximum(tf.concat(reports, 0), read(copy.handle, tf.int64, ()))
+            write(copy.handle, tf.reduce_max(latest))
 
 
 def check(state: OptimizerState) -> None:
