@@ -35,9 +35,14 @@ def test_state_sharded_over_four_replicas_resumes_on_one_and_on_two(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("replicas", "marks"), [(4, ""), (1, "one_replica")])
-def test_other_numbers_of_replicas(replicas, marks, tmp_path):
-    assert_cases_pass(replicas, tmp_path, "-m", marks)
+@pytest.mark.parametrize("file", ["mirrored.py", "mixed.py"])
+def test_four_replicas(file, tmp_path):
+    assert_cases_pass(4, tmp_path, "-m", "", files=[file])
+
+
+@pytest.mark.slow
+def test_one_replica(tmp_path):
+    assert_cases_pass(1, tmp_path, "-m", "one_replica")
 
 
 def test_two_replicas(tmp_path):
