@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -24,7 +25,7 @@ from tf_optim._structure.variables import is_overwritten, is_trainable, storage
 from tf_optim._update.config import SlotSpec, StaticConfig, make_config
 from tf_optim._update.precision import COMPENSATION
 from tf_optim._utils.scopes import strategy_of
-from tf_optim.rule import ParameterInfo, Shape
+from tf_optim.rule import ParameterInfo, Shape, Tensor
 
 
 class Parameter:
@@ -122,7 +123,12 @@ class Parameter:
             **{x.name: x.shape for x in self.config.slots if x.name in written},
         }
 
-    def allocate(self, first_step: int, place: Place | None = None) -> None:
+    def allocate(
+        self,
+        first_step: int,
+        place: Place | None = None,
+        restored: Mapping[str, Tensor] | None = None,
+    ) -> None:
         self.state = ParameterState(
             self.info.path,
             self.config.slots,
@@ -132,6 +138,7 @@ class Parameter:
             self.value.device,
             per_replica_accumulators=not self.overwritten,
             place=place,
+            restored=restored,
         )
         self.state.first_step = first_step
         unpacked = self.state.accumulators.values() if place else self.state.variables

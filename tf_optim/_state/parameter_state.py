@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -63,7 +63,11 @@ def _summed_on_read(create: Callable[..., tf.Variable], **arguments: Any) -> tf.
 
 
 class ParameterState:
-    """One variable's slots and accumulators. It creates them at once, so construct it detached."""
+    """One variable's slots and accumulators. It creates them at once, so construct it detached.
+
+    A slot starts from its tensor in `restored`, where that fits. A first value that is replaced at
+    once would leave a hole of the slot's size in malloc's heap, too small for the next slot.
+    """
 
     def __init__(
         self,
@@ -75,6 +79,7 @@ class ParameterState:
         device: str = "CPU:0",
         per_replica_accumulators: bool = True,
         place: Place | None = None,
+        restored: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.specs = {slot.name: slot for slot in (*slots, *accumulators)}
         self.strategy = strategy
@@ -88,6 +93,7 @@ class ParameterState:
         self.all_shards = tuple(shards)
         self.shards: dict[Shard, dict[str, keras.Variable]] = {}  # those on this worker
 
+        restored = restored or {}
         local = local_replicas(strategy)
         for shard in shards:
             if strategy is None or shard.owner is None:
@@ -98,7 +104,8 @@ class ParameterState:
                 continue
             with without_broadcast(), placing:
                 self.shards[shard] = {
-                    slot.name: self._new_slot(path, slot, shard, device) for slot in slots
+                    slot.name: self._new_slot(path, slot, shard, device, restored.get(slot.name))
+                    for slot in slots
                 }
 
         with scope(strategy, device), contextlib.ExitStack() as stack:
@@ -108,7 +115,9 @@ class ParameterState:
                 slot.name: self._new_accumulator(path, slot) for slot in accumulators
             }
 
-    def _new_slot(self, path: str, slot: SlotSpec, shard: Shard, device: str) -> keras.Variable:
+    def _new_slot(
+        self, path: str, slot: SlotSpec, shard: Shard, device: str, restored: Tensor | None
+    ) -> keras.Variable:
         # A state tree goes by these names, and must not take codes for values or one shard for
         # another.
         name = f"{path}_{slot.name}"
@@ -122,8 +131,10 @@ class ParameterState:
         on_host = (
             slot.dtype == tf.float64 and self.strategy is None and not devices.has_float64(device)
         )
+        shape = shard.shape_of(slot)
+        fits = restored is not None and restored.shape == shape and restored.dtype == slot.dtype
         with tf.device(devices.HOST) if on_host else contextlib.nullcontext():
-            return new_variable(name, shard.shape_of(slot), slot.dtype, slot.initial)
+            return new_variable(name, shape, slot.dtype, restored if fits else slot.initial)
 
     def _new_accumulator(self, path: str, slot: SlotSpec) -> keras.Variable:
         name = f"{path}_{slot.name}"

@@ -155,14 +155,16 @@ def valid_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip("_-")
 
 
-def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: float) -> keras.Variable:
-    """Creates a variable for state.
+def new_variable(name: str, shape: Shape, dtype: tf.DType, initial: Any) -> keras.Variable:
+    """Creates a variable for state, filled with a number or sharing the memory of a tensor.
 
     Call it detached, so that no trace owns it and no scope of the caller's places it.
     """
     kind = StateArray if shape else StateScalar
 
     def constant() -> tf.Tensor:
+        if isinstance(initial, tf.Tensor):
+            return initial
         return tf.fill(shape, tf.constant(initial, dtype))
 
     with (

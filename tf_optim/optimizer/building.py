@@ -212,6 +212,7 @@ def _allocate(
     first_step = steps if state.all_parameters else 0
     with keras.name_scope(state.name):
         for parameter in parameters:
-            parameter.allocate(first_step, places.get(parameter))
-            if parameter in records:
-                loader.write_record(parameter.state, records[parameter], steps)
+            record = records.get(parameter)
+            parameter.allocate(first_step, places.get(parameter), record.slots if record else None)
+            if record:
+                loader.write_record(parameter.state, record, steps)

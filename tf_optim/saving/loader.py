@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,6 +19,7 @@ from tf_optim._state.settings import change_settings
 from tf_optim._structure.identity import fingerprint
 from tf_optim._update.config import SlotSpec
 from tf_optim._update.quantization import without_scales
+from tf_optim._utils.devices import HOST
 from tf_optim._utils.rates import VariableRate
 from tf_optim._utils.schema import validated
 from tf_optim._utils.scopes import detached
@@ -280,9 +282,11 @@ def _deferred(
                 dtype=_stored_type(value.dtype),
             )
         )
+    with tf.device(HOST):
+        slots = {name: tf.convert_to_tensor(value) for name, value in record.slots.items()}
     with keras.name_scope(state.name):
-        on_host = ParameterState(record.identity.path, specs)
-    write_record(on_host, record, steps)
+        on_host = ParameterState(record.identity.path, specs, restored=slots)
+    write_record(on_host, dataclasses.replace(record, slots=slots), steps)
     on_host.last_step = steps if record.last_step is None else record.last_step
     return DeferredParameter(
         identity=record.identity,
