@@ -155,6 +155,49 @@ def test_it_does_under_lbfgs_too(name):
     )
 
 
+class Gan(keras.Model):
+    """Adds a gradient penalty, a regularizer and an L1 distance to its two losses."""
+
+    def __init__(self, new_optimizer):
+        super().__init__()
+        self.generator = dense_model(None)
+        self.critic = dense_model(None)
+        self.for_generator = new_optimizer()
+        self.for_critic = new_optimizer()
+        self.built = True
+
+    def train_step(self, batch):
+        noise, real = batch
+        error = keras.losses.BinaryCrossentropy(from_logits=True)
+        ones = tf.ones_like(real)
+        with tf.GradientTape(persistent=True) as tape:
+            fake = self.generator(noise)
+            with tf.GradientTape() as inner:
+                inner.watch(real)
+                of_real = tf.tanh(self.critic(real))
+            penalty = tf.reduce_mean(inner.gradient(of_real, real) ** 2)
+            of_fake = tf.tanh(self.critic(fake))
+            critic_loss = (error(ones, of_real) + error(0 * ones, of_fake)) / 2
+            critic_loss += 3 * penalty + sum(self.critic.losses)
+            generator_loss = error(ones, of_fake) + tf.reduce_mean(tf.abs(fake - real))
+        of_critic = tape.gradient(critic_loss, self.critic.weights)
+        of_generator = tape.gradient(generator_loss, self.generator.weights)
+        self.for_critic.apply(of_critic, self.critic.weights)
+        self.for_generator.apply(of_generator, self.generator.weights)
+        return {}
+
+
+def test_a_gan_with_accumulation():
+    with strategy.scope():
+        model = Gan(lambda: tf_optim.SGD(0.1, gradient_accumulation_steps=2))
+        model.compile()
+    alone = Gan(lambda: keras.optimizers.SGD(0.1))
+    alone.compile()
+    model.fit(X, X**2, batch_size=4, epochs=2, shuffle=False, verbose=0)
+    alone.fit(X, X**2, batch_size=7, epochs=2, shuffle=False, verbose=0)
+    assert_close(model.get_weights(), alone.get_weights())
+
+
 def test_a_replica_without_examples_logs_the_others_loss():
     def fit(model):
         return model.fit(X, X**2, batch_size=6, shuffle=False, verbose=0).history["loss"]
