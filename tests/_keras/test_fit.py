@@ -110,6 +110,21 @@ def test_a_schedule_that_is_written_in_updates_warns(knows_its_length):
     run(16)
 
 
+@pytest.mark.grid
+@pytest.mark.whole_step
+@pytest.mark.parametrize(("column", "name"), [(1, "items"), (0, "users")])
+def test_under_xla_the_error_names_the_table_although_later_batches_are_sound(column, name):
+    ids = keras.Input((2,), dtype="int32")
+    users = keras.layers.Embedding(5, 2, name="users")(ids[:, 0])
+    items = keras.layers.Embedding(9, 2, name="items")(ids[:, 1])
+    model = keras.Model(ids, users * items)
+    model.compile(tf_optim.Adam(), "mse", jit_compile=True)
+    x = np.int32([[4, 8]] * 6)
+    x[0, column] += 1
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"{name}/embeddings"):
+        model.fit(x, np.ones((6, 2)), batch_size=2, shuffle=False, verbose=0)
+
+
 @pytest.mark.whole_step
 def test_an_id_out_of_range_under_xla_raises_before_the_checkpoint(tmp_path):
     model = keras.Sequential(

@@ -1,5 +1,6 @@
 """Sparse gradients: repeats, bad rows, and staying sparse through every other feature."""
 
+import os
 import warnings
 
 import keras
@@ -206,10 +207,10 @@ def table_sized_results(optimizer, rows=1009):
     shapes = (
         (node.op, shape) for node in nodes for shape in node.attr["_output_shapes"].list.shape
     )
-    return {op for op, shape in shapes if [d.size for d in shape.dim] == [rows, 3]} - {
-        "ReadVariableOp",
-        "TensorScatterUpdate",
-    }
+    writes = {"ReadVariableOp", "TensorScatterUpdate"}
+    if os.environ.get("TF_DETERMINISTIC_OPS"):  # see `sparse.put`
+        writes = {*writes, "Bitcast", "TensorScatterMin", "TensorScatterMax"}
+    return {op for op, shape in shapes if [d.size for d in shape.dim] == [rows, 3]} - writes
 
 
 @pytest.mark.parametrize(

@@ -88,8 +88,8 @@ REMAINDERS = {
     "learned_weight": lambda model, loss, x, z: (
         tf.exp(-model.weights[1][0]) * loss + model.weights[1][0]
     ),
-    "weighted_stack": lambda model, loss, x, z: tf.reduce_sum(
-        tf.stack([loss, tf.reduce_mean(z**2)]) * [0.5, 0.2]
+    "weighted_stack": lambda model, loss, x, z: (
+        tf.reduce_sum(tf.stack([loss, tf.reduce_mean(z**2)]) * [0.5, 0.2]) + 0.1 * tf.reduce_sum(z)
     ),
 }
 

@@ -82,6 +82,8 @@ class Remainders:
             known: dict[Any, list[Term]] = {value.ref(): [] for value in weighed}
             known.update({term.value.ref(): [term] for term in terms})
             terms = GraphReader(self._batch_to_read(batch), known, self._replicas).terms_in(loss)
+        # Weighing a term that is computed from a weighed loss would weigh that loss twice.
+        terms = [term for term in terms if not self._recorder.has_gradient([term.value], weighed)]
         if not terms:
             return {}
 
@@ -91,7 +93,7 @@ class Remainders:
         counts = [term.count for term in slopes if term.count is not None]
         if self._recorder.has_gradient([*slopes.values(), *counts], [*values, *variables]):
             return {}
-        return {} if self._recorder.has_gradient(values, weighed) else slopes
+        return slopes
 
     def _batch_to_read(self, batch: Batch) -> Batch:
         # With fixed shapes, plain means share a family, and with it a backward pass. An
