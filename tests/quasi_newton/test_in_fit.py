@@ -15,6 +15,7 @@ def float64():
     keras.config.set_floatx("float64")
     yield
     keras.config.set_floatx("float32")
+    keras.config.set_dtype_policy("float32")  # Keras keeps the one that the first layer has made
 
 
 @pytest.mark.core
