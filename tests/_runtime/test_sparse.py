@@ -228,7 +228,8 @@ def table_sized_results(optimizer, rows=1009):
 def test_the_row_path_computes_nothing_of_the_table_s_size(make):
     assert table_sized_results(make()) == set()
     # Under determinism, a dense gradient is written into zeros instead of being summed.
-    assert {"UnsortedSegmentSum", "Fill"} & table_sized_results(tf_optim.Adam())
+    makes_dense = "Fill" if os.environ.get("TF_DETERMINISTIC_OPS") else "UnsortedSegmentSum"
+    assert makes_dense in table_sized_results(tf_optim.Adam())
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""Weighs the remainder of a loss: what a step of the user's computes outside `compute_loss` and
+"""Reads the remainder of a loss: what a step of the user's computes outside `compute_loss` and
 Keras's loss objects, such as a regularizer or a further mean.
 
 The step's tape has closed by the time that the remainder is known. So it is weighed by the seeds,
@@ -8,16 +8,24 @@ which are the gradients that the backward pass starts from.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_optim._keras.autodiff import Recorder, current_graph, is_at_hand
-from tf_optim._keras.backward import BackwardPasses, Seeds, WeighedTerm
+from tf_optim._keras.backward import BackwardPasses
 from tf_optim._keras.graph_reader import GraphReader
 from tf_optim._keras.terms import Batch, Term
 from tf_optim.rule import Tensor
+
+
+class Reading(NamedTuple):
+    """What a loss consists of. Each slope is the loss's derivative by what it is listed with."""
+
+    parts: Sequence[Tensor]  # whose sum it is
+    weighed: Sequence[tuple[Tensor, Tensor]]  # the losses in it that are weighed already
+    slopes: dict[Term, Tensor]
 
 
 class Remainders:
@@ -28,19 +36,10 @@ class Remainders:
             TensorFlow's rule that the replicas' gradients are added.
     """
 
-    def __init__(
-        self,
-        backward: BackwardPasses,
-        recorder: Recorder,
-        share: Tensor,
-        weighed_term: Callable[[Term, Tensor], WeighedTerm],
-    ) -> None:
-        """Starts a step, in which this replica has a `share` of the examples."""
+    def __init__(self, backward: BackwardPasses, recorder: Recorder) -> None:
         self.in_any_loss = False
         self._backward = backward
         self._recorder = recorder
-        self._share = share
-        self._weighed_term = weighed_term
         self._replicas = tf.distribute.get_strategy().num_replicas_in_sync
         self._noted: list[Term] = []
 
@@ -49,8 +48,8 @@ class Remainders:
         self._recorder.watch(term.value)
         self._noted.append(term)
 
-    def seeds(self, target: Any, variables: Sequence[Any], batch: Batch) -> Seeds | None:
-        """Returns how to start the backward pass for `target`, or None to leave it as it is."""
+    def read(self, target: Any, variables: Sequence[Any], batch: Batch) -> Reading | None:
+        """Returns what `target` consists of, or None if it is to stay as it is."""
         parts = tf.nest.flatten(target)
         if not all(map(is_at_hand, parts)):
             return None
@@ -59,17 +58,7 @@ class Remainders:
         weighed = self._backward.slopes_of_weighed(loss)
         if not weighed and not self.in_any_loss:
             return None
-
-        # The loss counts by its share of the examples, which is once in all for a regularizer.
-        # Each weighed loss and each term then gets the difference to its own factor.
-        pairs = [(part, self._share) for part in parts]
-        for value, slope in weighed:
-            pairs.append((value, slope * tf.cast(1 - self._share, slope.dtype)))
-        terms = []
-        for term, slope in self._slopes(loss, variables, batch).items():
-            terms.append(self._weighed_term(term, slope))
-            pairs.append((term.value, terms[-1].factor - slope * tf.cast(self._share, slope.dtype)))
-        return Seeds(pairs, terms)
+        return Reading(parts, weighed, self._slopes(loss, variables, batch))
 
     def _slopes(self, loss: Tensor, variables: Sequence[Any], batch: Batch) -> dict[Term, Tensor]:
         """Returns the remainder's terms, each with the loss's derivative by it.

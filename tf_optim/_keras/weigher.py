@@ -19,7 +19,7 @@ from tf_optim._keras.autodiff import Recorder, current_graph
 from tf_optim._keras.backward import BackwardPasses, Seeds, Substitute, WeighedTerm
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.patching import Method, overrides
-from tf_optim._keras.remainder import Remainders
+from tf_optim._keras.remainder import Reading, Remainders
 from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count, of_average_loss
 from tf_optim._keras_versions import keras_of
 from tf_optim._structure.layers import all_layers
@@ -81,9 +81,7 @@ class Weigher:
         examples = self._share(Term(self.batch.examples, self.batch.examples, EXAMPLES))
         self.example_share = examples.factor
         self.all_examples = examples.count
-        self.remainders = Remainders(
-            self.backward, self.recorder, self.example_share, self._weighed_term
-        )
+        self.remainders = Remainders(self.backward, self.recorder)
 
     # The wrappers
 
@@ -159,9 +157,11 @@ class Weigher:
 
     def _seeds(self, target: Any, variables: Sequence[Any]) -> Seeds | None:
         is_in_user_s_step = not self._is_in_keras_s_step and current_graph() is self._step_graph
-        if self.remainders.in_any_loss or (self.weighs_remainders and is_in_user_s_step):
-            return self.remainders.seeds(target, variables, self.batch)
-        return None
+        is_wanted = self.remainders.in_any_loss or (self.weighs_remainders and is_in_user_s_step)
+        if not is_wanted:
+            return None
+        reading = self.remainders.read(target, variables, self.batch)
+        return self._seeds_for(reading) if reading else None
 
     def _weighed(self, compute: Callable[[Listener], Any]) -> Any:
         """Computes a loss as one device would, and returns it weighed."""
@@ -191,17 +191,22 @@ class Weigher:
         return tf.nest.map_structure(weighed, loss)
 
     def _weighed_scalar(self, loss: Tensor, slopes: dict[Term, Tensor]) -> Tensor:
+        seeds = self._seeds_for(Reading([loss], self.backward.slopes_of_weighed(loss), slopes))
+        substitute = Substitute(self._whole_value(loss, slopes), seeds.pairs)
+        return self.backward.substituted(substitute, seeds.terms)
+
+    def _seeds_for(self, loss: Reading) -> Seeds:
         # The loss counts by its share of the examples, which is once in all for a regularizer.
-        # Each term then gets the difference to its own factor.
+        # Each weighed loss and each term then gets the difference to its own factor.
         base = self.example_share
-        pairs = [(loss, base)]
-        for weighed, slope in self.backward.slopes_of_weighed(loss):
+        pairs = [(part, base) for part in loss.parts]
+        for weighed, slope in loss.weighed:
             pairs.append((weighed, slope * tf.cast(1 - base, slope.dtype)))
         terms = []
-        for term, slope in slopes.items():
+        for term, slope in loss.slopes.items():
             pairs.append((term.value, slope * tf.cast(self._factor(term) - base, slope.dtype)))
             terms.append(self._weighed_term(term, slope))
-        return self.backward.substituted(Substitute(self._whole_value(loss, slopes), pairs), terms)
+        return Seeds(pairs, terms)
 
     def _weighed_array(self, loss: Tensor, is_sum: bool) -> Tensor:
         total = tf.reduce_sum(loss)

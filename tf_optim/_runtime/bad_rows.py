@@ -39,7 +39,7 @@ def record(
     for replica, copy in enumerate(replicas.copies(state.table_with_bad_rows())):
         with tf.device(copy.device):
             zero = tf.zeros([1], tf.int64)
-            reports = [zero]
+            reports = [zero]  # so that a batch without ids still has a maximum
             for table, number in zip(tables, numbers, strict=True):
                 is_bad = sparse.outside(gradients[table][replica].indices, table.info.shape)
                 reports.append(tf.where(is_bad, tf.constant(number, tf.int64), zero))

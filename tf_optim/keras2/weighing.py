@@ -61,7 +61,7 @@ class _Listener(Listener):
 
 class _Weigher(Weigher):
     listener_class = _Listener
-    weighs_remainders = False
+    weighs_remainders = False  # in Keras 2, the user divides them among the replicas
 
     def compiled_loss(self, method: Method, *args: Any, **kwargs: Any) -> Any:
         """Wraps the model's `compiled_loss`, whose value is this replica's part of the whole."""
