@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from catch_up_runs import ROWS, ids_and_targets
-from helpers import assert_close, assert_same, fit, seeded
+from helpers import assert_close, assert_same, fit, seeded, slow_except
 
 import tf_optim
 
@@ -163,7 +163,7 @@ def test_fit_gives_the_default_mode_s_table(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("seed", catch_up_runs.SEEDS)
+@pytest.mark.parametrize("seed", slow_except(catch_up_runs.SEEDS, 0))
 @pytest.mark.parametrize("name", tf_optim.list_optimizers(catch_up=True))
 def test_every_algorithm_with_random_settings(name, seed):
     catch_up_runs.check(

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import slow_except
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -70,6 +71,7 @@ RULES = [
     ("Adagrad", adagrad, {}),
     ("RowWiseAdagrad", adagrad, {}),
 ]
+LAST_OF_EACH_RULE = {case[1]: case for case in RULES}.values()
 
 
 class Rates(keras.optimizers.schedules.LearningRateSchedule):
@@ -135,13 +137,13 @@ def errors(name, rule, own, decay, warm_up, dtype, seed, sizes):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "rule", "own"),
-    [
-        pytest.param(*case, marks=[pytest.mark.full] * bool(i), id=f"{case[0]}-{i}")
-        for i, case in enumerate(RULES)
-    ],
+    "case",
+    slow_except(RULES, RULES[0], *LAST_OF_EACH_RULE),
+    ids=lambda case: "-".join([case[0], *case[2]]),
 )
-def test_the_finalized_weights_are_the_dense_rule_s(name, rule, own):
+def test_the_finalized_weights_are_the_dense_rule_s(case):
+    name, rule, own = case
+
     @settings(max_examples=CASES, phases=[Phase.generate])
     @given(
         st.sampled_from([0.1, 0.0, 1.0]),

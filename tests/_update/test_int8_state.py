@@ -16,6 +16,7 @@ from helpers import (
     named,
     slices,
     slots,
+    slow_except,
     sparse_gradients,
     train,
     values,
@@ -140,14 +141,7 @@ FEATURES = {
 @pytest.mark.full
 @pytest.mark.parametrize("features", FEATURES)
 @pytest.mark.parametrize(
-    "name",
-    [
-        "Adam",
-        *(
-            pytest.param(x, marks=pytest.mark.full)
-            for x in ("Adamax", "RMSprop", "Adagrad", "Lion")
-        ),
-    ],
+    "name", slow_except(["Adam", "Adamax", "RMSprop", "Adagrad", "Lion"], "Adam")
 )
 def test_a_regression_on_unscaled_features_ends_as_with_float32_state(name, features):
     rng, sizes = np.random.default_rng(0), np.array(FEATURES[features])
@@ -175,11 +169,7 @@ def test_a_regression_on_unscaled_features_ends_as_with_float32_state(name, feat
 @pytest.mark.parametrize("spike", [1e6, 1e9])
 @pytest.mark.parametrize(
     "name",
-    [
-        x if x == "Adam" else pytest.param(x, marks=pytest.mark.full)
-        for x in NAMES
-        if x not in ("Ftrl", "Soap")
-    ],
+    slow_except([x for x in NAMES if x not in ("Ftrl", "Soap")], "Adam", "Adagrad", "Lion"),
 )
 def test_the_neighbours_of_a_spike_move_as_with_float32_state(name, spike):
     usual = tf.constant(np.random.default_rng(0).uniform(0.5, 2, 32), tf.float32)

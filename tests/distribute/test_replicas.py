@@ -51,8 +51,13 @@ def test_two_replicas(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("file", ["mirrored.py", "mixed.py"])
-def test_every_class_and_feature_on_two_replicas(file, tmp_path):
-    assert_cases_pass(2, tmp_path, "-m", "not (handover or quick)", files=[file])
+def test_every_feature_on_two_replicas(file, tmp_path):
+    assert_cases_pass(2, tmp_path, "-m", "not (handover or quick or slow)", files=[file])
+
+
+@pytest.mark.slow
+def test_the_other_classes_on_two_replicas(tmp_path):
+    assert_cases_pass(2, tmp_path, "-m", "slow", files=["mirrored.py"])
 
 
 @pytest.mark.full

@@ -34,7 +34,7 @@ def assert_all_end_as_one_device(workers, expected):
         assert_same([each[task] for each in workers], [workers[0][task]] * len(workers))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_two_workers_with_sharded_state(tmp_path):
     fits = ["fit:lazy:sharded", "fit:mixed:sharded", "fit:accumulation:sharded"]
     fits += ["narrow_state:int8", "narrow_state:int8:sharded", "narrow_state:bfloat16"]

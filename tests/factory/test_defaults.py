@@ -14,6 +14,7 @@ from helpers import (
     make_gradients,
     make_variables,
     named,
+    slow_except,
     train,
 )
 from problems import NAMES, TWO, embedding_model, id_data
@@ -261,13 +262,7 @@ WAYS = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "name",
-    [
-        x if x in ("Prodigy", "Lars", "Adam") else pytest.param(x, marks=pytest.mark.full)
-        for x in NAMES
-    ],
-)
+@pytest.mark.parametrize("name", slow_except(NAMES, "Adam", "Lars", "Muon", "Prodigy"))
 def test_every_name_learns_the_digits_with_no_other_argument(name):
     digits = load_digits()
     x, y = tf.constant(digits.data / 16, tf.float32), tf.constant(digits.target)

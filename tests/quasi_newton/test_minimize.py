@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import tensorflow as tf
-from helpers import ROOT, TESTS, assert_close, assert_same
+from helpers import ROOT, TESTS, assert_close, assert_same, slow_except
 
 import tf_optim
 from tf_optim.quasi_newton.curvature import LastPairs, Matrix, Pair, dot
@@ -30,7 +30,7 @@ def minimize(optimizer, loss, x, *args, **options):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", slow_except(METHODS, "L-BFGS-B"))
 def test_the_standard_problems_beside_scipy(method, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     problems = importlib.import_module("standard_problems")

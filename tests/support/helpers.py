@@ -10,6 +10,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 SUPPORT = Path(__file__).parent
@@ -190,6 +191,11 @@ def finish(process, expect=0, timeout=1500):
         process.kill()
     assert process.returncode == expect, output[-8000:]
     return output
+
+
+def slow_except(cases, *kept):
+    """A test's cases, of which CI runs those that are `kept`, and `tox -e slow` the others."""
+    return [case if case in kept else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def run_python(*arguments, expect=0, **options):

@@ -36,6 +36,7 @@ from helpers import (
     seeded,
     slices,
     slots,
+    slow_except,
     small_data,
     small_model,
     train,
@@ -49,7 +50,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*touches all its rows")
 
 
 @pytest.mark.one_replica
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", slow_except(NAMES, "Adam", "Lamb", "Muon", "Prodigy", "ScheduleFreeAdamW", "Soap")
+)
 def test_every_optimizer_ends_where_one_device_does(name):
     # Half of the classes are sharded on two replicas, and the other half on four.
     shard = NAMES.index(name) % 2 == COUNT // 4
@@ -120,7 +123,7 @@ def test_catch_up_ends_with_keras_s_weights(accumulation, shard):
     )
 
 
-@pytest.mark.parametrize("name", tf_optim.list_optimizers(catch_up=True))
+@pytest.mark.parametrize("name", slow_except(tf_optim.list_optimizers(catch_up=True), "Adam"))
 def test_fit_with_catch_up_ends_where_the_default_mode_does(name):
     shard = tf_optim.list_optimizers(catch_up=True).index(name) % 2 == 1
     settings = {**catch_up_runs.drawn_settings(name, seed=100), "shard_state": shard}
