@@ -71,7 +71,8 @@ RULES = [
     ("Adagrad", adagrad, {}),
     ("RowWiseAdagrad", adagrad, {}),
 ]
-LAST_OF_EACH_RULE = {case[1]: case for case in RULES}.values()
+# One case for each NumPy rule, since a later entry replaces an earlier one with the same key.
+LAST_OF_EACH_RULE = {rule: (name, rule, settings) for name, rule, settings in RULES}.values()
 
 
 class Rates(keras.optimizers.schedules.LearningRateSchedule):
