@@ -181,7 +181,8 @@ def test_a_step_too_short_for_float32_to_show_is_no_convergence(method):
     assert_close([large / 1e8], [[3]], 1e-4)
 
 
-def test_a_callback_may_replace_points_that_are_no_variable():
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_callback_may_replace_points_that_are_no_variable(jit_compile):
     x = tf.Variable(np.zeros(4))
     targets = [np.ones(4)]
     optimizer = tf_optim.LBFGS()
@@ -194,8 +195,16 @@ def test_a_callback_may_replace_points_that_are_no_variable():
             targets[0] = np.full(4, 5.0)
             optimizer.restart()
 
-    minimize(optimizer, loss, x, callback=resample)
+    minimize(optimizer, loss, x, callback=resample, jit_compile=jit_compile)
     assert_close([x], [np.full(4, 5.0)], 1e-6)
+
+
+@pytest.mark.parametrize("limit", [6, 7])
+def test_restarts_stay_within_the_evaluations(limit):
+    x, loss = rosenbrock()
+    optimizer = tf_optim.LBFGS()
+    result = minimize(optimizer, loss, x, limit, callback=lambda _: optimizer.restart())
+    assert result.evaluations == limit
 
 
 def test_it_steps_back_from_nan():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -106,12 +107,17 @@ class _Loop:
             self.run = function.get_concrete_function(count, count, tf.TensorSpec([], tf.bool))
 
     def is_outdated(self) -> bool:
-        """Returns whether the loss now reads other Python values than when it was traced."""
+        """Returns whether the loss now reads other Python values than when it was traced.
+
+        It runs the first evaluation after a restart. Outside the loop, XLA would compile it again.
+        """
         if not self.is_traced:
             return False
-        traced, _ = self._evaluate()
-        present = tf.cast(tf.reshape(self._loss_fn(), []), tf.float64)
-        return bool(abs(present - traced) > self._solver.vector.epsilon**0.5 * abs(traced))
+        present = float(tf.reshape(self._loss_fn(), []))
+        last_evaluation = tf.constant(self._solver.progress().evaluations + 1, tf.float64)
+        self.run(last_evaluation, tf.constant(math.inf, tf.float64), tf.constant(False))
+        traced = self._solver.progress().best_loss
+        return not math.isclose(present, traced, rel_tol=self._solver.vector.epsilon**0.5)
 
     def _run(self, evaluations: Tensor, iterations: Tensor, resumes: Tensor) -> None:
         """`resumes` is as for `Solver.tell`, and holds for the first evaluation."""
@@ -174,8 +180,11 @@ def minimize(
                 if now.phase >= FIRST_STOP:  # it goes on if the callback has set the weights
                     solver.follow_weights()
                 now = solver.progress()
-                if now.phase == Phase.START and loop.is_outdated():  # it has called `restart`
+                has_restarted = now.phase == Phase.START
+                if has_restarted and now.evaluations < last and loop.is_outdated():
                     loop = _Loop(solver, loss_fn, jit_compile)
+                    solver.restart()
+                now = solver.progress()
     except BaseException:
         solver.put_best()
         raise
