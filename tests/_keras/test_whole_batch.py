@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import MODES, assert_close, assert_same, in_mode, named, seeded
-from whole_batches import CASES, REMAINDERS, Case, adding
+from whole_batches import CASES, REMAINDERS, TRACED, Case, adding
 
 import tf_optim
 
@@ -118,18 +118,49 @@ def test_a_loss_that_the_user_computes(loss):
     assert_close(*weights)
 
 
-@pytest.mark.grid
-@pytest.mark.parametrize("name", ["sum", "masked_mean", "tensorflow_s"])
-def test_what_a_step_adds_to_keras_s_loss(name):
+def check_an_uneven_split(kind, loss):
     x = np.random.default_rng(0).normal(size=(6, 3)).astype("f")
     weights = []
     for optimizer, size in (
         (tf_optim.SGD(0.1, gradient_accumulation_steps=2), 4),
         (keras.optimizers.SGD(0.1), 6),
     ):
-        model = seeded(adding(REMAINDERS[name])([keras.Input((3,)), keras.layers.Dense(3)]))
-        model.compile(optimizer, "mse")
+        model = seeded(kind([keras.Input((3,)), keras.layers.Dense(3)]))
+        model.compile(optimizer, loss)
         model.fit(x, x**2, batch_size=size, epochs=2, shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    assert_close(*weights)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("name", ["sum", "masked_mean", "tensorflow_s"])
+def test_what_a_step_adds_to_keras_s_loss(name):
+    check_an_uneven_split(adding(REMAINDERS[name]), "mse")
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("name", TRACED)
+def test_a_step_or_a_loss_that_is_a_tf_function(name):
+    check_an_uneven_split(*TRACED[name])
+
+
+@pytest.mark.full
+def test_a_tf_function_sees_no_mask_as_without_accumulation():
+    class Traced(keras.Sequential):
+        @tf.function
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return keras.losses.MeanSquaredError()(1 + 0 * tf.stop_gradient(y_pred), y_pred)
+
+    ids = np.array([[1, 0, 0], [2, 2, 2]])
+    weights = []
+    for optimizer, size in (
+        (tf_optim.SGD(0.1, gradient_accumulation_steps=2), 1),
+        (keras.optimizers.SGD(0.1), 2),
+    ):
+        table = keras.layers.Embedding(3, 2, mask_zero=True)
+        model = seeded(Traced([keras.Input((3,), dtype="int32"), table]))
+        model.compile(optimizer)
+        model.fit(ids, ids, batch_size=size, shuffle=False, verbose=0)
         weights.append(model.get_weights())
     assert_close(*weights)
 

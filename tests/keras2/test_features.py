@@ -94,6 +94,31 @@ def test_accumulation_gives_the_whole_batch_s_gradient():
     assert_close(parts.get_weights(), whole.get_weights())
 
 
+def test_accumulation_reads_a_loss_in_a_tf_function():
+    @tf.function
+    def masked_mean(targets, outputs):
+        mask = tf.cast(targets > 0, tf.float32)
+        total = tf.reduce_sum(mask * (targets - outputs) ** 2)
+        return tf.math.divide_no_nan(total, tf.reduce_sum(mask))
+
+    class Traced(tf_keras.Sequential):
+        @tf.function
+        def compute_loss(self, x, y, y_pred, sample_weight):
+            return self.compiled_loss(y, y_pred)
+
+    x = tf.reshape(tf.sin(tf.range(18.0)), [6, 3])
+    weights = []
+    for optimizer, size in (
+        (keras2.SGD(0.1, gradient_accumulation_steps=2), 4),
+        (tf_keras.optimizers.SGD(0.1), 6),
+    ):
+        model = Traced([tf_keras.layers.Dense(3, kernel_initializer="ones", input_shape=(3,))])
+        model.compile(optimizer, masked_mean)
+        model.fit(x, x + 0.5, batch_size=size, shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    assert_close(*weights)
+
+
 def test_a_frozen_layer_is_known_as_frozen(tmp_path):
     """Keras 2 leaves `variable.trainable` True. Its saved state must not seem another model's."""
 

@@ -231,8 +231,8 @@ def test_the_loss_is_that_of_the_gradients_which_are_applied():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("is_linear", [True, False])
-def test_a_step_that_adds_a_sum_of_its_own_to_a_keras_loss(is_linear):
+@pytest.mark.parametrize(("is_linear", "is_traced"), [(True, False), (False, False), (True, True)])
+def test_a_step_that_adds_a_sum_of_its_own_to_a_keras_loss(is_linear, is_traced):
     """The root of a sum does not add up over batches, so each batch's counts by its examples."""
 
     def added(model, x):
@@ -247,6 +247,9 @@ def test_a_step_that_adds_a_sum_of_its_own_to_a_keras_loss(is_linear):
                 tape.gradient(loss, self.trainable_weights), self.trainable_weights
             )
             return {"loss": loss}
+
+    if is_traced:
+        Adding.train_step = tf.function(Adding.train_step)
 
     def whole_loss():
         batches = np.split(X, range(5, len(X), 5))

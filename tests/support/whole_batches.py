@@ -94,6 +94,41 @@ REMAINDERS = {
 }
 
 
+class TracedStep(adding(REMAINDERS["masked_mean"])):
+    @tf.function
+    def train_step(self, batch):
+        return super().train_step(batch)
+
+
+class TracedSum(keras.Sequential):
+    @tf.function
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        errors = y - y_pred
+        if tf.reduce_all(y >= 0):  # this needs AutoGraph
+            errors *= 0.2
+        return tf.reduce_sum(errors**2)
+
+
+class TracedLoss(keras.Loss):
+    @tf.function
+    def call(self, y_true, y_pred):
+        return mean_where_positive(y_true - 0.5, y_true - y_pred)
+
+
+@tf.function
+def traced_masked_mean(y_true, y_pred):
+    return mean_where_positive(y_true - 0.5, y_true - y_pred)
+
+
+# A model's class and its loss, of which one has a `tf.function`.
+TRACED = {
+    "train_step": (TracedStep, "mse"),
+    "compute_loss": (TracedSum, None),
+    "loss_object": (keras.Sequential, TracedLoss()),
+    "function": (keras.Sequential, traced_masked_mean),
+}
+
+
 @dataclass
 class Case:
     seed: int

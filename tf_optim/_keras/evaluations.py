@@ -15,6 +15,7 @@ from tf_optim._keras import steps
 from tf_optim._keras.autodiff import current_graph, trace_again
 from tf_optim._keras.backward import WeighedTerm
 from tf_optim._keras.callback import Callback, Logs
+from tf_optim._keras.inlining import call_inlined
 from tf_optim._keras.patching import Method, overrides, patched
 from tf_optim._keras.weigher import Weigher
 from tf_optim._keras_versions import is_a
@@ -86,7 +87,7 @@ def evaluating(
             weigher = weigh(stack, model, "train_step", batch, {1})
             weigher.remainders.in_any_loss = True
             stack.enter_context(patched(optimizer, "_take_gradients", take_gradients))
-            logs = step(batch)
+            logs = call_inlined(step, batch)
         if optimizer._batches:
             optimizer._batches.end()
         _traced_with[model] = optimizer._solver

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from tf_optim._keras.autodiff import Recorder, current_graph
 from tf_optim._keras.graph_reader import GraphReader
+from tf_optim._keras.inlining import call_inlined, is_tf_function
 from tf_optim._keras.patching import Method, patched
 from tf_optim._keras.terms import EXAMPLES, Batch, Term, of_loss_object
 from tf_optim.rule import Tensor
@@ -27,7 +28,7 @@ current_listener = contextvars.ContextVar["Listener | None"]("listener", default
 
 
 def _note_result(method: Method, *args: Any, **kwargs: Any) -> Any:
-    result = method(*args, **kwargs)
+    result = call_inlined(method, *args, **kwargs)
     listener = current_listener.get()
     if listener:
         listener.last_losses = result
@@ -72,7 +73,10 @@ class Listener:
     ) -> Any:
         """Wraps `keras.Loss.__call__`."""
         earlier = dict(self.known)
-        with self._dividing(False), patched(loss, "call", _note_result):
+        with self._dividing(False), contextlib.ExitStack() as stack:
+            stack.enter_context(patched(loss, "call", _note_result))
+            if is_tf_function(getattr(loss, "fn", None)):  # Keras wraps a function in a loss object
+                stack.enter_context(patched(loss, "fn", call_inlined))
             value = method(loss, y_true, y_pred, sample_weight)
         if loss.reduction in ("none", None):
             return self._returned(value, loss)

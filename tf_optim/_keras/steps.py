@@ -18,6 +18,7 @@ import keras
 import tensorflow as tf
 
 from tf_optim._keras import lookups
+from tf_optim._keras.inlining import call_inlined
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.optimizers import all_optimizers, quasi_newton_of
 from tf_optim._keras.patching import Method, defining_class, patched
@@ -92,7 +93,7 @@ def corrected(model: keras.Model, name: str, weigh: Weigh | None = None) -> Call
             stack.callback(weighers.pop, _replica_number())
             for optimizer in optimizers:
                 stack.enter_context(patched(optimizer, "_take_step", take_step))
-            return step(batch)
+            return call_inlined(step, batch)
 
     return run
 

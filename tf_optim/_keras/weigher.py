@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tf_optim._keras.autodiff import Recorder, current_graph
 from tf_optim._keras.backward import BackwardPasses, Seeds, Substitute, WeighedTerm
+from tf_optim._keras.inlining import call_inlined
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.patching import Method, overrides
 from tf_optim._keras.remainder import Reading, Remainders
@@ -103,7 +104,7 @@ class Weigher:
         if is_nested:
             # The function's trace outlives this step's tensors.
             self.batch = Batch(self._model, (args, kwargs))
-        loss = self._weighed(lambda listener: method(*args, **kwargs))
+        loss = self._weighed(lambda listener: call_inlined(method, *args, **kwargs))
         if self._is_in_keras_s_step and self.replicas > 1:
             # Keras's step multiplies by the number of replicas for its logs.
             return self.backward.substituted(Substitute(loss / self.replicas, [(loss, 1.0)]))

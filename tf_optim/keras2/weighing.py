@@ -15,6 +15,7 @@ import tensorflow as tf
 import tf_keras
 
 from tf_optim._keras import steps
+from tf_optim._keras.inlining import call_inlined, is_tf_function
 from tf_optim._keras.listener import Listener, current_listener
 from tf_optim._keras.patching import Method, patched
 from tf_optim._keras.weigher import Weigher
@@ -83,4 +84,6 @@ def weigh(
     patch = steps.start_weighing(stack, weigher)
     patch(type(model.compiled_loss), "__call__", steps.current_weigher, _Weigher.compiled_loss)
     patch(tf_keras.losses.Loss, "__call__", current_listener, _Listener.call_loss)
+    if is_tf_function(model.compute_loss):
+        stack.enter_context(patched(model, "compute_loss", call_inlined))
     return weigher

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from devices import COUNT, KIND
 from helpers import assert_close, named, seeded
-from whole_batches import CASES, REMAINDERS, Case, adding
+from whole_batches import CASES, REMAINDERS, TRACED, Case, adding
 
 import tf_optim
 
@@ -74,6 +74,12 @@ def test_a_compute_loss_of_the_user_s(loss):
             return loss(self, y, (y - y_pred) ** 2)
 
     assert_close(*on_both(lambda optimizer: dense_model(optimizer, kind=Own), fit_unevenly))
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_a_step_or_a_loss_that_is_a_tf_function(name):
+    kind, loss = TRACED[name]
+    assert_close(*on_both(lambda optimizer: dense_model(optimizer, loss, kind), fit_unevenly))
 
 
 class SeveralLosses(keras.Sequential):
