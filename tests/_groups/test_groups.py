@@ -12,13 +12,24 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_close, compiled, fit, make_variables, named, small_model, train, values
+from helpers import (
+    assert_close,
+    compiled,
+    fit,
+    make_variables,
+    named,
+    seeded,
+    small_model,
+    train,
+    values,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tf_optim
 from tf_optim import create_optimizer
 
 pytestmark = pytest.mark.core
+layers = keras.layers
 
 NAMES = ("first", "second", "head")
 
@@ -348,3 +359,25 @@ def test_a_group_of_another_model_s_layers_is_refused(by_name, text):
     optimizer = tf_optim.create_optimizer(first, groups=groups)
     with pytest.raises(ValueError, match=text):
         fit(compiled(small_model(), optimizer))
+
+
+def test_a_backbone_keeps_its_group_under_a_new_head_once_the_first_model_is_freed():
+    def with_head(backbone, name):
+        return seeded(keras.Sequential([keras.Input((3,)), backbone, layers.Dense(1, name=name)]))
+
+    backbone = layers.Dense(4, "tanh")
+    first = with_head(backbone, "old_head")
+    groups = [{"params": backbone, "lr_scale": 0.5}, {"params": "old_head", "lr_scale": 10}]
+    optimizer = plain_sgd(first, groups=groups)
+    reference = weakref.ref(first)
+    del first
+    gc.collect()
+    assert reference() is None
+
+    ours = compiled(with_head(backbone, "new_head"), optimizer)
+    plain = compiled(with_head(layers.Dense(4, "tanh"), "new_head"), keras.optimizers.SGD(0.1))
+    start = plain.get_weights()
+    for model in (ours, plain):
+        fit(model, batch_size=16)
+    steps = zip(start, plain.get_weights(), [0.5, 0.5, 1, 1], strict=True)
+    assert_close(ours.get_weights(), [w + scale * (after - w) for w, after, scale in steps])

@@ -280,6 +280,33 @@ def test_the_summary_tells_which_tables_are_exact():
     assert exact(unknown) == [False]
 
 
+class PositionEmbedding(layers.Layer):
+    """Adds a slice of its table, as KerasHub's layer does."""
+
+    def build(self, shape):
+        self.embeddings = self.add_weight((8, shape[-1]), name="embeddings")
+
+    def call(self, vectors):
+        return vectors + self.embeddings[: vectors.shape[1]]
+
+
+@pytest.mark.full
+def test_a_position_table_is_exact_and_the_summary_says_so_before_the_first_step():
+    ends = []
+    for catch_up in (False, True):
+        model = functional(lambda ids: PositionEmbedding()(table()(ids)))()
+        optimizer = tf_optim.create_optimizer(model, "adamw", 0.02, catch_up=catch_up)
+        lines = []
+        optimizer.summary(lines.append)
+        assert "approximate" not in lines[0]
+        assert exact(optimizer) == [True, True] * catch_up
+        start = model.get_weights()[1]
+        model.compile(optimizer, "mse")
+        fit(model, 2, ids_and_targets())
+        ends.append(model.get_weights()[1])
+    assert_same_table(ends[1], ends[0], start)
+
+
 @pytest.mark.full
 def test_nothing_that_is_exported_holds_the_optimizer_s_state(tmp_path):
     model = functional(table())()

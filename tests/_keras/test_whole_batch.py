@@ -118,7 +118,104 @@ def test_a_loss_that_the_user_computes(loss):
     assert_close(*weights)
 
 
-def check_an_uneven_split(kind, loss):
+def picked(outputs, x):
+    return tf.boolean_mask(outputs, x[:, 0] > 0)
+
+
+def mean_by_size(values):
+    return tf.reduce_sum(values) / tf.cast(tf.size(values), "float32")
+
+
+# Each is a mean whose count is not in proportion to the examples.
+SECOND_MEANS = {
+    "picked": lambda z, x: tf.reduce_mean(picked(z, x) ** 2),
+    "picked_by_size": lambda z, x: mean_by_size(picked(z, x) ** 2),
+    "picked_for_keras": lambda z, x: keras.losses.Huber()(picked(x, x), picked(z, x)),
+    "picked_for_tensorflow": lambda z, x: tf.nn.compute_average_loss(picked(z, x)[:, 0] ** 2),
+    "partitioned": lambda z, x: tf.reduce_mean(
+        tf.dynamic_partition(z, tf.cast(x[:, 0] > 0, "int32"), 2)[1] ** 2
+    ),
+}
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize(
+    ("name", "is_eager"), [*((name, False) for name in SECOND_MEANS), ("picked_for_keras", True)]
+)
+def test_a_second_mean_over_some_of_the_examples(name, is_eager):
+    class Own(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return keras.losses.MeanSquaredError()(y, y_pred) + SECOND_MEANS[name](y_pred, x)
+
+    check_an_uneven_split(Own, None, run_eagerly=is_eager)
+
+
+@pytest.mark.full
+def test_a_mean_over_flattened_tokens_beside_one_over_examples():
+    def over_tokens(outputs):
+        return tf.reduce_mean(tf.reduce_sum(tf.reshape(outputs, [-1, 2]) ** 2, 1))
+
+    def over_examples(outputs):
+        return tf.reduce_mean(outputs[:, 0, 0] ** 2)
+
+    class Own(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return over_examples(y_pred) + over_tokens(y_pred)
+
+    rng = np.random.default_rng(0)
+    batches = [rng.normal(size=(2, length, 3)).astype("f") for length in (2, 7)]
+    model = seeded(Own([keras.Input((None, 3)), keras.layers.Dense(2)]))
+    with tf.GradientTape() as tape:
+        outputs = list(map(model, batches))
+        firsts = tf.concat([output[:, :1] for output in outputs], 0)
+        loss = over_examples(firsts) + over_tokens(tf.concat(outputs, 1))
+    gradients = tape.gradient(loss, model.weights)
+    expected = [w - 0.1 * g for w, g in zip(model.get_weights(), gradients, strict=True)]
+
+    model.compile(tf_optim.SGD(0.1, gradient_accumulation_steps=2))
+    for batch in batches:
+        model.train_on_batch(batch, batch)
+    assert_close(model.get_weights(), expected)
+
+
+class Bags(keras.Model):
+    """Has an output for each bag of ids, and a loss for that and for each of `parts`."""
+
+    def __init__(self, parts):
+        super().__init__()
+        self.parts = parts
+        start = keras.initializers.RandomNormal(seed=1)
+        self.table = keras.layers.Embedding(5, 2, embeddings_initializer=start)
+
+    def call(self, ids):
+        return tf.reduce_sum(tf.ragged.map_flat_values(self.table, ids), 1)
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        vectors = {"bags": y_pred, "ids": self.table(x.flat_values)}
+        means = [tf.reduce_mean(vectors[part][:, 1]) for part in self.parts]
+        return tf.reduce_mean((y_pred[:, 0] - 1) ** 2) + sum(means)
+
+    def trained(self, optimizer, batch_size):
+        ids = tf.ragged.constant([[0], [1], [2, 3, 4, 4], [1, 3, 3]])
+        self.compile(optimizer)
+        batches = tf.data.Dataset.from_tensor_slices((ids, np.zeros(4))).batch(batch_size)
+        self.fit(batches, shuffle=False, verbose=0)
+        return self
+
+
+@pytest.mark.full
+def test_a_mean_over_ragged_values_has_accumulators_of_its_own_and_one_over_examples_has_none():
+    sizes = []
+    for parts in ([], ["bags"], ["ids"]):
+        model = Bags(parts).trained(tf_optim.SGD(0.1, gradient_accumulation_steps=2), 2)
+        whole = Bags(parts).trained(keras.optimizers.SGD(0.1), 4)
+        assert_close(model.get_weights(), whole.get_weights())
+        unfinished = Bags(parts).trained(tf_optim.SGD(0.1, gradient_accumulation_steps=3), 2)
+        sizes.append(sum(map(np.size, unfinished.optimizer.get_weights())))
+    assert sizes[0] == sizes[1] < sizes[2]
+
+
+def check_an_uneven_split(kind, loss, **options):
     x = np.random.default_rng(0).normal(size=(6, 3)).astype("f")
     weights = []
     for optimizer, size in (
@@ -126,7 +223,7 @@ def check_an_uneven_split(kind, loss):
         (keras.optimizers.SGD(0.1), 6),
     ):
         model = seeded(kind([keras.Input((3,)), keras.layers.Dense(3)]))
-        model.compile(optimizer, loss)
+        model.compile(optimizer, loss, **options)
         model.fit(x, x**2, batch_size=size, epochs=2, shuffle=False, verbose=0)
         weights.append(model.get_weights())
     assert_close(*weights)

@@ -5,7 +5,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_close, assert_same, run_python, seeded, small_data, small_model
-from whole_losses import CASES, X, Y, dense, fit, minimized, network
+from whole_losses import (
+    CASES,
+    WEIGHTS,
+    X,
+    Y,
+    dense,
+    fit,
+    minimized,
+    network,
+    penalty,
+    squared_error,
+)
 
 import tf_optim
 
@@ -289,6 +300,48 @@ def test_a_quotient_whose_denominator_is_learned_counts_by_its_examples(in_a_ste
     fit(model, 6, shuffle=False)
     tf_optim.LBFGS().minimize(whole_loss, expected, 6, verbose=False)
     assert_close(model.get_weights(), expected.get_weights())
+
+
+@pytest.mark.full
+def test_two_means_whose_lengths_vary_count_by_their_own_elements():
+    def means(model, sources, targets):
+        return tf.reduce_mean((model(sources) - 1) ** 2) + tf.reduce_mean((model(targets) + 2) ** 2)
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = means(self, *data[0])
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": loss}
+
+    # Each batch has one example. The longest source goes with the shortest target.
+    sources = np.split(X[None], [2, 7], axis=1)
+    targets = np.split(X[None] ** 2, [15, 21], axis=1)
+    sequences = tf.TensorSpec((None, None, 3), "float64")
+    batches = tf.data.Dataset.from_generator(
+        lambda: ((pair,) for pair in zip(sources, targets, strict=True)),
+        output_signature=((sequences, sequences),),
+    ).apply(tf.data.experimental.assert_cardinality(3))
+
+    model = seeded(Own([keras.Input((None, 3)), dense(1)]))
+    expected = seeded(Own([keras.Input((None, 3)), dense(1)]))
+    model.compile(tf_optim.LBFGS())
+    model.fit(batches, epochs=6, shuffle=False, verbose=0)
+    tf_optim.LBFGS().minimize(
+        lambda: means(expected, X[None], X[None] ** 2), expected, 6, verbose=False
+    )
+    assert_close(model.get_weights(), expected.get_weights())
+
+
+@pytest.mark.full
+def test_a_model_that_is_compiled_again_may_have_a_mean_in_place_of_a_sum():
+    model = network(tf_optim.LBFGS(), 2, loss=[squared_error(), squared_error("sum")])
+    fit(model, 1, y=[Y, Y])
+    model.compile(model.optimizer, [squared_error(), squared_error("mean_with_sample_weight")])
+    first, second = ((output - Y)[:, 0] ** 2 for output in model(X))
+    expected = np.mean(first) + np.average(second, weights=WEIGHTS) + penalty(model)
+    history = fit(model, 1, "two outputs")
+    assert_close(history["loss"], [expected])
 
 
 @pytest.mark.full

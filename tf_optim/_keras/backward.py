@@ -85,7 +85,7 @@ class BackwardPasses:
 
     def __init__(self, recorder: Recorder, accumulates: bool) -> None:
         self._recorder = recorder
-        self.accumulates = accumulates
+        self._accumulates = accumulates
         self._passes: list[_Pass] = []
         self._reached: list[WeighedTerm] = []  # by the pass that is under way
         self._substitutes: list[tuple[Tensor, Substitute]] = []  # likewise
@@ -172,7 +172,7 @@ class BackwardPasses:
         for weighed in self._reached:
             families.setdefault(weighed.term.family, []).append(weighed)
         first, *others = families.values()
-        if not self.accumulates or not variables:
+        if not self._accumulates or not variables:
             others = []
         further = []
         for terms in others:

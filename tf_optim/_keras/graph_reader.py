@@ -6,11 +6,12 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tf_optim._keras.lengths import may_be_selected, sources_of
 from tf_optim._keras.terms import EXAMPLES, SUMS, Batch, Term, as_count
 from tf_optim.rule import Tensor
 
@@ -75,7 +76,7 @@ class GraphReader:
         """Returns a sum if the tensor does nothing but add up the examples, and else a mean over
         them.
         """
-        on_the_way = _sources(
+        on_the_way = sources_of(
             tensor, ends_at=lambda op: op not in self._from_batch or op in self._per_example
         )
         exits = [op for op in on_the_way if any(x.op in self._per_example for x in op.inputs)]
@@ -119,11 +120,12 @@ class GraphReader:
             is_shared = not self._is_own_size(constant, sums)
             family = id(tensor) if is_shared and self._replicas > 1 else shape_family
         else:
-            sources = _sources(
+            sources = sources_of(
                 count, ends_at=lambda op: op.type in ("Sum", *_SHAPE_OPS), with_ends=True
             )
             is_shared = any(map(_joins_replicas, sources))
-            family = id(tensor) if any(op.type == "Sum" for op in sources) else shape_family
+            depends_on_values = may_be_selected(count) or any(op.type == "Sum" for op in sources)
+            family = id(tensor) if depends_on_values else shape_family
         return Term(
             tensor, as_count(count) / (self._replicas if is_shared else 1), family, is_shared
         )
@@ -183,24 +185,6 @@ def _is_scalars(tensor: Tensor) -> bool:
     if tensor.shape.rank != 0 and tensor.op.type in ("Pack", "Cast", "Identity"):
         return all(map(_is_scalars, tensor.op.inputs))
     return bool(tensor.shape.rank == 0)
-
-
-def _sources(
-    tensor: Tensor, ends_at: Callable[[tf.Operation], bool], with_ends: bool = False
-) -> set[tf.Operation]:
-    """Returns the operations that compute a tensor, back to those that `ends_at` picks."""
-    found = set()
-    waiting = [tensor.op]
-    while waiting:
-        op = waiting.pop()
-        if op in found:
-            continue
-        if not ends_at(op):
-            waiting += [source.op for source in op.inputs]
-            found.add(op)
-        elif with_ends:
-            found.add(op)
-    return found
 
 
 def _joins_replicas(op: tf.Operation) -> bool:

@@ -7,7 +7,6 @@ which are the gradients that the backward pass starts from.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -70,7 +69,7 @@ class Remainders:
         if current_graph() is not None:
             known: dict[Any, list[Term]] = {value.ref(): [] for value in weighed}
             known.update({term.value.ref(): [term] for term in terms})
-            terms = GraphReader(self._batch_to_read(batch), known, self._replicas).terms_in(loss)
+            terms = GraphReader(batch, known, self._replicas).terms_in(loss)
         # Weighing a term that is computed from a weighed loss would weigh that loss twice.
         terms = [term for term in terms if not self._recorder.has_gradient([term.value], weighed)]
         if not terms:
@@ -83,12 +82,3 @@ class Remainders:
         if self._recorder.has_gradient([*slopes.values(), *counts], [*values, *variables]):
             return {}
         return slopes
-
-    def _batch_to_read(self, batch: Batch) -> Batch:
-        # With fixed shapes, plain means share a family, and with it a backward pass. An
-        # accumulation cannot go by one trace's shapes, because its families outlast the trace.
-        if self._backward.accumulates:
-            return batch
-        batch = copy.copy(batch)
-        batch.has_fixed_shapes = all(x.shape[1:].is_fully_defined() for x in batch.tensors)
-        return batch

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_optim._keras.lengths import may_be_flattened, may_be_selected
 from tf_optim.rule import Tensor
 
 EXAMPLES = "examples"
@@ -51,6 +52,9 @@ class Batch:
         self._values = [
             getattr(x, "flat_values", getattr(x, "values", x)) for x in tf.nest.flatten(data)
         ]
+        self._tokens = [
+            x.flat_values for x in tf.nest.flatten(data) if isinstance(x, tf.RaggedTensor)
+        ]
         self.static_size = None if first is None else first.shape[0]
         # A trace cannot tell whether other lengths will follow, but a functional model's inputs do.
         inputs = keras.tree.flatten(model.inputs) if hasattr(model, "inputs") else []
@@ -70,8 +74,15 @@ class Batch:
 
     def mean_of(self, value: Tensor, elements: Tensor) -> Term:
         """Returns the term whose `value` is the plain mean of `elements`."""
-        follows_examples = self.has_fixed_shapes or elements.shape.rank == 1
+        has_fixed_rows = self.has_fixed_shapes or elements.shape.rank == 1
+        follows_examples = has_fixed_rows and self.has_rows_by_examples(elements)
         return Term(value, as_count(tf.size(elements)), EXAMPLES if follows_examples else id(value))
+
+    def has_rows_by_examples(self, tensor: Tensor) -> bool:
+        """Returns whether a tensor has the same number of rows for each example in every batch."""
+        if may_be_selected(tensor):
+            return False
+        return self.has_fixed_shapes or not may_be_flattened(tensor, self._tokens)
 
 
 def of_loss_object(
@@ -102,10 +113,13 @@ def of_loss_object(
     )
 
 
-def of_average_loss(value: Tensor, losses: Any, global_batch_size: Any, replicas: int) -> Term:
+def of_average_loss(
+    batch: Batch, value: Tensor, losses: Any, global_batch_size: Any, replicas: int
+) -> Term:
     """Returns the term for a `value` that `tf.nn.compute_average_loss` has given."""
     if global_batch_size is None:
-        return Term(value, as_count(tf.shape(losses)[0]), EXAMPLES, is_shared=True)
+        family = EXAMPLES if batch.has_rows_by_examples(losses) else id(value)
+        return Term(value, as_count(tf.shape(losses)[0]), family, is_shared=True)
     return Term(value, as_count(global_batch_size) / replicas, "global batch", is_shared=True)
 
 

@@ -136,7 +136,9 @@ class Weigher:
     ) -> Any:
         """Wraps the function of `tf.nn`, which divides by the examples of all replicas."""
         value = method(per_example_loss, sample_weight, global_batch_size)
-        term = of_average_loss(value, per_example_loss, global_batch_size, self.replicas)
+        term = of_average_loss(
+            self.batch, value, per_example_loss, global_batch_size, self.replicas
+        )
         if listener := current_listener.get():
             return listener.undivided_term(term)
         self.remainders.note(term)

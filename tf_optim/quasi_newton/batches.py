@@ -32,8 +32,8 @@ class Batches:
         self._in_an_evaluation = in_an_evaluation
         # The batches, their checksum, and whether their loss may be random.
         self._tally = solver.vector.zeros(3)
-        # For each part: the count, the loss and the gradient, and whether it is a sum.
-        self._sums: list[tuple[tf.Variable, bool]] = []
+        # The count, the loss and the gradient of each part, by its place and whether it is a sum.
+        self._sums: dict[tuple[int, bool], tf.Variable] = {}
         self.statistics: Statistics | None = None
 
     # Each replica calls these three in a training step.
@@ -53,18 +53,20 @@ class Batches:
         self, parts: Sequence[Part], examples: Tensor, checksum: Tensor, may_be_random: bool
     ) -> None:
         vector = self._solver.vector
-        for part in parts[len(self._sums) :]:
-            self._sums.append((vector.zeros(2 + vector.size), part.weight is None))
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
 
+        variables = []
         amounts = []
-        for part in parts:
+        for place, part in enumerate(parts):
+            key = (place, part.weight is None)
+            if key not in self._sums:
+                self._sums[key] = vector.zeros(2 + vector.size)
+            variables.append(self._sums[key])
             count = tf.cast(1 if part.weight is None else part.weight, tf.float64)
             values = tf.concat([part.loss[None], tf.cast(part.gradient, tf.float64)], 0)
             # The mean of no examples is NaN.
             weighed = tf.math.multiply_no_nan(values, count)
             amounts.append(tf.concat([[count / replicas], weighed], 0))
-        variables = [variable for variable, _ in self._sums[: len(parts)]]
         if self.statistics:
             variables.append(self.statistics.sums)
             amounts.append(self.statistics.amount(examples))
@@ -101,7 +103,7 @@ class Batches:
 
     def _tell(self) -> None:
         totals = []
-        for sums, is_sum in self._sums:
+        for (_, is_sum), sums in self._sums.items():
             totals.append(sums[1:] if is_sum else tf.math.divide_no_nan(sums[1:], sums[0]))
         total = tf.add_n(totals)
         _, checksum, random_batches = tf.unstack(self._tally)
@@ -113,7 +115,7 @@ class Batches:
         self.clear()
 
     def clear(self, when: Any = True) -> None:
-        variables = [self._tally, *(variable for variable, _ in self._sums)]
+        variables = [self._tally, *self._sums.values()]
         if self.statistics:
             variables.append(self.statistics.sums)
         for variable in variables:
