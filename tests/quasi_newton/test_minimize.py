@@ -199,6 +199,45 @@ def test_a_callback_may_replace_points_that_are_no_variable(jit_compile):
     assert_close([x], [np.full(4, 5.0)], 1e-6)
 
 
+def test_a_callback_may_add_a_term_that_is_zero_at_the_present_point():
+    x = tf.Variable(np.zeros(4))
+    curvatures = np.array([1.0, 4, 9, 30])
+    anchors = []
+    optimizer = tf_optim.LBFGS()
+
+    def loss():
+        distances = sum(10 * (x - anchor) ** 2 for anchor in anchors)
+        return tf.reduce_sum(curvatures * (x - 1) ** 2 + distances)
+
+    def anchor(result):
+        if result.iterations == 2:
+            anchors.append(x.numpy())
+            optimizer.restart()
+
+    minimize(optimizer, loss, x, callback=anchor)
+    assert_close([x], [(curvatures + 10 * anchors[0]) / (curvatures + 10)])
+
+
+@pytest.mark.parametrize("limit", [3, 4])
+def test_a_run_that_ends_right_after_a_restart_reports_the_new_loss(limit):
+    x = tf.Variable(np.zeros(4))
+    curvatures = np.array([1.0, 4, 9, 30])
+    targets = [1.0]
+    optimizer = tf_optim.LBFGS()
+
+    def move_the_target(result):
+        if result.iterations == 2:
+            targets[0] = 5.0
+            optimizer.restart()
+
+    def loss():
+        return tf.reduce_sum(curvatures * (x - targets[0]) ** 2)
+
+    result = minimize(optimizer, loss, x, limit, callback=move_the_target)
+    expected = np.sum(curvatures * (x.numpy() - 5) ** 2)
+    assert_close([result.loss, optimizer.result.loss], [expected, expected])
+
+
 @pytest.mark.parametrize("limit", [6, 7])
 def test_restarts_stay_within_the_evaluations(limit):
     x, loss = rosenbrock()

@@ -106,18 +106,20 @@ class _Loop:
             count = tf.TensorSpec([], tf.float64)
             self.run = function.get_concrete_function(count, count, tf.TensorSpec([], tf.bool))
 
+    def present_loss(self) -> float:
+        return float(tf.reshape(self._loss_fn(), []))
+
     def is_outdated(self) -> bool:
         """Returns whether the loss now reads other Python values than when it was traced.
 
-        It runs the first evaluation after a restart. Outside the loop, XLA would compile it again.
+        It goes by the loop's own loss at the best point. Outside the loop, XLA would compile the
+        traced loss again.
         """
         if not self.is_traced:
             return False
-        present = float(tf.reshape(self._loss_fn(), []))
-        last_evaluation = tf.constant(self._solver.progress().evaluations + 1, tf.float64)
-        self.run(last_evaluation, tf.constant(math.inf, tf.float64), tf.constant(False))
         traced = self._solver.progress().best_loss
-        return not math.isclose(present, traced, rel_tol=self._solver.vector.epsilon**0.5)
+        tolerance = self._solver.vector.epsilon**0.5
+        return not math.isclose(self.present_loss(), traced, rel_tol=tolerance)
 
     def _run(self, evaluations: Tensor, iterations: Tensor, resumes: Tensor) -> None:
         """`resumes` is as for `Solver.tell`, and holds for the first evaluation."""
@@ -157,38 +159,51 @@ def minimize(
     message = OUT_OF_EVALUATIONS
     in_a_row = 1
     resumes = True
+    # After a restart, the traced loss is checked at the start and at the next point. A new term,
+    # such as the distance from the start, may be zero at the first.
+    checks = 0
     try:
         while resumes or (now.phase < FIRST_STOP and now.evaluations < last):
             iterations = now.iterations
-            last_evaluation = tf.constant(min(now.evaluations + in_a_row, last), tf.float64)
+            count = 1 if checks == 2 else in_a_row
+            last_evaluation = tf.constant(min(now.evaluations + count, last), tf.float64)
             last_iteration = tf.constant(iterations + (1 if callback else last), tf.float64)
             began = time.perf_counter()
             loop.run(last_evaluation, last_iteration, tf.constant(resumes))
             if resumes and not loop.is_traced and not tf.config.functions_run_eagerly():
                 warnings.warn(UNTRACEABLE, stacklevel=3)
             resumes = False
-            if time.perf_counter() - began < SECONDS_IN_A_ROW / 2:
+            if count == in_a_row and time.perf_counter() - began < SECONDS_IN_A_ROW / 2:
                 in_a_row = min(2 * in_a_row, max_evaluations)
 
             now = solver.progress()
+            has_moved = now.iterations > iterations
+            if checks == 2 or (checks and has_moved):
+                checks -= 1
+                if loop.is_outdated():
+                    loop = _Loop(solver, loss_fn, jit_compile)
+                    solver.restart()
+                    now = solver.progress()
+                    checks = 0
+                    continue
+
             result = result_of(now, before)
             bar.update(result.evaluations, [("loss", result.loss)], finalize=False)
-            if callback and now.iterations > iterations:
+            if callback and has_moved:
                 if callback(result):
                     message = BY_THE_CALLBACK
                     break
                 if now.phase >= FIRST_STOP:  # it goes on if the callback has set the weights
                     solver.follow_weights()
                 now = solver.progress()
-                has_restarted = now.phase == Phase.START
-                if has_restarted and now.evaluations < last and loop.is_outdated():
-                    loop = _Loop(solver, loss_fn, jit_compile)
-                    solver.restart()
-                now = solver.progress()
+                checks = 2 if now.phase == Phase.START else 0
     except BaseException:
         solver.put_best()
         raise
 
+    if solver.progress().phase == Phase.START:  # it has ended before it evaluated the new loss
+        solver.restart(loop.present_loss())
+        now = solver.progress()
     result = result_of(now, before, message)
     bar.update(result.evaluations, [("loss", result.loss)], finalize=True)
     if now.phase in ERRORS:

@@ -126,10 +126,15 @@ class Solver:
         self._save(progress._replace(phase=phase))
         return are_others
 
-    def restart(self) -> None:
-        """Lets the next evaluation be at the best point, as the start of a new loss."""
+    def restart(self, loss: float | None = None) -> None:
+        """Lets the next evaluation be at the best point, as the start of a new loss.
+
+        `loss` is its value there, to report until then.
+        """
         self.slots["trial"].assign(self.slots["best"])
-        self._save(self.progress()._replace(phase=_number(Phase.START)))
+        progress = self.progress()
+        best_loss = progress.best_loss if loss is None else loss
+        self._save(progress._replace(phase=_number(Phase.START), best_loss=best_loss))
 
     def put_trial(self, resumes: Any = False) -> None:
         """Writes the next point to evaluate into the variables. `resumes` is as for `tell`."""
