@@ -86,6 +86,11 @@ def test_micro_batches_count_by_their_examples(options, expected):
     assert_close(model.get_weights(), [[[2 * expected]]])
 
 
+def scaled_in_a_branch(mean, total):
+    is_on = tf.math.is_finite(total)
+    return tf.cond(is_on, lambda: mean + tf.exp(-tf.cast(is_on, "float32")) * total, lambda: mean)
+
+
 OWN_LOSSES = {
     "mean_then_sum": lambda z: tf.reduce_sum(tf.reduce_mean(z, 0)),
     "sum_then_mean": lambda z: tf.reduce_mean(tf.reduce_sum(z, 0)),
@@ -95,6 +100,7 @@ OWN_LOSSES = {
     "kept_axes": lambda z: tf.reduce_mean(z, keepdims=True),
     "selected": lambda z: tf.reduce_mean(z[z > 0.5]),
     "l2_loss": tf.nn.l2_loss,
+    "branch": lambda z: scaled_in_a_branch(tf.reduce_mean(z), tf.reduce_sum(z)),
     "long_chain": lambda z: sum([tf.reduce_mean(z)] * 1100) / 1100,
 }
 
@@ -204,6 +210,7 @@ class Bags(keras.Model):
 
 
 @pytest.mark.full
+@pytest.mark.filterwarnings("ignore:This `fit` has not changed the weights")
 def test_a_mean_over_ragged_values_has_accumulators_of_its_own_and_one_over_examples_has_none():
     sizes = []
     for parts in ([], ["bags"], ["ids"]):
@@ -230,7 +237,7 @@ def check_an_uneven_split(kind, loss, **options):
 
 
 @pytest.mark.grid
-@pytest.mark.parametrize("name", ["sum", "masked_mean", "tensorflow_s"])
+@pytest.mark.parametrize("name", ["sum", "masked_mean", "tensorflow_s", "warm_up"])
 def test_what_a_step_adds_to_keras_s_loss(name):
     check_an_uneven_split(adding(REMAINDERS[name]), "mse")
 

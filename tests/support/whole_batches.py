@@ -88,6 +88,9 @@ REMAINDERS = {
     "learned_weight": lambda model, loss, x, z: (
         tf.exp(-model.weights[1][0]) * loss + model.weights[1][0]
     ),
+    "warm_up": lambda model, loss, x, z: tf.cond(
+        tf.reduce_all(model.weights[0] < 100), lambda: loss + tf.reduce_mean(z**2), lambda: loss
+    ),
     "weighted_stack": lambda model, loss, x, z: (
         tf.reduce_sum(tf.stack([loss, tf.reduce_mean(z**2)]) * [0.5, 0.2]) + 0.1 * tf.reduce_sum(z)
     ),
@@ -120,12 +123,32 @@ def traced_masked_mean(y_true, y_pred):
     return mean_where_positive(y_true - 0.5, y_true - y_pred)
 
 
+@tf.function(input_signature=[tf.TensorSpec([None, 3])] * 2 + [tf.TensorSpec([])])
+def traced_with_a_signature(y_true, y_pred, delta=1):
+    return tf.reduce_sum(tf.sqrt((y_true - y_pred) ** 2 + tf.square(delta)))
+
+
+class TracedWithAnArray(keras.Sequential):
+    @tf.function
+    def compute_loss(self, x, y, scales):
+        scale = scales[tf.argmax(self.weights[0][0])]
+        return scale * tf.reduce_sum((self(x) - y) ** 2)
+
+    def train_step(self, batch):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(*batch, np.float32([0.1, 0.2, 0.3]))
+        self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+        return {"loss": loss}
+
+
 # A model's class and its loss, of which one has a `tf.function`.
 TRACED = {
     "train_step": (TracedStep, "mse"),
     "compute_loss": (TracedSum, None),
     "loss_object": (keras.Sequential, TracedLoss()),
     "function": (keras.Sequential, traced_masked_mean),
+    "signature": (keras.Sequential, traced_with_a_signature),
+    "array": (TracedWithAnArray, None),
 }
 
 

@@ -12,6 +12,8 @@ import tensorflow as tf
 
 from tf_optim.rule import Tensor
 
+_BRANCH_OPS = ("If", "StatelessIf", "Case", "StatelessCase")
+
 
 def current_graph() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -51,10 +53,15 @@ class Recorder:
     """Takes gradients from the traced graph.
 
     Eager operations leave none, so it records those on a tape.
+
+    Attributes:
+        has_outdated_tapes: Whether a gradient has added outputs to a branch. A tape that recorded
+            the branch before that fails on it.
     """
 
     def __init__(self) -> None:
         self.is_eager = tf.executing_eagerly()
+        self.has_outdated_tapes = False
         self._tape = tf.GradientTape(persistent=True)
         self._recording = contextlib.ExitStack()
         self._is_recording = False
@@ -86,7 +93,7 @@ class Recorder:
         if self.is_eager:
             with self._paused():
                 return list(self._tape.gradient(list(ys), list(xs), upstream))
-        return list(tf.gradients(list(ys), list(xs), upstream))
+        return self.from_graph(ys, xs, grad_ys=upstream)
 
     def has_gradient(self, ys: Sequence[Tensor], xs: Sequence[Any]) -> bool:
         """Returns whether any y has a gradient for any x."""
@@ -100,7 +107,15 @@ class Recorder:
         """
         if self.is_eager:
             return self.gradients([y], xs)
-        return list(tf.gradients(y, list(xs), stop_gradients=list(xs)))
+        return self.from_graph([y], xs, stop_gradients=list(xs))
+
+    def from_graph(self, ys: Sequence[Tensor], xs: Sequence[Any], **options: Any) -> list[Any]:
+        """Returns `tf.gradients`, and notes whether that has changed a branch."""
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        outputs = {op: len(op.outputs) for op in operations if op.type in _BRANCH_OPS}
+        gradients = list(tf.gradients(list(ys), list(xs), **options))
+        self.has_outdated_tapes |= any(len(op.outputs) != count for op, count in outputs.items())
+        return gradients
 
 
 def trace_again() -> None:

@@ -151,7 +151,10 @@ class BackwardPasses:
         self._reached = list(seeds.terms)
         self._substitutes = []
         self._graph = current_graph()
-        gradients = method(tape, target, sources, output_gradients, *args, **kwargs)
+        if self._recorder.has_outdated_tapes:
+            gradients = self._from_graph(target, sources, output_gradients, *args, **kwargs)
+        else:
+            gradients = method(tape, target, sources, output_gradients, *args, **kwargs)
         if variables:
             loss = Differentiated(seeds.pairs, list(self._reached), list(self._substitutes))
             self._losses.append((tf.nest.flatten(gradients), loss))
@@ -161,6 +164,18 @@ class BackwardPasses:
                 _Pass(tf.nest.flatten(gradients), self._by_family(variables), current_graph())
             )
         return gradients
+
+    def _from_graph(
+        self, target: Any, sources: Any, output_gradients: Any, unconnected_gradients: Any = "none"
+    ) -> Any:
+        """Returns what `GradientTape.gradient` would, without the tape."""
+        gradients = self._recorder.from_graph(
+            tf.nest.flatten(target),
+            [storage(x) if is_variable(x) else x for x in tf.nest.flatten(sources)],
+            grad_ys=None if output_gradients is None else tf.nest.flatten(output_gradients),
+            unconnected_gradients=unconnected_gradients,
+        )
+        return tf.nest.pack_sequence_as(sources, gradients)
 
     def _by_family(self, variables: Sequence[Any]) -> LossTerms:
         """Returns the terms that the pass has reached.

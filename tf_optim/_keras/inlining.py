@@ -7,8 +7,10 @@ their counts.
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_optim._keras.patching import Method
@@ -23,8 +25,20 @@ def call_inlined(function: Method, /, *args: Any, **kwargs: Any) -> Any:
     if tf.executing_eagerly() or not is_tf_function(function):
         return function(*args, **kwargs)
     python_function = function.python_function  # type: ignore[attr-defined]
-    result = _converted_call()(python_function, _without_masks(args), _without_masks(kwargs))
-    return _without_masks(result)
+    specs = function.input_signature  # type: ignore[attr-defined]
+    if specs:
+        call = inspect.signature(python_function).bind(*args, **kwargs)
+        call.apply_defaults()
+        args = (*map(_as_specified, call.args, specs), *call.args[len(specs) :])
+        kwargs = call.kwargs
+    return _passed(_converted_call()(python_function, _passed(args), _passed(kwargs)))
+
+
+def _as_specified(value: Any, spec: Any) -> Any:
+    """Gives a number or an array the type that an `input_signature` has for it."""
+    if isinstance(spec, tf.TensorSpec) and not tf.is_tensor(value):
+        return tf.convert_to_tensor(value, spec.dtype)
+    return value
 
 
 def _call(function: Method, args: Any, kwargs: Any) -> Any:
@@ -38,10 +52,14 @@ def _converted_call() -> Method:
     return converted
 
 
-def _without_masks(values: Any) -> Any:
-    """Drops Keras's masks, which do not pass into or out of a `tf.function` on one device."""
+def _passed(values: Any) -> Any:
+    """Returns values as they pass into or out of a `tf.function`: arrays become tensors, and
+    Keras's masks are dropped.
+    """
 
-    def without_mask(value: Any) -> Any:
+    def passed(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return tf.convert_to_tensor(value)
         return tf.identity(value) if hasattr(value, "_keras_mask") else value
 
-    return tf.nest.map_structure(without_mask, values)
+    return tf.nest.map_structure(passed, values)

@@ -142,7 +142,7 @@ def test_what_a_step_adds_to_keras_s_loss_counts_as_on_one_device(name, is_eager
     assert_close(*on_both(new, fit_with_a_last_batch_of_one))
 
 
-@pytest.mark.parametrize("name", ["regularizer", "mean"])
+@pytest.mark.parametrize("name", ["regularizer", "mean", "warm_up"])
 def test_it_does_under_lbfgs_too(name):
     kind = adding(REMAINDERS[name])
     with strategy.scope():
